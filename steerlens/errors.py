@@ -1,0 +1,39 @@
+"""What steerlens raises. Every message names the cause and the remedy."""
+
+from numbers import Integral
+
+
+class SteerlensError(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+
+class InputError(SteerlensError, ValueError):
+    """An argument that cannot be used as given."""
+
+
+class FileError(InputError):
+    """A file, folder or Hub repository that cannot be read or written."""
+
+
+class ModelError(InputError):
+    """A model on which the request would fail or give a wrong answer."""
+
+
+class SteerlensWarning(UserWarning):
+    """The result is right, but something about the input deserves a look."""
+
+
+def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> int:
+    """Return `value` as an int, or raise if it is not a whole number from `low` to `high`."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        count = int(value)
+        if count >= low and (high is None or count <= high):
+            return count
+    span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
+    raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    """Raise unless `value` is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
