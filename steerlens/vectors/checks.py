@@ -1,0 +1,102 @@
+"""Checks on the fields of a vector."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from steerlens.errors import InputError
+
+MAX_WIDTH = 2**20
+MAX_BLOCKS = 10_000
+
+
+def check_coordinates(name: str, data: Any) -> Float[Tensor, "d_model"]:
+    """Return `data` as a finite, one-dimensional float32 tensor on the CPU."""
+    try:
+        if not isinstance(data, Tensor):
+            # Through float64, because torch takes neither reversed nor big-endian arrays.
+            data = torch.from_numpy(np.asarray(data).astype(np.float64, casting="same_kind"))
+        if data.is_complex():
+            raise TypeError("it is complex")
+        tensor = data.detach().to("cpu", torch.float32).to_dense()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{name} must be a tensor, array or list of real numbers ({error})."
+        ) from error
+    if tensor.ndim != 1 or not 1 <= len(tensor) <= MAX_WIDTH:
+        raise InputError(
+            f"{name} must have the shape [d_model], with 1 to {MAX_WIDTH:,} coordinates, "
+            f"not {list(tensor.shape)}. Select one block's vector."
+        )
+    if len(broken := (~tensor.isfinite()).nonzero()):
+        raise InputError(
+            f"{name} has NaN or infinity at {len(broken):,} of {len(tensor):,} coordinates, first "
+            f"at {int(broken[0])}. Look for an overflow or a division by zero where it was made."
+        )
+    return tensor
+
+
+def check_layer(layer: object) -> int:
+    """Return a block number as an int. A negative one counts from the model's end."""
+    if isinstance(layer, Integral) and not isinstance(layer, bool) and abs(int(layer)) < MAX_BLOCKS:
+        return int(layer)
+    raise InputError(
+        f"layer must be a block number below {MAX_BLOCKS:,}, such as 9 or -1, not {layer!r}."
+    )
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is one real number, from Python, NumPy or torch."""
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
+        value = value.item()
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def check_number(name: str, value: Any) -> float:
+    """Return `value` as a float, or raise if it is not one finite number."""
+    if not is_number(value) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}.")
+    return float(value)
+
+
+def check_text(name: str, value: object) -> str | None:
+    """Return `value` if it is a string or None."""
+    if value is None or isinstance(value, str):
+        return value
+    raise InputError(f"{name} must be a string or None, not {type(value).__name__}.")
+
+
+def check_resid_norm(value: object) -> float | None:
+    """Return a mean residual norm as a positive float, or None if it is unknown."""
+    if value is None:
+        return None
+    if (norm := check_number("resid_norm", value)) <= 0:
+        raise InputError(f"resid_norm is a mean norm and must be above 0, not {norm}.")
+    return norm
+
+
+def check_split_half(value: object) -> float | None:
+    """Return a split-half cosine as a float, or None if it is unknown."""
+    if value is None:
+        return None
+    # A float32 cosine can round to just past 1.
+    if abs(cosine := check_number("split_half", value)) > 1.001:
+        raise InputError(f"split_half is a cosine and must be from -1 to 1, not {cosine}.")
+    return max(-1.0, min(1.0, cosine))
+
+
+def check_std(data: Any, d_model: int) -> Float[Tensor, "d_model"]:
+    """Return per-coordinate standard deviations for a vector of width `d_model`."""
+    std = check_coordinates("std", data)
+    if len(std) != d_model:
+        raise InputError(
+            f"std has {len(std)} coordinates but values has {d_model}. Give a matching std or None."
+        )
+    if (std < 0).any():
+        raise InputError("std holds standard deviations, so none of it can be negative.")
+    return std

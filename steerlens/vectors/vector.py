@@ -1,0 +1,313 @@
+"""SteeringVector: exactly what gets added to one block's output, and where it came from."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from steerlens.errors import InputError, check_choice, check_count
+from steerlens.files import PathLike
+from steerlens.vectors import checks, formats, signs, sparsity
+
+FULL_WIDTH_KINDS = ("dense", "random", "shuffled")
+KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "mixed")
+DICT_VERSION = 1
+
+_LABELS = ("model", "architecture", "method", "concept", "read_at")
+_FIELDS = ("values", "layer", "resid_norm", "std", "kind", "k", "split_half", *_LABELS)
+# Residual norms measured on two sets of texts differ a little. Past this, neither fits a sum.
+_RESID_NORM_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class SteeringVector:
+    """An immutable vector for the output of block `layer`; a negative one counts from the end.
+
+    `resid_norm` is that block's mean residual norm and `std` its per-coordinate deviation.
+    `model` is the model's name and `architecture` its transformers `model_type`. `split_half` is
+    the cosine between vectors from two halves of the data, and `read_at` the tokens read.
+    `k` follows from `kind` and the values; if given, it is checked against them.
+    """
+
+    # Bytes, unlike tensors, cannot be edited in place, and they compare and hash by value.
+    _values: bytes
+    _std: bytes | None
+    layer: int
+    resid_norm: float | None
+    model: str | None
+    architecture: str | None
+    method: str | None
+    kind: str
+    k: int
+    concept: str | None
+    split_half: float | None
+    read_at: str | None
+
+    # Makes `np.float32(2) * vec` call __rmul__ instead of building an object array.
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        values: Float[Tensor, "d_model"] | ArrayLike,
+        layer: int,
+        *,
+        resid_norm: float | None = None,
+        std: Float[Tensor, "d_model"] | ArrayLike | None = None,
+        model: str | None = None,
+        architecture: str | None = None,
+        method: str | None = None,
+        kind: str = "dense",
+        k: int | None = None,
+        concept: str | None = None,
+        split_half: float | None = None,
+        read_at: str | None = None,
+    ) -> None:
+        tensor = checks.check_coordinates("values", values)
+        vars(self).update(
+            _values=_freeze(tensor),
+            _std=None if std is None else _freeze(checks.check_std(std, len(tensor))),
+            layer=checks.check_layer(layer),
+            resid_norm=checks.check_resid_norm(resid_norm),
+            model=checks.check_text("model", model),
+            architecture=checks.check_text("architecture", architecture),
+            method=checks.check_text("method", method),
+            kind=kind,
+            k=_count_coordinates(tensor, kind, k),
+            concept=checks.check_text("concept", concept),
+            split_half=checks.check_split_half(split_half),
+            read_at=checks.check_text("read_at", read_at),
+        )
+
+    @property
+    def values(self) -> Float[Tensor, "d_model"]:
+        """A fresh float32 CPU copy of what gets added."""
+        return _thaw(self._values)
+
+    @property
+    def std(self) -> Float[Tensor, "d_model"] | None:
+        """A fresh copy of the residual's per-coordinate standard deviation, if it is known."""
+        return None if self._std is None else _thaw(self._std)
+
+    @property
+    def d_model(self) -> int:
+        """The width."""
+        return len(self._values) // torch.float32.itemsize
+
+    @property
+    def hook(self) -> str:
+        """The name of the TransformerLens hook at which the vector is added."""
+        if self.layer < 0:
+            raise InputError(
+                f"Layer {self.layer} has no hook name until the model's depth is known. "
+                "Use vec.replace(layer=model.cfg.n_layers + vec.layer).hook."
+            )
+        return f"blocks.{self.layer}.hook_resid_post"
+
+    @property
+    def norm(self) -> float:
+        """The Euclidean norm."""
+        return sparsity.norm(self.values)
+
+    @property
+    def strength(self) -> float:
+        """The norm divided by the block's mean residual norm."""
+        if self.resid_norm is None:
+            raise InputError(
+                f"The vector for block {self.layer} has no strength, because the block's mean "
+                "residual norm is unknown. Measure it with vec = steerlens.calibrate(model, vec)."
+            )
+        return self.norm / self.resid_norm
+
+    @property
+    def bits(self) -> int:
+        """The size of a one-bit vector: ⌈log₂ C(d_model, k)⌉ + k signs + 32 for the scale."""
+        return signs.bits(self.values)
+
+    def replace(self, **fields: Any) -> "SteeringVector":
+        """A copy with some of the constructor's arguments changed. `k` is counted again."""
+        _check_names(fields)
+        current = {name: getattr(self, name) for name in _FIELDS}
+        return SteeringVector(**(current | {"k": None} | fields))
+
+    def top_k(self, k: int) -> "SteeringVector":
+        """Keep the k largest coordinates, at the same norm. Ties go to the lower index."""
+        return self.replace(values=sparsity.top_k(self.values, k), kind="top_k")
+
+    def one_bit(self, k: int | None = None) -> "SteeringVector":
+        """Keep only the signs of the k largest coordinates (default: all), at the same norm."""
+        return self.replace(values=sparsity.one_bit(self.values, k), kind="one_bit")
+
+    def random_k(self, k: int, seed: int = 0) -> "SteeringVector":
+        """Keep k of the non-zero coordinates at random, at the same norm."""
+        return self.replace(values=sparsity.random_k(self.values, k, seed), kind="random_k")
+
+    def with_strength(self, strength: float) -> "SteeringVector":
+        """Rescale to a norm of |strength| × `resid_norm`. A negative strength flips the sign."""
+        wanted = checks.check_number("strength", strength)
+        if self.strength == 0:
+            raise InputError(
+                f"The vector for block {self.layer} is all zeros, so it has no direction to scale. "
+                "Check that the positive and negative texts differ, or use another block."
+            )
+        return self * (wanted / self.strength)
+
+    def cosine(self, other: "SteeringVector") -> float:
+        """The cosine with a vector of the same width, from any block."""
+        if not isinstance(other, SteeringVector):
+            raise InputError(f"cosine takes a SteeringVector, not {type(other).__name__}.")
+        check_shared([self, other], "d_model", "compare")
+        if not (norms := self.norm * other.norm):
+            raise InputError("An all-zero vector has no cosine. Compare two non-zero vectors.")
+        return max(-1.0, min(1.0, float(self.values.double() @ other.values.double()) / norms))
+
+    def __mul__(self, factor: float) -> "SteeringVector":
+        if not checks.is_number(factor):
+            return NotImplemented
+        return self.replace(values=self.values.double() * checks.check_number("A factor", factor))
+
+    def __rmul__(self, factor: float) -> "SteeringVector":
+        return self.__mul__(factor)
+
+    def __truediv__(self, divisor: float) -> "SteeringVector":
+        if not checks.is_number(divisor):
+            return NotImplemented
+        if checks.check_number("A divisor", divisor) == 0:
+            raise InputError("Cannot divide a vector by 0. Use a non-zero divisor.")
+        return self.replace(values=self.values.double() / float(divisor))
+
+    def __neg__(self) -> "SteeringVector":
+        return self * -1
+
+    def __add__(self, other: "SteeringVector") -> "SteeringVector":
+        return _add(self, other) if isinstance(other, SteeringVector) else NotImplemented
+
+    def __radd__(self, other: int) -> "SteeringVector":
+        # sum() starts from 0.
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __sub__(self, other: "SteeringVector") -> "SteeringVector":
+        return _add(self, -other) if isinstance(other, SteeringVector) else NotImplemented
+
+    def to_text(self) -> str:
+        """The block, width, scale and signed indices of a one-bit vector, for pasting."""
+        return signs.to_text(self.values, self.layer)
+
+    @classmethod
+    def from_text(cls, text: str) -> "SteeringVector":
+        """Read `to_text`'s form back, exactly. Line breaks and typeset minus signs are fine."""
+        return cls(*signs.from_text(text), kind="one_bit")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, exactly, in types that JSON can hold."""
+        fields = {name: getattr(self, name) for name in _FIELDS}
+        plain = {name: v.tolist() if isinstance(v, Tensor) else v for name, v in fields.items()}
+        return {"version": DICT_VERSION, **plain}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "SteeringVector":
+        """The vector that `to_dict` described."""
+        if not isinstance(data, Mapping) or not {"version", "values", "layer"} <= data.keys():
+            raise InputError("from_dict needs to_dict's result, with version, values and layer.")
+        fields = dict(data)
+        if (version := fields.pop("version")) != DICT_VERSION:
+            raise InputError(
+                f"The vector is in format version {version!r}, and this steerlens reads version "
+                f"{DICT_VERSION}. Upgrade steerlens."
+            )
+        _check_names(fields)
+        return cls(**fields)
+
+    def save(self, path: PathLike, *, drop_block_0: bool = False) -> None:
+        """Write safetensors, or a GGUF control vector if `path` ends in .gguf, atomically."""
+        formats.write(path, formats.Contents([self.to_dict()]), drop_block_0)
+
+    def __repr__(self) -> str:
+        parts = [f"layer={self.layer}", f"kind={self.kind!r}", f"k={self.k}"]
+        parts += [f"d_model={self.d_model}", f"norm={self.norm:.4g}"]
+        if self.resid_norm is not None:
+            parts.append(f"strength={self.strength:.3g}")
+        parts += [f"{name}={v!r}" for name in ("model", "concept") if (v := getattr(self, name))]
+        return f"SteeringVector({', '.join(parts)})"
+
+
+def check_shared(vectors: list[SteeringVector], name: str, action: str) -> Any:
+    """Return the one known value of the field `name`, or raise if the vectors disagree on it."""
+    known = sorted({getattr(vector, name) for vector in vectors} - {None})
+    if len(known) > 1:
+        remedy = (
+            "Use vectors from one model."
+            if name == "d_model"
+            else f"If that is intended, relabel one with vec.replace({name}=...)."
+        )
+        noun = "width" if name == "d_model" else name
+        raise InputError(
+            f"Cannot {action} vectors of different {noun}s "
+            f"({' and '.join(map(repr, known))}). {remedy}"
+        )
+    return known[0] if known else None
+
+
+def _add(a: SteeringVector, b: SteeringVector) -> SteeringVector:
+    """The sum, with only the metadata that is still true of it."""
+    _, model, architecture, layer = (
+        check_shared([a, b], name, "add or subtract")
+        for name in ("d_model", "model", "architecture", "layer")
+    )
+    return SteeringVector(
+        a.values + b.values,
+        layer,
+        resid_norm=_common_resid_norm(a, b),
+        std=a.std if a._std == b._std else None,
+        model=model,
+        architecture=architecture,
+        method=a.method if a.method == b.method else None,
+        kind="dense" if a.kind == b.kind == "dense" else "mixed",
+        concept=a.concept if a.concept == b.concept else None,
+        read_at=a.read_at if a.read_at == b.read_at else None,
+    )
+
+
+def _common_resid_norm(a: SteeringVector, b: SteeringVector) -> float | None:
+    if a.resid_norm is None or b.resid_norm is None:
+        return a.resid_norm or b.resid_norm
+    close = math.isclose(a.resid_norm, b.resid_norm, rel_tol=_RESID_NORM_TOLERANCE)
+    return (a.resid_norm + b.resid_norm) / 2 if close else None
+
+
+def _count_coordinates(values: Float[Tensor, "d_model"], kind: str, k: int | None) -> int:
+    """The k of a vector of this kind, once `kind` and `k` are known to fit the values."""
+    check_choice("kind", kind, KINDS)
+    if kind == "one_bit" and not sparsity.is_one_bit(values):
+        raise InputError(
+            "kind='one_bit' needs non-zero values of equal magnitude. "
+            "Give another kind, or call .one_bit(k)."
+        )
+    count = len(values) if kind in FULL_WIDTH_KINDS else int(values.count_nonzero())
+    if k is not None and check_count("k", k, 0) != count:
+        raise InputError(
+            f"k={k} does not fit: this {kind} vector has k={count}. "
+            "Leave k out, or call .top_k(k) to keep k coordinates."
+        )
+    return count
+
+
+def _check_names(fields: Mapping[str, Any]) -> None:
+    if unknown := [name for name in fields if name not in _FIELDS]:
+        raise InputError(
+            f"A vector has no field {unknown[0]!r}. Its fields are {', '.join(_FIELDS)}."
+        )
+
+
+def _freeze(tensor: Float[Tensor, "d_model"]) -> bytes:
+    # Adding zero turns -0.0 into 0.0, so that equal vectors have equal bytes.
+    return (tensor + 0.0).numpy().astype("<f4").tobytes()
+
+
+def _thaw(data: bytes) -> Float[Tensor, "d_model"]:
+    return torch.from_numpy(np.frombuffer(data, "<f4").astype(np.float32))

@@ -1,0 +1,175 @@
+"""VectorSet: one model's vectors, at most one for each block."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
+
+import pandas as pd
+
+from steerlens.errors import InputError, check_count
+from steerlens.files import PathLike
+from steerlens.vectors import checks, formats
+from steerlens.vectors.vector import SteeringVector, check_shared
+
+
+class MissingBlockError(InputError, KeyError):
+    """A set holds no vector for the block that was asked for."""
+
+    def __str__(self) -> str:
+        # KeyError would put the message in quotes.
+        return str(self.args[0])
+
+
+class VectorSet(Mapping[int, SteeringVector]):
+    """An immutable mapping from block to vector, in block order.
+
+    `n_layers` is the depth of the model. With it, `vectors[-1]` is the model's last block, which
+    need not be the last one in the set.
+    """
+
+    __slots__ = ("_n_layers", "_vectors")
+    # Makes `np.float32(2) * vectors` call __rmul__ instead of iterating over the blocks.
+    __array_ufunc__ = None
+
+    def __init__(self, vectors: Iterable[SteeringVector], n_layers: int | None = None) -> None:
+        members = _check_members(vectors)
+        if n_layers is not None:
+            n_layers = check_count("n_layers", n_layers, 1, checks.MAX_BLOCKS)
+            members = [_resolve(vector, n_layers) for vector in members]
+        self._n_layers = n_layers
+        self._vectors = _by_block(members)
+
+    @property
+    def n_layers(self) -> int | None:
+        """The number of blocks in the model, if it is known."""
+        return self._n_layers
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per block. What is unknown is NaN."""
+        rows = [
+            {
+                "layer": vector.layer,
+                "kind": vector.kind,
+                "k": vector.k,
+                "norm": vector.norm,
+                "resid_norm": vector.resid_norm,
+                "strength": math.nan if vector.resid_norm is None else vector.strength,
+                "split_half": vector.split_half,
+            }
+            for vector in self.values()
+        ]
+        return pd.DataFrame(rows).astype({"resid_norm": float, "split_half": float})
+
+    def with_strength(self, strength: float) -> "VectorSet":
+        """Rescale every vector to this strength at its own block."""
+        return VectorSet((v.with_strength(strength) for v in self.values()), self.n_layers)
+
+    def save(self, path: PathLike, *, drop_block_0: bool = False) -> None:
+        """Write safetensors, or a GGUF control vector if `path` ends in .gguf, atomically.
+
+        llama.cpp rejects block 0, so GGUF needs `drop_block_0=True` if the set has it.
+        """
+        contents = formats.Contents([vector.to_dict() for vector in self.values()], self.n_layers)
+        formats.write(path, contents, drop_block_0)
+
+    def __getitem__(self, block: int) -> SteeringVector:
+        held = f"The set has {_describe(list(self))}."
+        if not isinstance(block, Integral) or isinstance(block, bool):
+            raise MissingBlockError(f"Index the set with one block number, not {block!r}. {held}")
+        if block in self._vectors:
+            return self._vectors[block]
+        if block >= 0:
+            raise MissingBlockError(f"There is no vector for block {block}. {held}")
+        if self.n_layers is None:
+            raise MissingBlockError(
+                f"Cannot count block {block} from the end, because the model's depth is unknown. "
+                f"{held} Use one of those, or VectorSet(vectors.values(), n_layers=...)."
+            )
+        if block + self.n_layers not in self._vectors or block < -self.n_layers:
+            raise MissingBlockError(
+                f"There is no vector for block {block}, counted from the end of the model's "
+                f"{self.n_layers} blocks. {held}"
+            )
+        return self._vectors[block + self.n_layers]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._vectors)
+
+    def __len__(self) -> int:
+        return len(self._vectors)
+
+    def __mul__(self, factor: float) -> "VectorSet":
+        if not checks.is_number(factor):
+            return NotImplemented
+        return VectorSet((vector * factor for vector in self.values()), self.n_layers)
+
+    def __rmul__(self, factor: float) -> "VectorSet":
+        return self.__mul__(factor)
+
+    def __truediv__(self, divisor: float) -> "VectorSet":
+        if not checks.is_number(divisor):
+            return NotImplemented
+        return VectorSet((vector / divisor for vector in self.values()), self.n_layers)
+
+    def __neg__(self) -> "VectorSet":
+        return self * -1
+
+    def __repr__(self) -> str:
+        first = next(iter(self.values()))
+        parts = [_describe(list(self)), f"d_model={first.d_model}"]
+        for name in ("model", "concept"):
+            if len(labels := {getattr(v, name) for v in self.values()}) == 1 and None not in labels:
+                parts.append(f"{name}={labels.pop()!r}")
+        return f"VectorSet({', '.join(parts)})"
+
+
+def _check_members(vectors: Iterable[SteeringVector]) -> list[SteeringVector]:
+    if isinstance(vectors, Mapping) or not isinstance(vectors, Iterable):
+        raise InputError(
+            f"VectorSet takes an iterable of vectors, not a {type(vectors).__name__}. "
+            "Give [vec], or a mapping's .values()."
+        )
+    members = list(vectors)
+    if not members:
+        raise InputError("A VectorSet cannot be empty. Give at least one vector.")
+    for member in members:
+        if not isinstance(member, SteeringVector):
+            raise InputError(
+                f"A VectorSet holds SteeringVectors, not {type(member).__name__}. "
+                "Wrap a tensor as SteeringVector(values, layer)."
+            )
+    for name in ("d_model", "model", "architecture"):
+        check_shared(members, name, "make a set of")
+    return members
+
+
+def _resolve(vector: SteeringVector, n_layers: int) -> SteeringVector:
+    if not -n_layers <= vector.layer < n_layers:
+        raise InputError(
+            f"A model of {n_layers} blocks has no block {vector.layer}. Check layer and n_layers."
+        )
+    return vector if vector.layer >= 0 else vector.replace(layer=vector.layer + n_layers)
+
+
+def _by_block(members: list[SteeringVector]) -> dict[int, SteeringVector]:
+    vectors: dict[int, SteeringVector] = {}
+    for vector in sorted(members, key=lambda member: member.layer):
+        if vector.layer in vectors:
+            raise InputError(
+                f"Two vectors are for block {vector.layer}, and a set holds one for each block. "
+                "Add them with +, or keep them in separate sets."
+            )
+        vectors[vector.layer] = vector
+    if min(vectors) < 0 <= max(vectors):
+        raise InputError(
+            f"Blocks {min(vectors)} and {max(vectors)} count from opposite ends and may be the "
+            "same block. Give n_layers, the model's depth."
+        )
+    return vectors
+
+
+def _describe(blocks: list[int]) -> str:
+    if len(blocks) > 2 and blocks[-1] - blocks[0] == len(blocks) - 1:
+        return f"blocks {blocks[0]} to {blocks[-1]}"
+    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
