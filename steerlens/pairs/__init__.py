@@ -1,0 +1,14 @@
+"""Contrasting texts and prompts: the built-in ones, and readers for your own files."""
+
+from steerlens.pairs.concepts import CONCEPTS, builtin_prefixes, builtin_prompts, builtin_words
+from steerlens.pairs.core import Pairs
+from steerlens.pairs.lists import read_prompts
+
+__all__ = [
+    "CONCEPTS",
+    "Pairs",
+    "builtin_prefixes",
+    "builtin_prompts",
+    "builtin_words",
+    "read_prompts",
+]
