@@ -3,17 +3,22 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from steerlens.drawing import coordinates_figure, table_html
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats, signs, sparsity
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FULL_WIDTH_KINDS = ("dense", "random", "shuffled")
 KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "mixed")
@@ -23,6 +28,7 @@ _LABELS = ("model", "architecture", "method", "concept", "read_at")
 _FIELDS = ("values", "layer", "resid_norm", "std", "kind", "k", "split_half", *_LABELS)
 # Residual norms measured on two sets of texts differ a little. Past this, neither fits a sum.
 _RESID_NORM_TOLERANCE = 0.1
+_COORDINATES_SHOWN = 12
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -227,6 +233,24 @@ class SteeringVector:
         """Write safetensors, or a GGUF control vector if `path` ends in .gguf, atomically."""
         formats.write(path, formats.Contents([self.to_dict()]), drop_block_0)
 
+    def plot(self) -> "Figure":
+        """Draw the coordinates, with the largest ones numbered."""
+        table = pd.DataFrame({"coordinate": range(self.d_model), "value": self.values.numpy()})
+        return coordinates_figure(table, f"{caption([self])}, {self.kind}, k = {self.k}")
+
+    def _repr_html_(self) -> str:
+        facts = {name: getattr(self, name) for name in ("kind", "k", "d_model", "norm")}
+        facts["strength"] = None if self.resid_norm is None else self.strength
+        facts |= {name: getattr(self, name) for name in ("split_half", "method", "read_at")}
+        values = self.values
+        largest = sparsity.by_magnitude(values)[:_COORDINATES_SHOWN].tolist()
+        listed = ", ".join(f"{i} ({values[i]:+.3g})" for i in largest if values[i])
+        return table_html(
+            pd.DataFrame([facts]).dropna(axis="columns"),
+            title=f"SteeringVector: {caption([self])}",
+            note=f"Largest coordinates: {listed}." if listed else "Every coordinate is zero.",
+        )
+
     def __repr__(self) -> str:
         parts = [f"layer={self.layer}", f"kind={self.kind!r}", f"k={self.k}"]
         parts += [f"d_model={self.d_model}", f"norm={self.norm:.4g}"]
@@ -251,6 +275,20 @@ def check_shared(vectors: list[SteeringVector], name: str, action: str) -> Any:
             f"({' and '.join(map(repr, known))}). {remedy}"
         )
     return known[0] if known else None
+
+
+def caption(vectors: list[SteeringVector]) -> str:
+    """The concept and model that the vectors share, if any, and their blocks."""
+    labels = ({getattr(vector, name) for vector in vectors} for name in ("concept", "model"))
+    shared = [label.pop() for label in labels if len(label) == 1]
+    return ", ".join([*filter(None, shared), describe_blocks([v.layer for v in vectors])])
+
+
+def describe_blocks(blocks: list[int]) -> str:
+    """Sorted block numbers in words: "block 9", "blocks 3, 9" or "blocks 0 to 11"."""
+    if len(blocks) > 2 and blocks[-1] - blocks[0] == len(blocks) - 1:
+        return f"blocks {blocks[0]} to {blocks[-1]}"
+    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
 
 
 def _add(a: SteeringVector, b: SteeringVector) -> SteeringVector:

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from steerlens.drawing import contrast_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats
-from steerlens.vectors.vector import SteeringVector, check_shared
+from steerlens.vectors.vector import SteeringVector, caption, check_shared, describe_blocks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class MissingBlockError(InputError, KeyError):
@@ -73,8 +78,12 @@ class VectorSet(Mapping[int, SteeringVector]):
         contents = formats.Contents([vector.to_dict() for vector in self.values()], self.n_layers)
         formats.write(path, contents, drop_block_0)
 
+    def plot(self) -> "Figure":
+        """Draw each block's contrast (its vector's strength) and split-half cosine."""
+        return contrast_figure(self.table, caption(list(self.values())))
+
     def __getitem__(self, block: int) -> SteeringVector:
-        held = f"The set has {_describe(list(self))}."
+        held = f"The set has {describe_blocks(list(self))}."
         if not isinstance(block, Integral) or isinstance(block, bool):
             raise MissingBlockError(f"Index the set with one block number, not {block!r}. {held}")
         if block in self._vectors:
@@ -116,12 +125,17 @@ class VectorSet(Mapping[int, SteeringVector]):
         return self * -1
 
     def __repr__(self) -> str:
-        first = next(iter(self.values()))
-        parts = [_describe(list(self)), f"d_model={first.d_model}"]
-        for name in ("model", "concept"):
-            if len(labels := {getattr(v, name) for v in self.values()}) == 1 and None not in labels:
-                parts.append(f"{name}={labels.pop()!r}")
-        return f"VectorSet({', '.join(parts)})"
+        members = list(self.values())
+        return f"VectorSet({caption(members)}, d_model={members[0].d_model})"
+
+    def _repr_html_(self) -> str:
+        members = list(self.values())
+        facts = [f"Width {members[0].d_model}."]
+        for name, label in (("method", "Method"), ("read_at", "Read at")):
+            if known := dict.fromkeys(filter(None, (getattr(v, name) for v in members))):
+                facts.append(f"{label}: {'; '.join(known)}.")
+        table = self.table.dropna(axis="columns", how="all")
+        return table_html(table, title=f"VectorSet: {caption(members)}", note=" ".join(facts))
 
 
 def _check_members(vectors: Iterable[SteeringVector]) -> list[SteeringVector]:
@@ -167,9 +181,3 @@ def _by_block(members: list[SteeringVector]) -> dict[int, SteeringVector]:
             "same block. Give n_layers, the model's depth."
         )
     return vectors
-
-
-def _describe(blocks: list[int]) -> str:
-    if len(blocks) > 2 and blocks[-1] - blocks[0] == len(blocks) - 1:
-        return f"blocks {blocks[0]} to {blocks[-1]}"
-    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"

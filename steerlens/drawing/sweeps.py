@@ -1,0 +1,212 @@
+"""Figures of a sweep's summary. No view leaves a row out without saying so."""
+
+import math
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import numpy as np
+import pandas as pd
+
+from steerlens.drawing import style
+from steerlens.errors import InputError, check_choice
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+SweepView = Literal["auto", "strength", "grid", "k", "cost", "bars"]
+_EFFECT = ["effect", "effect_low", "effect_high"]
+_NUMBERS = ["layer", "k", "strength", *_EFFECT, "nll_cost", "repetition"]
+_MAX_LINES = 12
+
+
+def sweep_figure(summary: pd.DataFrame, view: SweepView = "auto", *, scorer: str) -> "Figure":
+    """Draw a summary, which has a row per vector and strength. `scorer` names the effect's unit.
+
+    The views are effect against "strength", a block × strength "grid", effect against "k" for
+    each kind, effect against fluency "cost", and "bars" with an interval for each row.
+    """
+    check_choice("view", view, get_args(SweepView))
+    style.check_table(summary, ["vector", "kind", *_NUMBERS])
+    rows = summary.reset_index(drop=True).astype(dict.fromkeys(_NUMBERS, float))
+    # Vectors set to one strength differ from it, and from each other, by float32 rounding.
+    rows["strength"] = [float(f"{strength:.5g}") for strength in rows["strength"]]
+    views = {"strength": _by_strength, "grid": _grid, "k": _by_k, "cost": _by_cost, "bars": _bars}
+    draw = views[_fitting_view(rows) if view == "auto" else view]
+    return draw(rows, style.plain(f"effect ({scorer})", 40))
+
+
+def _fitting_view(rows: pd.DataFrame) -> str:
+    if rows.groupby(["kind", "layer"])["k"].nunique().max() >= 3:
+        return "k"
+    if not rows.groupby("vector")["strength"].nunique().max() >= 2:
+        return "bars"
+    cells = rows.dropna(subset=["layer", "strength"])
+    if cells["layer"].nunique() >= 3 and not cells.duplicated(["layer", "strength"]).any():
+        return "grid"
+    return "strength" if rows["vector"].nunique() <= _MAX_LINES else "bars"
+
+
+def _by_strength(rows: pd.DataFrame, label: str) -> "Figure":
+    _placeable(rows, ["strength"], "strength")
+    figure, (ax,) = style.new_figure(size=(6.0, 4.0))
+    entries = [
+        (_series(ax, group, "strength", style.series_style(index)), name)
+        for index, (name, group) in enumerate(rows.groupby("vector", sort=False, dropna=False))
+    ]
+    ax.axhline(0, color=style.MUTED, linewidth=0.8)
+    ax.set(xlabel="strength", ylabel=label)
+    style.add_legend(figure, entries)
+    style.add_note(figure, "Bands and whiskers are 95 % intervals.")
+    return figure
+
+
+def _by_k(rows: pd.DataFrame, label: str) -> "Figure":
+    """A panel for each block and strength, so that a line joins only comparable vectors."""
+    rows = rows.assign(k=rows["k"].where(rows["k"] > 0))
+    sized = _placeable(rows, ["k"], "k")
+    panels = list(sized.groupby(["layer", "strength"], dropna=False))
+    across = 2 if len(panels) == 4 else min(len(panels), 3)
+    down = math.ceil(len(panels) / across)
+    size = (2.5 + 3.5 * across, 0.8 + 3.2 * down)
+    figure, axes = style.new_figure(down, across, size=size, sharey=True)
+    entries: dict[str, Artist] = {}
+    for ax, ((layer, strength), panel) in zip(axes, panels, strict=False):
+        shown = pd.concat([panel, rows.drop(sized.index)])
+        names = shown["kind"].where(shown["k"].notna(), shown["vector"]).astype(str)
+        for name, group in shown.groupby(names, sort=False):
+            look = style.series_style([*entries, name].index(name))
+            entries[name] = _series(ax, group, "k", look)
+            if name == "dense":
+                for effect in group["effect"]:
+                    ax.axhline(effect, color=look["color"], linewidth=0.8, linestyle=":")
+        _label_k_panel(ax, sorted(sized["k"].unique()), layer, strength)
+    for ax in axes[::across]:
+        ax.set_ylabel(label)
+    for ax in axes[len(panels) :]:
+        ax.remove()
+    style.add_legend(figure, [(artist, name) for name, artist in entries.items()])
+    style.add_note(figure, "Bands and whiskers are 95 % intervals.")
+    return figure
+
+
+def _label_k_panel(ax: "Axes", ks: list[float], layer: float, strength: float) -> None:
+    ax.axhline(0, color=style.MUTED, linewidth=0.8)
+    ax.set_xscale("log")
+    ticks = [ks[-1]]
+    for k in reversed(ks):
+        if ticks[-1] / k > (ks[-1] / ks[0]) ** (1 / 12):
+            ticks.append(k)
+    ax.set_xticks(ticks, [f"{k:.0f}" for k in ticks])
+    ax.minorticks_off()
+    ax.set_xlabel("non-zero coordinates, k")
+    known = {"block": layer, "strength": strength}
+    ax.set_title(", ".join(f"{n} {v:g}" for n, v in known.items() if pd.notna(v)), loc="left")
+
+
+def _grid(rows: pd.DataFrame, label: str) -> "Figure":
+    cells = _placeable(rows, ["layer", "strength"], "grid")
+    if (shared := cells.duplicated(["layer", "strength"])).any():
+        clash = cells[shared].iloc[0]
+        raise InputError(
+            f"Several vectors have block {clash['layer']:g} and strength {clash['strength']:g}, "
+            "and the grid has one cell for them. Use view='strength' or view='bars'."
+        )
+    effects = cells.pivot(index="layer", columns="strength", values="effect")
+    down, across = effects.shape
+    figure, (ax,) = style.new_figure(size=(max(6.5, 2.0 + 0.9 * across), 1.8 + 0.42 * down))
+    limit = np.abs(cells["effect"].fillna(0)).max() or 1.0
+    image = ax.imshow(effects, style.DIVERGING, vmin=-limit, vmax=limit, aspect="auto")
+    for cell in cells.itertuples():
+        ax.text(
+            effects.columns.get_loc(cell.strength),
+            effects.index.get_loc(cell.layer),
+            f"{cell.effect:z.2f}\n({cell.nll_cost:z.2f})",
+            color="white" if abs(cell.effect) > 0.65 * limit else "black",
+            ha="center",
+            va="center",
+            fontsize="small",
+        )
+    ax.set_xticks(range(across), [f"{strength:g}" for strength in effects.columns])
+    ax.set_yticks(range(down), [f"{layer:g}" for layer in effects.index])
+    ax.set(xlabel="strength", ylabel="block")
+    ax.grid(False)
+    figure.colorbar(image, ax=ax, label=label)
+    style.add_note(figure, "Cells give the effect and (fluency cost)." + _left_out(rows, cells))
+    return figure
+
+
+def _by_cost(rows: pd.DataFrame, label: str) -> "Figure":
+    costed = _placeable(rows, ["nll_cost"], "cost")
+    figure, (ax,) = style.new_figure(size=(6.0, 4.0))
+    entries: list[tuple[Artist, object]] = []
+    for index, (name, group) in enumerate(costed.groupby("vector", sort=False, dropna=False)):
+        look, path = style.series_style(index), group.sort_values("strength")
+        x, colour = path["nll_cost"], look["color"]
+        entries.append((ax.plot(x, path["effect"], markersize=5, **look)[0], name))
+        ax.vlines(x, path["effect_low"], path["effect_high"], colour, alpha=0.5)
+        halos = 900 * path["repetition"].fillna(0).clip(0, 1)
+        ax.scatter(x, path["effect"], halos, colour, alpha=style.BAND_ALPHA, linewidths=0)
+    ax.axhline(0, color=style.MUTED, linewidth=0.8)
+    ax.set(xlabel="fluency cost (nats per token)", ylabel=label)
+    style.add_legend(figure, entries)
+    note = "Lines follow strength. Whiskers are 95 % intervals; a halo's area shows repetition."
+    style.add_note(figure, note + _left_out(rows, costed))
+    return figure
+
+
+def _bars(rows: pd.DataFrame, label: str) -> "Figure":
+    names = [
+        style.plain(row.vector if pd.isna(row.strength) else f"{row.vector} @ {row.strength:g}", 36)
+        for row in rows.itertuples()
+    ]
+    lines = max(name.count("\n") + 1 for name in names)
+    figure, (ax,) = style.new_figure(size=(7.0, 1.3 + (0.14 + 0.17 * lines) * len(rows)))
+    kinds, _ = pd.factorize(rows["kind"], use_na_sentinel=False)
+    colours = [style.series_style(kind)["color"] for kind in kinds]
+    ax.barh(rows.index, rows["effect"], height=0.6, color=colours, alpha=0.35)
+    ax.hlines(rows.index, rows["effect_low"], rows["effect_high"], colours, linewidth=1.8)
+    ax.scatter(rows["effect"], rows.index, 22, colours, zorder=3)
+    ax.axvline(0, color=style.MUTED, linewidth=0.8)
+    ax.set_yticks(rows.index, names)
+    ax.set(xlabel=label, ylim=(len(rows) - 0.4, -0.6))
+    ax.grid(False, axis="y")
+    costs = ax.secondary_yaxis("right")
+    costs.set_yticks(rows.index, [f"cost {cost:z.2f}" for cost in rows["nll_cost"]])
+    costs.tick_params(length=0, labelcolor=style.MUTED)
+    costs.spines["right"].set_visible(False)
+    style.add_note(figure, "Whiskers are 95 % intervals. Fluency cost is in nats per token.")
+    return figure
+
+
+def _series(ax: "Axes", rows: pd.DataFrame, x: str, look: dict[str, Any]) -> "Artist":
+    """Draw effects against the column `x`. A row without one becomes a dashed level."""
+    colour = look["color"]
+    for row in rows[rows[x].isna()].itertuples():
+        line = ax.axhline(row.effect, color=colour, linestyle="--", linewidth=1.2)
+        if pd.notna(row.effect_low) and pd.notna(row.effect_high):
+            ax.axhspan(row.effect_low, row.effect_high, color=colour, alpha=0.08, linewidth=0)
+    points = rows.dropna(subset=[x]).sort_values(x)
+    if points.empty:
+        return line
+    xs, effect, low, high = (points[name].to_numpy() for name in [x, *_EFFECT])
+    if len(points) > 1 and points[x].is_unique:
+        ax.fill_between(xs, low, high, color=colour, alpha=style.BAND_ALPHA, linewidth=0)
+        return ax.plot(xs, effect, markersize=5, **look)[0]
+    # Repeats at one x, such as several random supports, are not averaged into a line.
+    ax.vlines(xs, low, high, colour, alpha=0.5)
+    return ax.plot(xs, effect, markersize=5, linestyle="none", **look)[0]
+
+
+def _placeable(rows: pd.DataFrame, columns: list[str], view: str) -> pd.DataFrame:
+    """The rows that have a value in these columns. Raises if there are none."""
+    if (placed := rows.dropna(subset=columns)).empty:
+        raise InputError(
+            f"view={view!r} needs {' and '.join(columns)}, which no row has. Use view='bars'."
+        )
+    return placed
+
+
+def _left_out(rows: pd.DataFrame, drawn: pd.DataFrame) -> str:
+    others = [f"{row.vector} {row.effect:z.2f}" for row in rows.drop(drawn.index).itertuples()]
+    return f" Effects not drawn: {', '.join(others)}." if others else ""
