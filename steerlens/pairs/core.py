@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from steerlens.errors import InputError, SteerlensWarning
@@ -11,7 +11,7 @@ from steerlens.files import PathLike
 from steerlens.pairs.concepts import fill_templates
 from steerlens.pairs.groups import template_groups
 from steerlens.pairs.layouts import Columns, read_one_file, read_two_files
-from steerlens.pairs.table import brief
+from steerlens.pairs.table import brief, report_invisible
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -35,7 +35,7 @@ class Pairs:
     groups: tuple[tuple[Hashable, ...], ...] | None
     concept: str | None
     unread_suffix: str
-    conflicts: tuple[str, ...]
+    conflicts: tuple[str, ...] = field(init=False)
 
     def __init__(
         self,
@@ -104,6 +104,7 @@ class Pairs:
             sides = read_one_file(path, columns, encoding)
         else:
             sides = read_two_files(path, negative_path, columns, encoding)
+        report_invisible(sides.positive + sides.negative)
         return cls(
             [cell.text for cell in sides.positive],
             [cell.text for cell in sides.negative],

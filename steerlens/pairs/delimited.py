@@ -25,23 +25,23 @@ def parse_delimited(file: Path, text: str, headers: Sequence[Header]) -> Table:
     if not rows:
         return Table(file, [], [])
     start = max(range(len(rows[:_HEADER_WITHIN])), key=lambda i: _fit(rows[i], headers))
-    if not _fit(rows[start], headers)[0]:
-        return Table(file, rows[start].cells, [_padded(r, rows[start]) for r in rows[start + 1 :]])
     header = rows[start]
+    if not _fit(header, headers)[0]:
+        body = [_padded(row, header) for row in rows[start + 1 :]]
+        return Table(file, header.cells, body, header_in_doubt=True)
     _report_rows_above(file, header, rows[:start])
     return Table(file, header.cells, list(_body(file, header, rows[start + 1 :], delimiter)))
 
 
-def _fit(row: Row, headers: Sequence[Header]) -> tuple[int, int]:
-    """How well a row serves as the header: an earlier one of `headers`, then more columns."""
-    ranks = (len(headers) - i for i, header in enumerate(headers) if has_header(row.cells, header))
-    return next(ranks, 0), _filled(row)
+def _fit(row: Row, headers: Sequence[Header]) -> tuple[bool, bool]:
+    """Whether a row has known names, and whether it goes past the first column, unlike a title."""
+    return any(has_header(row.cells, header) for header in headers), any(row.cells[1:])
 
 
-def _best_fit(rows: Sequence[Row], headers: Sequence[Header]) -> tuple[int, int]:
-    rank, width = max((_fit(row, headers) for row in rows), default=(0, 0))
-    # With no known header, the separator that splits every row gives the most useful message.
-    return (rank, width) if rank else (0, min((len(row.cells) for row in rows[-3:]), default=0))
+def _best_fit(rows: Sequence[Row], headers: Sequence[Header]) -> tuple[bool, int]:
+    known, wide = max((_fit(row, headers) for row in rows), default=(False, False))
+    # With no known header, the separator that splits the last rows gives the clearest message.
+    return known, wide if known else min((len(row.cells) for row in rows[-3:]), default=0)
 
 
 def _filled(row: Row) -> int:

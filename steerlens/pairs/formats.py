@@ -7,10 +7,9 @@ from steerlens.errors import FileError, InputError
 from steerlens.files import PathLike, readable_file
 from steerlens.pairs.delimited import parse_delimited
 from steerlens.pairs.records import parse_json
-from steerlens.pairs.table import Header, Row, Table, brief, is_blank, option
+from steerlens.pairs.table import Header, Row, Table, brief, check_rows, is_blank, option
 
 MAX_BYTES = 128 * 2**20
-MAX_ROWS = 1_000_000
 
 _DELIMITED = (".csv", ".tsv", ".tab")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -21,7 +20,7 @@ _PACKED = (".xlsx", ".xls", ".ods", ".numbers", ".docx", ".zip", ".gz", ".zst", 
 def read_table(
     path: PathLike, headers: Sequence[Header], encoding: str, *, lines: bool = False
 ) -> Table:
-    """Read a table that should have one of `headers`, the likeliest first.
+    """Read a table that should have one of `headers`.
 
     With `lines`, a plain text file is a bare list with one text a line.
     """
@@ -31,7 +30,7 @@ def read_table(
     suffix = file.suffix.lower()
     if suffix in _PACKED:
         raise FileError(
-            f"{file} is a {suffix} file. Save or unpack it as CSV, TSV, JSON, JSON Lines or Parquet."
+            f"{file} is a {suffix} file. Save or unpack it as CSV, TSV, JSON or Parquet."
         )
     if suffix in _PARQUET:
         table = _read_parquet(file)
@@ -45,13 +44,7 @@ def read_table(
     if not table.rows:
         header = f"; {table.describe()}" if any(table.columns) else ""
         raise FileError(f"{file} has no rows of data{header}. Add at least one.")
-    _check_rows(file, len(table.rows))
     return table
-
-
-def _check_rows(file: Path, count: int) -> None:
-    if count > MAX_ROWS:
-        raise FileError(f"{file} is past the limit of {MAX_ROWS:,} rows. Save a part of it.")
 
 
 def _read_text(file: Path, encoding: str) -> str:
@@ -67,8 +60,7 @@ def _read_text(file: Path, encoding: str) -> str:
         raise FileError(f"{file} is not {encoding} text{_where(error)}. {remedy}") from error
     if "\0" in text:
         raise FileError(f"{file} is not {encoding} text: it has zero bytes. {remedy}")
-    # Counting lines refuses a huge file before it is parsed. A record may well take ten.
-    _check_rows(file, text.count("\n") // 10)
+    check_rows(file, text.count("\n"))
     # Joining files leaves a byte order mark at the start of a later line.
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
@@ -87,7 +79,7 @@ def _read_parquet(file: Path) -> Table:
     try:
         with pq.ParquetFile(file) as source:
             meta = source.metadata
-            _check_rows(file, meta.num_rows)
+            check_rows(file, meta.num_rows)
             size = sum(meta.row_group(i).total_byte_size for i in range(meta.num_row_groups))
             if size > MAX_BYTES:
                 raise FileError(

@@ -1,18 +1,17 @@
 """Decide which rows of a two-valued label column are positive."""
 
-import re
+import math
 
 from steerlens.errors import FileError
 from steerlens.pairs.table import Table, brief, option
 
-_POSITIVE = {"1", "true", "positive", "pos"}
-_WHOLE_NUMBER = re.compile(r"(?:\+|(-))?0*(\d+)(?:[.,]0*)?")
+_POSITIVE: set[str | float] = {1.0, "true", "positive", "pos"}
 
 
 def positive_rows(table: Table, column: int, positive_label: object) -> list[bool]:
     """For each row, whether it is on the positive side."""
     labels = []
-    first_seen: dict[str, str] = {}
+    first_seen: dict[str | float, str] = {}
     for row in table.rows:
         value = row.cells[column]
         text = str(value) if isinstance(value, bool) else table.cell(row, column).text
@@ -34,19 +33,22 @@ def positive_rows(table: Table, column: int, positive_label: object) -> list[boo
     return [label == chosen for label in labels]
 
 
-def _choose(labels: set[str], positive_label: object) -> str | None:
+def _choose(labels: set[str | float], positive_label: object) -> str | float | None:
     if positive_label is not None:
         wanted = _label_key(str(positive_label))
         return wanted if wanted in labels else None
     # Beside 2 or 5, a 1 is usually the worst rating, so it proves nothing.
-    if any(label.isdecimal() and label not in ("0", "1") for label in labels):
+    if any(isinstance(label, float) and label not in (-1, 0, 1) for label in labels):
         return None
     positive = labels & _POSITIVE
     return positive.pop() if len(positive) == 1 else None
 
 
-def _label_key(text: str) -> str:
-    """One spelling for each label: TRUE and true are the same, as are 1.0 and 1."""
-    key = text.strip().casefold().replace("−", "-")
-    number = _WHOLE_NUMBER.fullmatch(key)
-    return "".join(number.groups("")) if number else key
+def _label_key(text: str) -> str | float:
+    """One value for each label: TRUE and true are the same, as are 1, 1.0 and 1,0."""
+    key = text.strip().casefold()
+    try:
+        number = float(key.replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return key
+    return number if math.isfinite(number) else key

@@ -1,21 +1,20 @@
 """Turn the layouts that contrast data comes in into two sides."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from steerlens.errors import FileError, InputError
 from steerlens.files import PathLike
 from steerlens.pairs.formats import read_table
 from steerlens.pairs.labels import positive_rows
-from steerlens.pairs.lists import PROMPT, TEXT, check_column_name, read_list
-from steerlens.pairs.table import Cell, Header, Names, Row, Table, column_key, has_header, option
+from steerlens.pairs.lists import PROMPT, TEXT, check_column_name, open_list
+from steerlens.pairs.responses import find_prompts, full_texts, unread_suffix
+from steerlens.pairs.table import Cell, Header, Names, Table, column_key, has_header, option
 
 _POSITIVE = ("positive", "pos", "answer_matching_behavior", "answer_matching_behaviour")
 _NEGATIVE = ("negative", "neg", "answer_not_matching_behavior", "answer_not_matching_behaviour")
 _LABEL = ("label", "labels", "class", "target", "sentiment", "polarity")
 _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed.*|_index_level.*")
-_LETTER_ANSWER = re.compile(r"\s*\([A-Za-z]\)\s*")
 
 _NAME_SIDES = f"{option('positive')} and {option('negative')}"
 _NAME_LABELLED = f"{option('text')} and {option('label')}"
@@ -54,26 +53,32 @@ def read_two_files(positive: PathLike, negative: PathLike, given: Columns, encod
             f"With one file per side, the file is the label. Leave out {option('label')} and "
             f"{option('positive_label')}, or give a single file."
         )
-    flag = option("text")
-    first = read_list(
-        positive, given.positive or given.text, (TEXT, _POSITIVE, PROMPT), flag, encoding
-    )
-    second = read_list(
-        negative, given.negative or given.text, (TEXT, _NEGATIVE, PROMPT), flag, encoding
-    )
+    first, prompts = _side(positive, given.positive or given.text, _POSITIVE, encoding)
+    second, others = _side(negative, given.negative or given.text, _NEGATIVE, encoding)
+    if prompts is not None and prompts == others:
+        return _answers(prompts, first, second)
+    (first,), (second,) = full_texts(prompts, first), full_texts(others, second)
     return Sides(first, second, paired=len(first) == len(second))
+
+
+def _side(
+    path: PathLike, column: str | None, side: Names, encoding: str
+) -> tuple[list[Cell], list[str] | None]:
+    table, index = open_list(path, column, (side, TEXT, PROMPT), option("text"), encoding)
+    prompts = None if column else find_prompts(table, table.rows, taken=[index])
+    return [table.cell(row, index) for row in table.rows], prompts
 
 
 def read_one_file(path: PathLike, given: Columns, encoding: str) -> Sides:
     """Read a file of pairs or of labelled texts, whichever its columns show it to be."""
     sides = _named(given.positive, _POSITIVE), _named(given.negative, _NEGATIVE)
-    labelled = _named(given.text, TEXT + PROMPT), _named(given.label, _LABEL)
+    labelled = _named(given.text, TEXT), _named(given.label, _LABEL)
     wants_pairs = bool(given.positive or given.negative)
     wants_labels = bool(given.text or given.label) or given.positive_label is not None
     if wants_pairs and wants_labels:
         raise InputError(f"Give either {_NAME_SIDES}, or the options for labelled text, not both.")
     headers: list[Header] = [] if wants_labels else [sides]
-    headers += [] if wants_pairs else [labelled, labelled[1:]]
+    headers += [] if wants_pairs else [labelled[1:]]
     table = read_table(path, headers, encoding)
 
     has_pairs = wants_pairs or (not wants_labels and has_header(table.columns, sides))
@@ -111,14 +116,17 @@ def _pairs(table: Table, positive: Names, negative: Names) -> Sides:
             positives.append(table.cell(row, first))
             negatives.append(table.as_text(row, second, other))
 
-    prompts = _prompts(table, rows, taken=(first, second))
+    prompts = find_prompts(table, rows, taken=(first, second))
     if prompts is None:
         return Sides(positives, negatives, paired=True)
-    bracketed = [cell.text for cell in positives + negatives if cell.text.rstrip().endswith(")")]
-    letters = bool(bracketed) and all(map(_LETTER_ANSWER.fullmatch, bracketed))
-    positives, negatives = _prefixed(prompts, positives, negatives)
+    return _answers(prompts, positives, negatives)
+
+
+def _answers(prompts: list[str], positive: list[Cell], negative: list[Cell]) -> Sides:
+    suffix = unread_suffix(cell.text for cell in positive + negative)
+    positive, negative = full_texts(prompts, positive, negative)
     # The joining whitespace goes with the response, since tokenizers attach it to the next word.
-    return Sides(positives, negatives, True, [p.rstrip() for p in prompts], ")" * letters)
+    return Sides(positive, negative, True, [prompt.rstrip() for prompt in prompts], suffix)
 
 
 def _labelled(table: Table, given: Columns) -> Sides:
@@ -127,9 +135,8 @@ def _labelled(table: Table, given: Columns) -> Sides:
     if text == label:
         raise InputError(f"{_NAME_LABELLED} name the same column. Give two different ones.")
     cells = [table.cell(row, text) for row in table.rows]
-    prompts = None if given.text else _prompts(table, table.rows, taken=(text, label))
-    if prompts is not None:
-        (cells,) = _prefixed(prompts, cells)
+    prompts = None if given.text else find_prompts(table, table.rows, taken=(text, label))
+    (cells,) = full_texts(prompts, cells)
     sides = list(zip(cells, positive_rows(table, label, given.positive_label), strict=True))
     return Sides([c for c, yes in sides if yes], [c for c, yes in sides if not yes], paired=False)
 
@@ -147,32 +154,3 @@ def _text_column(table: Table, name: str | None, label: int) -> int:
         return others[0]
     only_prompts = has_header(table.columns, (PROMPT,)) and not has_header(table.columns, (TEXT,))
     return table.require(PROMPT if only_prompts else TEXT, remedy)
-
-
-def _prompts(table: Table, rows: Sequence[Row], taken: tuple[int, int]) -> list[str] | None:
-    spare = tuple(
-        name for name in PROMPT if all(column_key(table.columns[i]) != name for i in taken)
-    )
-    column = table.find(spare, "Keep one as the prompt, and rename the others.")
-    if column is None or not any(row.cells[column] for row in rows):
-        return None
-    return [table.cell(row, column).text for row in rows]
-
-
-def _prefixed(prompts: Sequence[str], *sides: list[Cell]) -> list[list[Cell]]:
-    """Put each prompt before its responses, unless the file already holds full texts."""
-    rows = [list(zip(prompts, side, strict=True)) for side in sides]
-    if all(_continues(cell.text, prompt) for side in rows for prompt, cell in side):
-        return list(sides)
-    return [[Cell(cell.place, _join(prompt, cell.text)) for prompt, cell in side] for side in rows]
-
-
-def _continues(text: str, prompt: str) -> bool:
-    return text.startswith(prompt) and bool(text[len(prompt) :].strip())
-
-
-def _join(prompt: str, response: str) -> str:
-    if _LETTER_ANSWER.fullmatch(response):
-        response = response.rstrip()
-    spaced = prompt[-1].isspace() or response[0].isspace()
-    return prompt + response if spaced else f"{prompt} {response}"

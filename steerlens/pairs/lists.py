@@ -5,10 +5,10 @@ import warnings
 from steerlens.errors import FileError, InputError, SteerlensWarning
 from steerlens.files import PathLike
 from steerlens.pairs.formats import read_table
-from steerlens.pairs.table import Cell, Names, Table, brief, column_key, option
+from steerlens.pairs.table import Names, Table, brief, column_key, option, report_invisible
 
 PROMPT = ("prompt", "prompts", "question", "questions", "instruction")
-TEXT = ("text", "texts", "statement", "sentence", "review", "content", "response", "completion")
+TEXT = ("text", "texts", "statement", "sentence", "review", "response", "completion", "answer")
 
 
 def read_prompts(
@@ -19,26 +19,31 @@ def read_prompts(
     Without `column`, it is the one called prompt or question, or else text.
     """
     flag = option("column", "prompt-column")
-    return [cell.text for cell in read_list(path, column, (PROMPT, TEXT), flag, encoding)]
+    table, index = open_list(path, column, (PROMPT, TEXT), flag, encoding)
+    cells = [table.cell(row, index) for row in table.rows]
+    report_invisible(cells)
+    return [cell.text for cell in cells]
 
 
-def read_list(
+def open_list(
     path: PathLike, column: str | None, usual: tuple[Names, ...], flag: str, encoding: str
-) -> list[Cell]:
-    """The texts in `column`, or else in the first of the `usual` columns that the file has."""
+) -> tuple[Table, int]:
+    """A table, and the index of `column` or else of the first of the `usual` columns it has."""
     check_column_name(flag, column)
     choices = usual if column is None else ((column,),)
-    table = read_table(path, [(names,) for names in choices], encoding, lines=column is None)
-    index = _choose(table, choices, flag) if any(table.columns) or column else 0
-    cells = [table.cell(row, index) for row in table.rows]
-    if not any(table.columns) and any(column_key(cells[0].text) in names for names in choices):
+    names = tuple(name for choice in choices for name in choice)
+    table = read_table(path, [(names,)], encoding, lines=column is None)
+    obvious = column is None and len(table.columns) == 1 and not table.header_in_doubt
+    index = 0 if obvious else _choose(table, choices, flag)
+    first = table.cell(table.rows[0], index)
+    if column_key(first.text) in names:
         warnings.warn(
-            f"{cells[0].place}: {brief(cells[0].text)} looks like a header but is read as a text. "
+            f"{first.place}: {brief(first.text)} looks like a header but is read as a text. "
             f"If it is one, delete it or name it with {flag}.",
             SteerlensWarning,
             stacklevel=3,
         )
-    return cells
+    return table, index
 
 
 def check_column_name(flag: str, name: object) -> None:
@@ -53,7 +58,6 @@ def _choose(table: Table, choices: tuple[Names, ...], flag: str) -> int:
         index = table.find(names, remedy)
         if index is not None:
             return index
-    raise FileError(
-        f"{table.file} has no column {choices[0][0]!r}; {table.describe()}. {remedy} "
-        f"If the file has no header, add a first row that says {choices[0][0]!r}."
-    )
+    if table.header_in_doubt:
+        remedy += f" If the file has no header, add a first row that says {choices[0][0]!r}."
+    raise FileError(f"{table.file} has no column {choices[0][0]!r}; {table.describe()}. {remedy}")

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from steerlens.errors import FileError
-from steerlens.pairs.table import Header, Row, Table, brief, column_key, has_header, is_blank
+from steerlens.pairs.table import (
+    Header,
+    Row,
+    Table,
+    brief,
+    check_rows,
+    column_key,
+    has_header,
+    is_blank,
+)
 
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 _MAX_FIELDS = 1000
@@ -20,6 +29,7 @@ def parse_json(file: Path, text: str, headers: Sequence[Header]) -> Table:
     """Read one JSON document, or one value after another."""
     values = list(_values(file, text, 0, len(text)))
     if len(values) == 1 and isinstance(values[0][1], list):
+        check_rows(file, len(values[0][1]))
         inside = _values(file, text, text.index("[") + 1, text.rindex("]"))
         records = [(f"item {n} (line {line})", v) for n, (line, v) in enumerate(inside, 1)]
         return _tabulate(file, records)
@@ -67,6 +77,7 @@ def _unwrap(file: Path, document: dict[str, Any], headers: Sequence[Header]) -> 
         # pandas writes a column as an object keyed by the row's number.
         if isinstance(value, list) or (isinstance(value, dict) and all(map(str.isdigit, value)))
     }
+    check_rows(file, max(map(len, columns.values()), default=0))
     nested = any(isinstance(item, dict) for column in columns.values() for item in column)
     if not nested and any(has_header(columns, header) for header in headers):
         rows = (

@@ -1,12 +1,17 @@
 """Rows of named cells that remember where in a file they came from."""
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steerlens.errors import FileError
+from steerlens.errors import FileError, SteerlensWarning
+
+MAX_ROWS = 1_000_000
+
+_INVISIBLE = re.compile(r"[\u00a0\u00ad\u200b\ufeff\x00]| \Z")
 
 Names = tuple[str, ...]
 """The names that one column may go by."""
@@ -32,6 +37,7 @@ class Table:
     file: Path
     columns: Sequence[str]
     rows: Sequence[Row]
+    header_in_doubt: bool = False  # The first row has no known name, so it may be data.
 
     def find(self, names: Names, remedy: str) -> int | None:
         """The index of the one column that goes by any of `names`."""
@@ -70,10 +76,29 @@ class Table:
         name = brief(self.columns[column]) if self.columns[column] else "the value"
         if is_blank(value):
             raise FileError(
-                f"{self.file}, {row.place}: {name} is empty. Fill it in or delete it all."
+                f"{self.file}, {row.place}: {name} is empty. Fill it in or delete the entry."
             )
-        raise FileError(
-            f"{self.file}, {row.place}: {name} is {brief(value)}, not a text. Store one string there."
+        raise FileError(f"{self.file}, {row.place}: {name} is {brief(value)}. Make it one text.")
+
+
+def check_rows(file: Path, count: int) -> None:
+    """Raise if a file has more rows or lines than any real use needs."""
+    if count > MAX_ROWS:
+        raise FileError(f"{file} is past the limit of {MAX_ROWS:,} rows or lines. Save part of it.")
+
+
+def report_invisible(cells: Iterable[Cell]) -> None:
+    """Warn of characters that change a text's tokens but that its author cannot see."""
+    found = [(cell, match[0]) for cell in cells if (match := _INVISIBLE.search(cell.text))]
+    if found:
+        cell, character = found[0]
+        what = "ends with a space" if character == " " else f"has an invisible {character!r}"
+        others = f" (and {len(found) - 1:,} more like it)" if len(found) > 1 else ""
+        warnings.warn(
+            f"{cell.place}{others}: {brief(cell.text)} {what}, which changes its tokens. "
+            "It is kept; edit the file if that is not meant.",
+            SteerlensWarning,
+            stacklevel=3,
         )
 
 
