@@ -28,4 +28,3 @@ class GPT1Config(BaseConfig):
     d_vocab_out: int = -1
     use_attn_in: bool = False
     use_hook_mlp_in: bool = False
-    use_hook_tokens: bool = False

@@ -173,6 +173,8 @@ class MLP(nn.Module):
 class Block(nn.Module):
     """A post-LayerNorm block: each sublayer is added to the stream, and the sum is normalised."""
 
+    hook_out_is_single_residual_stream = True  # TransformerLens 4's logit lens asks for this.
+
     def __init__(self, cfg: GPT1Config) -> None:
         super().__init__()
         self.cfg = cfg

@@ -1,6 +1,6 @@
 """HookedTransformer's `generate`, for a model without BOS or EOS."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -101,7 +101,7 @@ class GenerationMethods(TextMethods):
         self,
         tokens: Tokens,
         mask: Mask,
-        steps: Sequence[int],
+        steps: Iterable[int],
         sample: _Sampler,
         stop_ids: Tensor,
         use_cache: bool,

@@ -162,6 +162,9 @@ class GPT1(GenerationMethods, BaseModel):
         **kwargs: Any,
     ) -> tuple[Any, Any]:
         """Return the output and the activations, as `HookedTransformer.run_with_cache` does."""
+        if model_args and isinstance(model_args[0], Tensor):
+            # Version 4 would take the length of one row of ids for the batch size.
+            model_args = (torch.atleast_2d(model_args[0]), *model_args[1:])
         output, activations = HookedRootModule.run_with_cache(
             self, *model_args, remove_batch_dim=remove_batch_dim, **kwargs
         )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from jaxtyping import Float
+from torch import Tensor
 from transformer_lens import ActivationCache
 
 from steerlens.errors import ModelError
@@ -12,10 +14,10 @@ NOT_A_SUM = (
     "stream itself after every sublayer. Use activation patching, or read hook_attn_out, "
     "hook_mlp_out and attn.hook_result directly."
 )
-NO_INPUT_NORM = (
+_NO_INPUT_NORM = (
     "it applies the LayerNorm in front of a layer or the unembedding, and GPT-1 has none there: "
-    "its stream is already normalised. Use accumulated_resid() without apply_ln, and pass that "
-    "straight to model.unembed."
+    "its stream is already normalised. Leave apply_ln out, and pass the stream straight to "
+    "model.unembed."
 )
 NOT_FOLDABLE = (
     "folding and centring keep the output only if LayerNorm comes before each sublayer, and "
@@ -41,8 +43,22 @@ class PostNormCache(ActivationCache):
     stack_head_results = refused("stack_head_results", NOT_A_SUM)
     stack_neuron_results = refused("stack_neuron_results", NOT_A_SUM)
     logit_attrs = refused("logit_attrs", NOT_A_SUM)
-    # `accumulated_resid(apply_ln=True)` ends up here too.
-    apply_ln_to_stack = refused("apply_ln_to_stack", NO_INPUT_NORM)
+
+    def apply_ln_to_stack(
+        self,
+        residual_stack: Float[Tensor, "component ... d_model"],
+        layer: int | None = None,
+        mlp_input: bool = False,
+        pos_slice: Any = None,
+        batch_slice: Any = None,
+        has_batch_dim: bool = True,
+        recompute_ln: bool = False,
+    ) -> Float[Tensor, "component ... d_model"]:
+        """Serve the logit lens, where `ln_final` is the identity, and refuse everything else."""
+        final = layer in (None, -1, self.model.cfg.n_layers)
+        if not (final and recompute_ln and batch_slice is None):
+            raise ModelError(f"apply_ln_to_stack would be wrong on GPT-1: {_NO_INPUT_NORM}")
+        return residual_stack
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> "PostNormCache":
         """Slice the batch. The inherited method would return a cache without these refusals."""

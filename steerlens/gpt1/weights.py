@@ -1,7 +1,9 @@
 """Load GPT-1 from the Hub, a folder or a transformers model."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,9 @@ import torch
 from einops import rearrange
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import OpenAIGPTTokenizer, PreTrainedTokenizerBase
 
-from steerlens.errors import FileError, InputError, ModelError, check_count
+from steerlens.errors import FileError, InputError, ModelError, SteerlensWarning, check_count
 from steerlens.files import PathLike, fetch, readable_file
 from steerlens.gpt1.base import GPT1Config
 from steerlens.gpt1.model import GPT1
@@ -51,12 +53,20 @@ def load_gpt1(
     settings = _read_settings(folder / "config.json")
     cfg = _config(settings, device, dtype)
     weights = readable_file(folder / "model.safetensors", _MAX_WEIGHT_BYTES)
+    _check_depth(weights, cfg.n_layers)
     tokenizer = read_tokenizer(folder, cfg.n_ctx)
     return _build(cfg, tokenizer, partial(_read_tensor, weights), settings)
 
 
 def from_transformers(hf_model: Any, tokenizer: PreTrainedTokenizerBase | None = None) -> GPT1:
     """Copy an `OpenAIGPTLMHeadModel` of any size, keeping its device and dtype."""
+    if isinstance(tokenizer, OpenAIGPTTokenizer):
+        warnings.warn(
+            "transformers' tokenizer for GPT-1 is not the one it was trained with: it splits "
+            '"don\'t" in three and drops line breaks. Use load_gpt1, which has the original.',
+            SteerlensWarning,
+            stacklevel=2,
+        )
     settings = hf_model.config.to_dict()
     cfg = _config(settings, hf_model.device, hf_model.dtype)
     state = {key.removeprefix("transformer."): t for key, t in hf_model.state_dict().items()}
@@ -113,14 +123,31 @@ def _config(
     )
 
 
-def _read_tensor(path: Path, name: str, shape: tuple[int, ...]) -> Tensor:
-    # Opening the file for each tensor frees its mapped pages, so memory holds one copy.
+@contextmanager
+def _open_weights(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:
-            prefixed = f"transformer.{name}"
-            tensor = file.get_tensor(prefixed if prefixed in file.keys() else name)  # noqa: SIM118
+            yield file
     except (SafetensorError, OSError) as error:
         raise FileError(f"{path} is damaged or incomplete ({error}). Download it again.") from error
+
+
+def _check_depth(path: Path, n_layers: int) -> None:
+    with _open_weights(path) as file:
+        names = file.keys()
+    stored = sum(name.endswith(".ln_1.weight") for name in names)
+    if stored != n_layers:
+        raise FileError(
+            f"{path} holds {stored} blocks, but config.json implies {n_layers}. "
+            "Use files from one and the same model."
+        )
+
+
+def _read_tensor(path: Path, name: str, shape: tuple[int, ...]) -> Tensor:
+    # Opening the file for each tensor frees its mapped pages, so memory holds one copy.
+    with _open_weights(path) as file:
+        names, prefixed = file.keys(), f"transformer.{name}"
+        tensor = file.get_tensor(prefixed if prefixed in names else name)
     if tensor.shape != shape:
         raise FileError(
             f"{name} in {path} has shape {tuple(tensor.shape)}, but config.json implies {shape}. "

@@ -10,8 +10,14 @@ from itertools import product
 import ftfy
 import regex
 
+from steerlens.errors import InputError
+
+# Peeling marks is quadratic in a word's length.
+_MAX_WORD_LENGTH = 10_000
+
 _PLAIN_MARKS = str.maketrans({"—": "-", "–": "-", "―": "-", "…": "...", "´": "'"})
 _SPACED_RUN = regex.compile(r"""([-~!";?+,)(\\/*\[\]}{|_])\1*""")
+_UNSPACED_BREAK = regex.compile(r"[^ ]\n|\n[^ ]|\n  ")
 
 _QUOTES = "'\"`«»"
 _MARKS = _QUOTES + r",:;!?¿¡()\[\]{}<>_#*&·。"
@@ -30,7 +36,7 @@ _INFIX = regex.compile(
     | (?<=[\p{{Ll}}{_QUOTES}]) \. (?=[\p{{Lu}}{_QUOTES}])
     | (?<=[\p{{L}}0-9]) [:<>=] (?=\p{{L}}) )"""
 )
-_ADDRESS = regex.compile(r"(?:\S+@)?(?:[^\W_]+\.)+\p{Ll}{2,63}(?::\d{2,5})?(?:#\S*)?")
+_ADDRESS = regex.compile(r"(?:[\w.%:]+@)?(?:[^\W_]+\.)+\p{Ll}{2,63}(?::\d{2,5})?(?:#\w*)?")
 _CLOCK = regex.compile(r"([1-9]|1[0-2])([ap]m|[ap]\.m\.)")
 # Lower-cased titles, initials and lone clitics, as in "mr. smith , i 'm from the u.s. army".
 _PRINTED = regex.compile(r"(?:mrs?|ms|dr|st|jr|mt|inc|ph\.d)\.|(?:[a-z]\.){2,}|'(?:m|ve)")
@@ -45,7 +51,7 @@ _ABBREVIATIONS = """
 _UNSPLIT = """
     's 'S 'd 'll 're 'em 'nuff 'bout 'cause 'Cause 'cos 'Cos 'coz 'Coz 'cuz 'Cuz ''
     doin' Doin' goin' Goin' havin' Havin' lovin' Lovin' nothin' Nothin' nuthin' Nuthin'
-    somethin' Somethin' ol' Ol' <3 :D :P :p :O :o :x :X :3 :0 :1 =D =3 (( ))) ((( ))
+    somethin' Somethin' ol' Ol' <3 :D :P :p :O :o :x :X :3 :0 :1 =D =3
 """
 # Each row: stems, and the endings that split off them with or without their apostrophes.
 _CONTRACTIONS = (
@@ -84,21 +90,24 @@ _LISTED = _listed_words()
 def split_words(text: str) -> list[str]:
     """Return the lower-case words of `text`. A line break is the word "\\n"."""
     text = ftfy.fix_text(text).translate(_PLAIN_MARKS)
+    lines = _SPACED_RUN.sub(r" \g<0> ", text).split("\n")
+    # The recipe drops blank lines. They stay if every line break is spaced as GPT-1 prints it.
+    if _UNSPACED_BREAK.search(text):
+        lines = [line for line in lines if line.strip()]
     words: list[str] = []
-    for line in _SPACED_RUN.sub(r" \g<0> ", text).split("\n"):
-        if chunks := line.split():
-            if words:
-                words.append("\n")
-            words += [word.lower() for chunk in chunks for word in _split_chunk(chunk)]
-    # The recipe strips line breaks from both ends. Keep them where they are spaced as printed.
-    if not words:
-        return ["\n"] if text == "\n" else []
-    return ["\n"] * text.startswith("\n " + words[0]) + words + ["\n"] * text.endswith(" \n")
+    for line in lines:
+        words += ["\n", *(word.lower() for chunk in line.split() for word in _split_chunk(chunk))]
+    return words[1:]
 
 
 @lru_cache(maxsize=2**16)
 def _split_chunk(chunk: str) -> tuple[str, ...]:
     """Peel marks off both ends of a run of non-spaces, then split what is left."""
+    if len(chunk) > _MAX_WORD_LENGTH:
+        raise InputError(
+            f"The text has {len(chunk):,} characters without a space, past the limit of "
+            f"{_MAX_WORD_LENGTH:,}. Remove the part that starts {chunk[:20]!r}."
+        )
     if _PRINTED.fullmatch(chunk):
         return (chunk,)
     before: list[str] = []
