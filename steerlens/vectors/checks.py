@@ -21,18 +21,18 @@ def check_coordinates(name: str, data: Any) -> Float[Tensor, "d_model"]:
         if not isinstance(data, Tensor):
             # Through float64, because torch takes neither reversed nor big-endian arrays.
             data = torch.from_numpy(np.asarray(data).astype(np.float64, casting="same_kind"))
-        if data.is_complex():
-            raise TypeError("it is complex")
-        tensor = data.detach().to("cpu", torch.float32).to_dense()
+        if data.is_complex() or data.is_meta or data.is_quantized:
+            raise TypeError("it is complex, quantised or on the meta device")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{name} must be a tensor, array or list of real numbers ({error})."
         ) from error
-    if tensor.ndim != 1 or not 1 <= len(tensor) <= MAX_WIDTH:
+    if data.ndim != 1 or not 1 <= len(data) <= MAX_WIDTH:
         raise InputError(
             f"{name} must have the shape [d_model], with 1 to {MAX_WIDTH:,} coordinates, "
-            f"not {list(tensor.shape)}. Select one block's vector."
+            f"not {list(data.shape)}. Select one block's vector."
         )
+    tensor = data.detach().to("cpu", torch.float32).to_dense()
     if len(broken := (~tensor.isfinite()).nonzero()):
         raise InputError(
             f"{name} has NaN or infinity at {len(broken):,} of {len(tensor):,} coordinates, first "

@@ -136,10 +136,14 @@ class SteeringVector:
         return signs.bits(self.values)
 
     def replace(self, **fields: Any) -> "SteeringVector":
-        """A copy with some of the constructor's arguments changed. `k` is counted again."""
+        """A copy with only these constructor arguments changed, except that `k` is recounted.
+
+        `resid_norm` and `std` belong to a block: after a move to another, calibrate again.
+        """
         _check_names(fields)
         current = {name: getattr(self, name) for name in _FIELDS}
-        return SteeringVector(**(current | {"k": None} | fields))
+        current["k"] = None
+        return SteeringVector(**(current | fields))
 
     def top_k(self, k: int) -> "SteeringVector":
         """Keep the k largest coordinates, at the same norm. Ties go to the lower index."""
@@ -264,11 +268,10 @@ def check_shared(vectors: list[SteeringVector], name: str, action: str) -> Any:
     """Return the one known value of the field `name`, or raise if the vectors disagree on it."""
     known = sorted({getattr(vector, name) for vector in vectors} - {None})
     if len(known) > 1:
-        remedy = (
-            "Use vectors from one model."
-            if name == "d_model"
-            else f"If that is intended, relabel one with vec.replace({name}=...)."
-        )
+        remedy = {
+            "d_model": "Use vectors from one model.",
+            "layer": "To steer at both blocks, attach VectorSet([a, b]).",
+        }.get(name, f"If they are the same, relabel one with vec.replace({name}=...).")
         noun = "width" if name == "d_model" else name
         raise InputError(
             f"Cannot {action} vectors of different {noun}s "

@@ -126,7 +126,8 @@ class VectorSet(Mapping[int, SteeringVector]):
 
     def __repr__(self) -> str:
         members = list(self.values())
-        return f"VectorSet({caption(members)}, d_model={members[0].d_model})"
+        # repr escapes any control characters that a file's labels hold.
+        return f"VectorSet({repr(caption(members))[1:-1]}, d_model={members[0].d_model})"
 
     def _repr_html_(self) -> str:
         members = list(self.values())

@@ -7,7 +7,7 @@ from steerlens.files import PathLike, atomic_path, readable_file
 from steerlens.vectors.formats import bare_tensor, gguf_file, safetensors_file
 from steerlens.vectors.formats.contents import MAX_BYTES, Contents
 
-__all__ = ["SUFFIXES", "Contents", "read", "write"]
+__all__ = ["MAX_BYTES", "SUFFIXES", "Contents", "read", "write"]
 
 _READERS = {
     ".safetensors": safetensors_file.read,

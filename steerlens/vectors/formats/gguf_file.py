@@ -20,6 +20,16 @@ _DIRECTION = re.compile(r"direction\.(\d+)")
 _FLOATS = ("F16", "F32", "F64")
 
 
+class _BoundedReader(gguf.GGUFReader):
+    """GGUFReader reads nothing past the file's end, so a damaged array length loops forever."""
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        data = super()._get(offset, dtype, count, override_order)
+        if len(data) != count:
+            raise EOFError
+        return data
+
+
 def exportable(contents: Contents, drop_block_0: bool) -> Contents:
     """The vectors that llama.cpp accepts. Raises unless dropping the rest was asked for."""
     layers = [fields["layer"] for fields in contents.vectors]
@@ -52,8 +62,8 @@ def write(file: Path, contents: Contents) -> None:
         for fields in contents.vectors:
             writer.add_tensor(f"direction.{fields['layer']}", np.array(fields["values"], "f4"))
             if fields["std"] is not None:
-                # llama.cpp would take a second tensor for a direction. As bytes, since
-                # GGUFReader is slow on long arrays.
+                # Not a tensor, since llama.cpp accepts only directions. Not an array, since
+                # GGUFReader builds an object for each element.
                 writer.add_string(_std_key(fields), np.array(fields["std"], "<f4").tobytes().hex())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -64,7 +74,7 @@ def write(file: Path, contents: Contents) -> None:
 
 def read(file: Path) -> Contents:
     """Read a control vector from any tool."""
-    reader = gguf.GGUFReader(file)
+    reader = _BoundedReader(file)
     if (architecture := _text(reader, "general.architecture")) != _ARCHITECTURE:
         raise InputError(
             f"Its architecture is {architecture!r}, not {_ARCHITECTURE!r}. "
