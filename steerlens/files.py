@@ -1,12 +1,17 @@
 """Safe access to local files and Hub repositories."""
 
+import csv
 import os
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from steerlens.errors import FileError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 PathLike = str | os.PathLike[str]
 
@@ -31,6 +36,22 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
             f"Cannot write {target}: {error.strerror or error}. "
             "Free some space or choose another path; existing files are untouched."
         ) from error
+
+
+def write_csv(table: "pd.DataFrame", path: PathLike) -> None:
+    """Write a table for spreadsheets. Text that one would run as a formula gets a leading `'`."""
+
+    def inert(cell: object) -> object:
+        risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{cell}" if risky else cell
+
+    texts = {
+        name: table[name].map(inert) for name in table.select_dtypes(exclude=["number", "bool"])
+    }
+    with atomic_path(path) as scratch:
+        table.assign(**texts).rename(columns=inert).to_csv(
+            scratch, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC
+        )
 
 
 def readable_file(path: PathLike, max_bytes: int) -> Path:

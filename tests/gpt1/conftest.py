@@ -53,10 +53,3 @@ def original_tokenizer(vocabulary_folder):
 def speaking(make_reference, original_tokenizer):
     """A small random model with the real vocabulary."""
     return from_transformers(make_reference(len(original_tokenizer)), original_tokenizer)
-
-
-@pytest.fixture(scope="session")
-def gpt1():
-    from steerlens.gpt1 import load_gpt1
-
-    return load_gpt1()

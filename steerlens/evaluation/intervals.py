@@ -1,0 +1,56 @@
+"""95 % intervals from resampling prompts."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy import stats
+
+_DRAWS = 2000
+
+
+class Interval(NamedTuple):
+    """An estimate with its 95 % interval. The bounds are NaN if there is only one prompt."""
+
+    estimate: float
+    low: float
+    high: float
+
+    @property
+    def excludes_zero(self) -> bool:
+        return self.low > 0 or self.high < 0
+
+    def columns(self, name: str) -> dict[str, float]:
+        """The three numbers as table columns: `name`, `name_low` and `name_high`."""
+        return {name: self.estimate, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+def interval(
+    per_prompt: ArrayLike,
+    statistic: Callable[[Float[np.ndarray, "draw ..."]], np.ndarray] = np.asarray,
+) -> Interval:
+    """Bootstrap the mean over axis 0, which has one entry a prompt.
+
+    Further axes hold conditions, which are resampled together. `statistic` maps their means, with
+    a leading axis of draws, to one number a draw.
+    """
+    values = np.asarray(per_prompt, dtype=float)
+    count = len(values)
+    estimate = float(statistic(values.mean(0, keepdims=True))[0]) if count else math.nan
+    if count < 2:
+        return Interval(estimate, math.nan, math.nan)
+    draws = statistic(np.tensordot(_weights(count), values, 1))
+    # A plain bootstrap is too narrow with few prompts; this widens it to Student's t.
+    widen = stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975) * math.sqrt(count / (count - 1))
+    low, high = estimate + widen * (np.quantile(draws, [0.025, 0.975]) - estimate)
+    return Interval(estimate, float(low), float(high))
+
+
+@lru_cache(maxsize=2)
+def _weights(count: int) -> Float[np.ndarray, "draw prompt"]:
+    """The share of each prompt in each resample. Seeded, so that a table is repeatable."""
+    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _DRAWS) / count

@@ -1,0 +1,265 @@
+"""One interface over TransformerLens's two kinds of model."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformer_lens import TransformerLensKeyValueCache
+from transformer_lens.hook_points import HookPoint
+
+from steerlens.errors import InputError, ModelError, check_count
+
+Model: TypeAlias = Any  # TransformerLens's model classes share no base but nn.Module.
+Resid = Float[Tensor, "batch pos d_model"]
+Tokens = Int[Tensor, "batch pos"]
+Mask = Int[Tensor, "batch past_and_pos"]
+Logits = Float[Tensor, "batch kept d_vocab"]
+Observer = Callable[[Tokens | None, Mask | None, int | None], None]
+"""Told of each forward pass: its tokens, its full mask, and the cached length (None: no cache)."""
+
+GPT1_ARCHITECTURE = "OpenAIGPTLMHeadModel"
+
+
+class _EnoughBlocks(Exception):
+    """Ends a forward pass once the last wanted block has run."""
+
+
+def short_name(name: str) -> str:
+    """Reduce a Hub name, alias or folder to what they share: `openai-community/gpt2` -> `gpt2`."""
+    name = re.sub(r"[/\\]snapshots[/\\][0-9a-f]+[/\\]?$", "", name)  # a folder in the Hub's cache
+    name = re.split(r"[/\\]|--", name.rstrip("/\\"))[-1].lower()
+    return {"openai-gpt": "gpt1", "gpt2-small": "gpt2"}.get(name, name)
+
+
+class Adapter(ABC):
+    """A view of a model. It keeps no state on the model."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.n_layers: int = model.cfg.n_layers
+        self.d_model: int = model.cfg.d_model
+        self.n_ctx: int = model.cfg.n_ctx
+        parameter = next(model.parameters())
+        self.device: torch.device = parameter.device
+        self.dtype: torch.dtype = parameter.dtype
+
+    @property
+    def name(self) -> str | None:
+        """The model's short name, or None for one that was built and never named."""
+        name = short_name(self.model.cfg.model_name or "")
+        return None if name in ("", "custom", "external") else name
+
+    @property
+    def tokenizer(self) -> Any:
+        if self.model.tokenizer is None:
+            raise ModelError("This model has no tokenizer. Give it one to work with text.")
+        return self.model.tokenizer
+
+    @property
+    def post_norm(self) -> bool:
+        """Whether each block ends in a LayerNorm and the model has no final one, as in GPT-1."""
+        return self.architecture == "openai-gpt"
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a generation."""
+        return frozenset({self.tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def resid_posts(self) -> list[HookPoint]:
+        """Each block's `hook_resid_post`."""
+        points = self.model.hook_dict
+        names = [f"blocks.{layer}.hook_resid_post" for layer in range(self.n_layers)]
+        if missing := [name for name in names if name not in points]:
+            raise ModelError(f"This model has no {missing[0]}. Use a decoder-only language model.")
+        return [points[name] for name in names]
+
+    def resolve_layer(self, layer: int) -> int:
+        """Return a block's index, counting negative ones from the end."""
+        try:
+            return check_count("layer", layer, -self.n_layers, self.n_layers - 1) % self.n_layers
+        except InputError as error:
+            raise InputError(f"{error} This model has {self.n_layers} blocks.") from None
+
+    @contextmanager
+    def editing(self, edits: Mapping[int, Callable[[Resid], Resid]]) -> Iterator[None]:
+        """Pass some blocks' outputs through functions, ahead of any other hook on them."""
+        with self._hooked(edits, prepend=True):
+            yield
+
+    def residuals(self, tokens: Tokens, mask: Mask, layers: Iterable[int]) -> dict[int, Resid]:
+        """Return the output of each of `layers`, running no block past the last of them."""
+        wanted, found = set(layers), {}
+
+        def keep(layer: int) -> Callable[[Resid], Resid]:
+            def hook(resid: Resid) -> Resid:
+                found[layer] = resid
+                if found.keys() == wanted:
+                    raise _EnoughBlocks
+                return resid
+
+            return hook
+
+        try:
+            with self._hooked({layer: keep(layer) for layer in wanted}, prepend=False):
+                self.logits(tokens, mask, keep=1)
+        except _EnoughBlocks:
+            pass
+        return found
+
+    @contextmanager
+    def _hooked(
+        self, hooks: Mapping[int, Callable[[Resid], Resid]], prepend: bool
+    ) -> Iterator[None]:
+        silent = set(hooks)
+
+        def wrap(layer: int) -> Callable[[nn.Module, object, Resid], Resid]:
+            def hook(_point: nn.Module, _inputs: object, resid: Resid) -> Resid:
+                silent.discard(layer)
+                return hooks[layer](resid)
+
+            return hook
+
+        handles = [
+            self.resid_posts[layer].register_forward_hook(wrap(layer), prepend=prepend)
+            for layer in hooks
+        ]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+        if silent:
+            raise ModelError(
+                f"blocks.{min(silent)}.hook_resid_post never fired, so this model cannot be read "
+                "or steered there. Load it with steerlens.load_model, or upgrade TransformerLens."
+            )
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str | None:
+        """transformers' `model_type`, such as "gpt2" or "llama"."""
+
+    @abstractmethod
+    def modules(self) -> Iterator[nn.Module]:
+        """Every module that a forward pass may call."""
+
+    @abstractmethod
+    def new_cache(self, batch: int) -> Any:
+        """An empty KV cache for `logits`."""
+
+    @abstractmethod
+    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
+        """Return the logits at the last `keep` positions. `mask` covers the cache too."""
+
+    @abstractmethod
+    def observe(self, observer: Observer) -> list[RemovableHandle]:
+        """Tell `observer` about every forward pass, those inside `model.generate` included."""
+
+
+class HookedAdapter(Adapter):
+    """A HookedTransformer, or steerlens's GPT-1, which has the same interface."""
+
+    @property
+    def architecture(self) -> str | None:
+        name = self.model.cfg.original_architecture
+        if name == GPT1_ARCHITECTURE:
+            return "openai-gpt"
+        return name and re.sub("ForCausalLM|LMHeadModel", "", name).lower()
+
+    def modules(self) -> Iterator[nn.Module]:
+        return self.model.modules()
+
+    def new_cache(self, batch: int) -> Any:
+        return TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
+
+    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
+        # The model has no option for this, and the unembedding is its largest matrix.
+        trim = self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:])
+        with trim:
+            own_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
+            return self.model(tokens, attention_mask=own_mask, past_kv_cache=cache)
+
+    def observe(self, observer: Observer) -> list[RemovableHandle]:
+        embedded: list[Tokens] = []
+
+        def on_embed(_module: nn.Module, args: tuple[Tokens]) -> None:
+            embedded[:] = args[:1]
+
+        def on_block(block: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
+            entry = kwargs.get("past_kv_cache_entry")
+            past = None if entry is None else entry.past_keys.shape[1]
+            observer(embedded[0] if embedded else None, kwargs.get("attention_mask"), past)
+
+        # Every block is watched, because `start_at_layer` may skip the first ones.
+        blocks = [
+            b.register_forward_pre_hook(on_block, with_kwargs=True) for b in self.model.blocks
+        ]
+        return [self.model.embed.register_forward_pre_hook(on_embed), *blocks]
+
+
+class BridgeAdapter(Adapter):
+    """A TransformerBridge, which delegates to a transformers model."""
+
+    @property
+    def architecture(self) -> str | None:
+        return self.model.original_model.config.model_type
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        config = getattr(self.model.original_model, "generation_config", None)
+        ids = getattr(config, "eos_token_id", None)
+        listed = frozenset(ids if isinstance(ids, list) else [] if ids is None else [ids])
+        # The bridge invents an EOS for GPT-1, which has none; it would be `<unk>`.
+        return listed if self.post_norm else listed | super().stop_ids
+
+    @cached_property
+    def _accepted(self) -> set[str]:
+        return set(inspect.signature(self.model.original_model.forward).parameters)
+
+    def modules(self) -> Iterator[nn.Module]:
+        yield from self.model.modules()
+        yield from self.model.original_model.modules()
+
+    def new_cache(self, batch: int) -> Any:
+        from transformers import DynamicCache
+
+        return DynamicCache(config=self.model.original_model.config)
+
+    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
+        offered = {
+            "logits_to_keep": keep,
+            "use_cache": cache is not None,
+            "past_key_values": cache,
+            "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
+        }
+        options = {name: value for name, value in offered.items() if name in self._accepted}
+        inner = self.model.original_model
+        training = inner.training
+        if training:  # Dropout would make every figure random.
+            inner.eval()
+        try:
+            return self.model(tokens, attention_mask=mask, **options)[:, -keep:]
+        finally:
+            if training:
+                inner.train()
+
+    def observe(self, observer: Observer) -> list[RemovableHandle]:
+        def on_forward(_module: nn.Module, args: tuple[Tokens], kwargs: dict[str, Any]) -> None:
+            cache = kwargs.get("past_key_values")
+            past = cache.get_seq_length() if cache is not None else None
+            if past is None and kwargs.get("use_cache"):
+                past = 0
+            observer(
+                args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask"), past
+            )
+
+        return [self.model.original_model.register_forward_pre_hook(on_forward, with_kwargs=True)]
