@@ -1,3 +1,13 @@
+from .analysis import ChannelsResult as ChannelsResult
+from .analysis import LensResult as LensResult
+from .analysis import ProbeResult as ProbeResult
+from .analysis import Replication as Replication
+from .analysis import RetentionResult as RetentionResult
+from .analysis import logit_lens as logit_lens
+from .analysis import probe as probe
+from .analysis import replicate as replicate
+from .analysis import retention as retention
+from .analysis import rogue_channels as rogue_channels
 from .chat import chat_pairs as chat_pairs
 from .chat import chat_prompts as chat_prompts
 from .engine import generate as generate

@@ -1,0 +1,170 @@
+"""`rogue_channels`: whether a vector's largest coordinates are the high-variance channels."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from scipy import stats
+
+from steerlens.analysis.clusters import Clusters, Draws
+from steerlens.drawing import channels_figure, energy_figure, table_html
+from steerlens.errors import InputError, check_choice, check_count
+from steerlens.extraction import Activations, Pool, activations
+from steerlens.extraction.activations import Layers
+from steerlens.models import Model
+from steerlens.pairs import Pairs
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ChannelsView = Literal["channels", "energy"]
+PerChannel = Float[np.ndarray, "draw d_model"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ChannelsResult:
+    """`.table` has a row per block and channel. `k` is by default an eighth of the width."""
+
+    table: pd.DataFrame
+    _correlations: pd.DataFrame
+
+    def summary(self, k: int | None = None) -> pd.DataFrame:
+        """Return a row per block: Spearman's rho of |value| with each deviation, and top-k figures.
+
+        `energy` is the share of the squared norm in the k largest coordinates, and `top_std_rank`
+        is their median `std_rank`.
+        """
+        count, energy = self._check_k(k), self.energy()
+        return self._correlations.assign(
+            k=count,
+            energy=energy.loc[energy["k"] == count, "energy"].to_numpy(),
+            top_std_rank=self.top(count).groupby("layer")["std_rank"].median(),
+        ).reset_index()
+
+    def top(self, k: int | None = None) -> pd.DataFrame:
+        """Return each block's k coordinates of largest magnitude, the largest first."""
+        ordered = self.table.sort_values(["layer", "value_rank"])
+        kept = (ordered["value_rank"] <= self._check_k(k)) & (ordered["value"] != 0)
+        return ordered[kept].reset_index(drop=True)
+
+    def energy(self) -> pd.DataFrame:
+        """Return, by block and k, the share of the squared norm in the k largest coordinates."""
+        ordered = self.table.sort_values(["layer", "value_rank"], ignore_index=True)
+        squares = (ordered["value"] ** 2).groupby(ordered["layer"])
+        shares = squares.cumsum() / squares.transform("sum")
+        return pd.DataFrame(
+            {"layer": ordered["layer"], "k": ordered["value_rank"], "energy": shares}
+        )
+
+    def overlap(self, k: int | None = None) -> pd.DataFrame:
+        """Return, for each two blocks, the share of their k largest coordinates that both have."""
+        count, top = self._check_k(k), self.top(k)
+        member = pd.crosstab(top["layer"], top["channel"]).reindex(self._correlations.index)
+        return (member @ member.T / count).rename_axis(columns=None)
+
+    def plot(self, view: ChannelsView = "channels", layer: int | None = None) -> "Figure":
+        """Draw one block's "channels" against each deviation, or all blocks' "energy" and overlap.
+
+        The block is by default the deepest one.
+        """
+        check_choice("view", view, get_args(ChannelsView))
+        if view == "energy":
+            return energy_figure(self.energy(), self.overlap(), self._check_k(None))
+        layers = self._correlations.index.tolist()
+        block = layers[-1] if layer is None else layer
+        if block not in layers:
+            raise InputError(f"Block {block!r} was not measured. Choose from {layers}.")
+        channels, rho = self.table[self.table["layer"] == block], self._correlations.loc[block]
+        return channels_figure(channels, rho["rho"], rho["rho_within"])
+
+    def __repr__(self) -> str:
+        rho, within = self._correlations[["rho", "rho_within"]].median()
+        return (
+            f"ChannelsResult({len(self._correlations)} blocks, {self._width} channels, "
+            f"median rho {rho:.2f}, within class {within:.2f})"
+        )
+
+    def _repr_html_(self) -> str:
+        note = (
+            "rho uses the deviation over both sides, which contains the mean difference itself; "
+            "rho_within does not. Intervals are 95 %."
+        )
+        return table_html(self.summary().round(3), title=repr(self), note=note)
+
+    @property
+    def _width(self) -> int:
+        return int(self.table["channel"].max()) + 1
+
+    def _check_k(self, k: int | None) -> int:
+        return max(1, self._width // 8) if k is None else check_count("k", k, 1, self._width)
+
+
+def rogue_channels(
+    model: Model,
+    pairs: Pairs,
+    *,
+    layers: Layers = None,
+    pool: Pool = "last",
+    batch_size: int | None = None,
+) -> ChannelsResult:
+    """Rank each block's channels by their deviation, beside the mean difference's coordinates."""
+    read = activations(model, pairs, layers=layers, pool=pool, batch_size=batch_size)
+    return rank_channels(read, pairs)
+
+
+def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
+    """`rogue_channels`, for activations that are already at hand."""
+    if len(read.readings) < 3:
+        raise InputError("A within-class deviation needs at least three texts. Give more pairs.")
+    clusters = Clusters.of(pairs.with_template_groups(), read.readings)
+    tables, rows = [], []
+    for index, layer in enumerate(read.layers):
+        value, std, within = _moments(read.values[:, index].double().numpy(), clusters)
+        columns = {
+            "layer": layer,
+            "channel": np.arange(std.shape[1]),
+            "std": std[0],
+            "std_rank": _ranks(std[0]),
+            "within_class_std": within[0],
+            "within_class_std_rank": _ranks(within[0]),
+            "value": value[0],
+            "value_rank": _ranks(np.abs(value[0])),
+        }
+        tables.append(pd.DataFrame(columns))
+        rows.append(
+            {"layer": layer}
+            | clusters.interval(_spearman(np.abs(value), std), -1, 1).columns("rho")
+            | clusters.interval(_spearman(np.abs(value), within), -1, 1).columns("rho_within")
+        )
+    table = pd.concat(tables, ignore_index=True)
+    return ChannelsResult(table, pd.DataFrame(rows).set_index("layer"))
+
+
+def _moments(
+    features: Float[np.ndarray, "text d_model"], clusters: Clusters
+) -> tuple[PerChannel, PerChannel, PerChannel]:
+    """The mean difference, and the sample deviations over both sides and within them."""
+    centred = features - features[0]  # A large mean would swamp a small deviation.
+    count, positive, weights = len(centred), clusters.positive, clusters.weights
+    share = weights[:, positive].sum(1, keepdims=True) / weights.sum(1, keepdims=True)
+    plus, minus = (
+        (clusters.means(centred**2, side) - clusters.means(centred, side) ** 2).clip(0)
+        for side in (positive, ~positive)
+    )
+    difference, within = clusters.difference(centred), share * plus + (1 - share) * minus
+    total = within + share * (1 - share) * difference**2
+    return difference, np.sqrt(total * count / (count - 1)), np.sqrt(within * count / (count - 2))
+
+
+def _ranks(values: Float[np.ndarray, " d_model"]) -> np.ndarray:
+    """1 for the highest value. Ties go to the lower index."""
+    return (-values).argsort(kind="stable").argsort() + 1
+
+
+def _spearman(a: PerChannel, b: PerChannel) -> Draws:
+    """Row by row. NaN where a row is constant."""
+    x, y = (stats.rankdata(side, axis=1) - (side.shape[1] + 1) / 2 for side in (a, b))
+    with np.errstate(invalid="ignore"):
+        return (x * y).sum(1) / np.sqrt((x**2).sum(1) * (y**2).sum(1))
