@@ -42,8 +42,8 @@ class RetentionResult:
     @property
     def note(self) -> str:
         """The fit, and which rows it leaves out."""
-        fits = {"r": self.r, "slope through the origin": self.slope}
-        said = [f"{name} = {spelled(fit)}." for name, fit in fits.items() if fit is not UNKNOWN]
+        fits = {"r": self.r, "Slope through the origin": self.slope}
+        said = [f"{n} = {spelled(fit)}." for n, fit in fits.items() if pd.notna(fit.estimate)]
         left_out = self.table[self.table["retained"].isna()]
         for row in left_out.drop_duplicates(["dense", "strength"]).itertuples():
             at = "" if pd.isna(row.strength) else f" at strength {row.strength:g}"
@@ -63,7 +63,7 @@ class RetentionResult:
         return retention_figure(self.table, self.slope.estimate, self.note)
 
     def __repr__(self) -> str:
-        if self.slope is UNKNOWN:
+        if self.table["retained"].isna().all():
             fit = "the dense effect is not distinguishable from zero"
         else:
             fit = f"r={spelled(self.r)}, slope={spelled(self.slope)}"

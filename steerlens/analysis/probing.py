@@ -18,6 +18,7 @@ from steerlens.drawing import probe_figure, table_html
 from steerlens.errors import InputError, SteerlensWarning, check_count
 from steerlens.extraction import Activations, Pool, activations
 from steerlens.extraction.activations import Layers
+from steerlens.extraction.reading import Reading
 from steerlens.models import Model
 from steerlens.pairs import Pairs
 from steerlens.progress import progress
@@ -91,7 +92,7 @@ def probe(
 def probe_activations(read: Activations, pairs: Pairs, seed: int) -> ProbeResult:
     """`probe`, for activations that are already at hand."""
     rng = np.random.default_rng(seed)
-    clusters, folds = _split(read, pairs, rng)
+    clusters, folds = split(pairs, read.readings, rng)
     labelings = [clusters.positive, shuffled(clusters.positive, folds, rng)]
     threads = 1 if read.values[:, 0].numel() < _SMALL_FIT else None
     rows = []
@@ -109,19 +110,21 @@ def probe_activations(read: Activations, pairs: Pairs, seed: int) -> ProbeResult
             )
             bar.update()
     unit = "pairs" if pairs.paired else "texts"
-    held_out = {0: unit, 1: "groups"}.get(len(clusters.factors), "the groups of every factor")
+    factors = len(clusters.factors)
+    held_out = {0: unit, 1: "whole groups"}.get(factors, f"whole groups of {factors} factors")
     result = ProbeResult(pd.DataFrame(rows), held_out, _token_gap(read))
     if result.tokens_differ:
         warnings.warn(_token_caution(result.token_gap), SteerlensWarning, stacklevel=3)
     return result
 
 
-def _split(
-    read: Activations, pairs: Pairs, rng: np.random.Generator
+def split(
+    pairs: Pairs, readings: list[Reading], rng: np.random.Generator
 ) -> tuple[Clusters, list[Fold]]:
+    """Return the clusters and folds for a probe, or raise if these pairs allow none."""
     # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
     for candidate in (pairs.with_template_groups(), pairs):
-        clusters = Clusters.of(candidate, read.readings)
+        clusters = Clusters.of(candidate, readings)
         if folds := make_folds(clusters, rng):
             return clusters, folds
     if pairs.groups is not None:
