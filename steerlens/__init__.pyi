@@ -15,6 +15,7 @@ from .engine import nll as nll
 from .errors import FileError as FileError
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError
+from .errors import NoEffectError as NoEffectError
 from .errors import SteerlensError as SteerlensError
 from .errors import SteerlensWarning as SteerlensWarning
 from .evaluation import Controls as Controls
@@ -36,6 +37,9 @@ from .models import load_model as load_model
 from .pairs import Pairs as Pairs
 from .pairs import builtin_prompts as builtin_prompts
 from .pairs import read_prompts as read_prompts
+from .search import TuneResult as TuneResult
+from .search import compress as compress
+from .search import tune as tune
 from .vectors import SteeringVector as SteeringVector
 from .vectors import VectorSet as VectorSet
 from .vectors import load_vectors as load_vectors

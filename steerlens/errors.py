@@ -19,6 +19,10 @@ class ModelError(InputError):
     """A model on which the request would fail or give a wrong answer."""
 
 
+class NoEffectError(SteerlensError):
+    """A search found nothing that steers."""
+
+
 class SteerlensWarning(UserWarning):
     """The result is right, but something about the input deserves a look."""
 

@@ -128,6 +128,7 @@ def _hooked_gpt2(plain):
 
 def vector(layer=1, seed=0, norm=3.0):
     values = torch.randn(WIDTH, generator=torch.Generator().manual_seed(seed))
+    values -= values.mean()  # so that projections agree between raw and centred models
     return sl.SteeringVector(values * norm / values.norm(), layer, resid_norm=6.0)
 
 

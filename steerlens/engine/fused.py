@@ -19,7 +19,8 @@ from steerlens.hooks import Edit
 from steerlens.models.text import Ids
 from steerlens.models.weights import Rows, Weights
 
-_TILE = 32
+_TILE = 32  # rows of logits that fit in a CPU's cache
+_VOCAB_TILE = 768  # A CPU unembeds a third faster in strips, whose products stay in its cache.
 
 
 class FusedDecoder:
@@ -71,21 +72,21 @@ class FusedDecoder:
         )
         if self._scored:
             hidden.append(plain[self._tensor(tips)])
-            self._log_probs = self._logits[len(live) : len(live) + len(tips)]
+            self._plain_logits = self._logits[len(live) : len(live) + len(tips)]
         self._unembed(torch.cat(hidden), start=0 if self._bias is None else len(live))
         if self._bias is not None:
             conditions = self._bias_rows[self._tensor(self._live)]
             for out, base, bias in zip(
                 *(x.split(_TILE) for x in (logits, self._shared, conditions)), strict=True
             ):
-                torch.index_select(self._log_probs, 0, base, out=out).add_(
+                torch.index_select(self._plain_logits, 0, base, out=out).add_(
                     self._bias.index_select(0, bias)
                 )
         return logits
 
     def record(self, tokens: Int[Tensor, " live"]) -> None:
         if self._scored:
-            logits = self._log_probs
+            logits = self._plain_logits
             norms = torch.cat(
                 [
                     tile[:, 0] - tile.log_softmax(-1, dtype=torch.float32)[:, 0]
@@ -160,7 +161,10 @@ class FusedDecoder:
         weights = self._weights
         out = self._logits[start : start + len(resid)]
         normed = resid if weights.final_norm is None else weights.final_norm(resid)
-        torch.mm(normed, weights.unembedding.weight, out=out)
+        width = _VOCAB_TILE if out.is_cpu else out.shape[1]
+        tiles = zip(out.split(width, 1), weights.unembedding.weight.split(width, 1), strict=True)
+        for part, columns in tiles:
+            part.copy_(normed @ columns)
         if weights.unembedding.bias is not None:
             out += weights.unembedding.bias
 

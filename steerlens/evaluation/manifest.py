@@ -10,7 +10,7 @@ import torch
 
 from steerlens.engine import Sampling
 from steerlens.errors import FileError
-from steerlens.evaluation.grid import Condition, Grid
+from steerlens.evaluation.grid import Condition, Grid, check_size
 from steerlens.hooks import Mode
 from steerlens.hooks.edits import Span
 from steerlens.models import Adapter
@@ -140,6 +140,8 @@ class Manifest:
         flat = dict(data["settings"])
         seed, mode, positions = flat.pop("seed"), flat.pop("mode"), flat.pop("positions")
         positions = tuple(positions) if isinstance(positions, list) else positions
+        for grid in data["grids"]:
+            check_size(len(grid["conditions"]) * sum(grid["prompts"].values()))
         return cls(
             model=ModelRecord(**data["model"]),
             settings=Settings(Sampling(**flat), seed, mode, positions),

@@ -83,6 +83,8 @@ def sweep(
         mode,
         check_positions(positions),
     )
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
     texts = builtin_prompts() if prompts is None else as_texts(prompts, "prompt")
     counts = {text: n * check_count("samples", samples) for text, n in Counter(texts).items()}
     levels = None if strengths is None else grids.check_strengths(strengths)

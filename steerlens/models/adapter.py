@@ -4,7 +4,7 @@ import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -28,8 +28,8 @@ Observer = Callable[[Tokens | None, Mask | None, int | None], None]
 GPT1_ARCHITECTURE = "OpenAIGPTLMHeadModel"
 
 
-class _EnoughBlocks(Exception):
-    """Ends a forward pass once the last wanted block has run."""
+class _Enough(Exception):
+    """Ends a forward pass once it has given what was wanted."""
 
 
 def short_name(name: str) -> str:
@@ -103,17 +103,31 @@ class Adapter(ABC):
             def hook(resid: Resid) -> Resid:
                 found[layer] = resid
                 if found.keys() == wanted:
-                    raise _EnoughBlocks
+                    raise _Enough
                 return resid
 
             return hook
 
-        try:
-            with self._hooked({layer: keep(layer) for layer in wanted}, prepend=False):
-                self.logits(tokens, mask, keep=1)
-        except _EnoughBlocks:
-            pass
+        hooks = {layer: keep(layer) for layer in wanted}
+        with suppress(_Enough), self._hooked(hooks, prepend=False):
+            self.logits(tokens, mask, keep=1)
         return found
+
+    def hidden_from(self, tokens: Tokens, mask: Mask, layer: int, resid: Resid) -> Resid:
+        """Return what reaches the unembedding if the output of block `layer` is `resid`."""
+        found = []
+
+        def keep(_module: nn.Module, args: tuple[Resid]) -> None:
+            found.append(args[0])
+            raise _Enough
+
+        with self.model.unembed.register_forward_pre_hook(keep), suppress(_Enough):
+            self._run_from(tokens, mask, layer, resid)
+        return found[0]
+
+    def _run_from(self, tokens: Tokens, mask: Mask, layer: int, resid: Resid) -> None:
+        with self.editing({layer: lambda _: resid}):
+            self.logits(tokens, mask, keep=tokens.shape[1])
 
     @contextmanager
     def _hooked(
@@ -187,6 +201,12 @@ class HookedAdapter(Adapter):
         with trim:
             own_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
             return self.model(tokens, attention_mask=own_mask, past_kv_cache=cache)
+
+    def _run_from(self, tokens: Tokens, mask: Mask, layer: int, resid: Resid) -> None:
+        if getattr(self.model.cfg, "positional_embedding_type", None) == "shortformer":
+            super()._run_from(tokens, mask, layer, resid)  # Its blocks need the embedding step.
+        else:
+            self.model(resid, attention_mask=mask, start_at_layer=layer + 1)
 
     def observe(self, observer: Observer) -> list[RemovableHandle]:
         embedded: list[Tokens] = []

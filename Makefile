@@ -1,0 +1,32 @@
+PYTHON ?= python3
+PYTEST_ARGS ?=
+
+.PHONY: demo test test-tl4 lint
+
+demo: .venv/installed
+	.venv/bin/steerlens sweep
+
+test: .venv/tools
+	.venv/bin/pytest $(PYTEST_ARGS)
+
+test-tl4: .venv-tl4/tools
+	.venv-tl4/bin/pytest $(PYTEST_ARGS)
+
+lint: .venv/tools
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/installed: TRANSFORMER_LENS = 3.9.0
+.venv-tl4/installed: TRANSFORMER_LENS = 4.5.0
+.venv/installed .venv-tl4/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -c constraints.txt -e . transformer-lens==$(TRANSFORMER_LENS)
+	touch $@
+
+# repeng checks our GGUF files. Its own requirements would downgrade NumPy.
+.venv/tools .venv-tl4/tools: %/tools: %/installed
+	$(@D)/bin/pip install -q -c constraints.txt -e ".[test,lint]"
+	$(@D)/bin/pip install -q --no-deps repeng==0.4.0
+	touch $@

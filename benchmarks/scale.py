@@ -1,0 +1,42 @@
+"""Time and peak memory on GPT-1 at the usual size and at ten times it, each in its own process.
+
+python benchmarks/scale.py
+"""
+
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+
+import steerlens as sl
+
+DAYS = ["mon", "tues", "wednes", "thurs", "fri", "satur", "sun", "birth", "pay", "holi"]
+CASES = [("pairs", 200), ("pairs", 2000), ("prompts", 24), ("prompts", 240), ("new tokens", 240)]
+
+
+def varied(texts, count):
+    """`count` different texts that are as long at any count."""
+    return [f"{day}day , {text}" for text, day in product(texts, DAYS)][:: len(texts) * 10 // count]
+
+
+def measure(what, size):
+    model, pairs = sl.load_model("gpt1", device="cpu"), sl.Pairs.builtin()
+    vec = sl.extract(model, sl.Pairs(pairs.positive[:20], pairs.negative[:20]), layers=9)[9]
+    start = time.perf_counter()
+    if what == "pairs":
+        sl.extract(model, sl.Pairs(varied(pairs.positive, size), varied(pairs.negative, size)))
+    else:
+        prompts = varied(sl.builtin_prompts()[:24], size if what == "prompts" else 24)
+        tokens = size if what == "new tokens" else 24
+        sl.sweep(model, vec, prompts, strengths=0.25, max_new_tokens=tokens)
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for what, size in CASES:
+            took, peak = pool.submit(measure, what, size).result()
+            print(f"{size:>5} {what:<10} {took:6.1f} s {peak:5.2f} GB", flush=True)

@@ -1,0 +1,7 @@
+"""`python -m steerlens`."""
+
+import sys
+
+from steerlens.cli import main
+
+sys.exit(main())

@@ -1,0 +1,28 @@
+"""The `steerlens` command: argument parsing and printing only."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from steerlens.cli.arguments import parser
+from steerlens.cli.printing import complain
+from steerlens.errors import SteerlensError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    args = parser().parse_args(argv)
+    try:
+        from steerlens.cli import commands  # This brings in torch, which --help must not wait for.
+
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_args, **_kwargs: complain("warning", message)
+            getattr(commands, args.command)(args)
+    except SteerlensError as error:
+        complain("error", error)
+        return 1
+    except KeyboardInterrupt:
+        resumes = args.command in ("sweep", "tune", "replicate") and args.out
+        print("Interrupted." + " The same command resumes." * bool(resumes), file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,196 @@
+import csv
+
+import pandas as pd
+import pytest
+import torch
+
+import steerlens as sl
+from steerlens.evaluation.jobs import repetition
+from tests import tiny
+
+
+def rows(result, vector, strength=None, sign=0):
+    table = result.generations
+    chosen = (table["vector"] == vector) & (table["sign"] == sign)
+    return table[chosen if strength is None else chosen & (table["strength"] == strength)]
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama", "neox"])
+def test_each_condition_is_what_generate_gives(run, tiny_model, family):
+    model = tiny_model(family)
+    result, prompts = run(model=model), [p for p in tiny.PROMPTS for _ in range(2)]
+    assert len(result.generations) == 9 * 8
+    assert rows(result, "baseline")["text"].tolist() == sl.generate(
+        model, prompts, max_new_tokens=5
+    )
+    for name, vec in result.vectors.items():
+        expected = sl.generate(model, prompts, -vec, strength=1, max_new_tokens=5)
+        assert rows(result, name, 1, -1)["text"].tolist() == expected
+
+
+def test_the_tables_follow_from_the_generations(run):
+    result = run()
+    plus, minus, base = (
+        rows(result, "b", 0.5, 1),
+        rows(result, "b", 0.5, -1),
+        rows(result, "baseline"),
+    )
+    row = result.summary().iloc[2]
+    assert row[:5].tolist() == ["b", 2, "dense", 32, 0.5]
+    assert row["effect"] == pytest.approx(plus["vowels"].mean() - minus["vowels"].mean())
+    assert row["effect_low"] < row["effect"] < row["effect_high"]
+    assert row["nll_cost"] == pytest.approx(
+        (plus["nll"].mean() + minus["nll"].mean()) / 2 - base["nll"].mean()
+    )
+    shift = result.shifts().iloc[5]
+    assert shift["shift"] == pytest.approx(minus["vowels"].mean() - base["vowels"].mean())
+    assert result.compare(("b", 0.5, -1), "baseline") == pytest.approx(
+        tuple(shift[["shift", "shift_low", "shift_high"]])
+    )
+    assert result.compare(("b", 0.5), ("a", 1)).estimate == pytest.approx(
+        row["effect"] - result.summary()["effect"][1]
+    )
+    assert result.samples("b", 0.5, n=1).iloc[0].tolist() == [
+        tiny.PROMPTS[0],
+        *(t["text"].iloc[0] for t in (minus, base, plus)),
+    ]
+
+
+def test_comparisons_are_paired(run):
+    result = run(vectors={"a": tiny.vector(), "twin": tiny.vector()}, strengths=1)
+    assert tuple(result.compare("a", "twin")) == (0, 0, 0)
+    with pytest.raises(sl.InputError, match="cannot be compared"):
+        result.compare("a", "baseline")
+    with pytest.raises(sl.InputError, match="2 settings match"):
+        run().compare("a", "b")
+
+
+def test_batching_and_attachments_change_nothing(run, tiny_model):
+    expected, model = run().generations, tiny_model()
+    handle = sl.attach(model, tiny.vector())
+    pd.testing.assert_frame_equal(run(model=model, batch_size=7).generations, expected, atol=1e-5)
+    assert sl.attached(model) == {"default": handle}
+
+
+def test_vectors_run_as_they_are_without_strengths(run):
+    bare = tiny.vector().replace(resid_norm=None)
+    summary = run(vectors=[tiny.vector(), bare, tiny.vector(-1).top_k(3)], strengths=None).summary()
+    assert summary["vector"].tolist() == ["block 1 dense", "block 1 dense #2", "block -1 top_k 3"]
+    assert summary["layer"].tolist() == [1, 1, 2]
+    assert summary["strength"].fillna(-1).tolist() == [0.5, -1, 0.5]
+    assert summary["effect"][0] == summary["effect"][1]
+
+
+def test_ablation_is_measured_against_the_baseline(run):
+    result = run(mode="ablate", strengths=None)
+    expected = (
+        rows(result, "a", sign=1)["vowels"].mean() - rows(result, "baseline")["vowels"].mean()
+    )
+    assert result.summary()["effect"][0] == pytest.approx(expected)
+    assert expected != 0
+
+
+def test_controls(run, tiny_model):
+    model = tiny_model()
+    vec = sl.extract(model, sl.Pairs.builtin())[1].one_bit(4).with_strength(0.5)
+    result = run(vectors={"v": vec}, strengths=None, controls=True, samples=1)
+    assert result.summary()["vector"].tolist() == [
+        "v",
+        "v: random",
+        "v: shuffled",
+        "v: random_support",
+        "prefix",
+    ]
+    for control in list(result.vectors.values())[1:]:
+        assert control.norm == pytest.approx(vec.norm)
+        assert abs(control.cosine(vec)) < 0.7
+    moved = result.vectors["v: random_support"].values
+    torch.testing.assert_close(moved.sort().values, vec.values.sort().values)
+    with pytest.raises(sl.InputError, match=r"Controls\(pairs\)"):
+        run(controls=True)
+
+
+def test_the_prefix_control_prompts_and_is_judged_on_the_bare_prompt(run, tiny_model):
+    controls = sl.Controls(kinds=["prefix"], prefixes=("good.", "bad."))
+    led = rows(
+        run(controls=controls, temperature=0, samples=1, max_new_tokens=1), "prefix", sign=-1
+    )
+    model = tiny_model()
+    assert led["text"].tolist() == sl.generate(
+        model, [f"bad. {p}" for p in tiny.PROMPTS], temperature=0, max_new_tokens=1
+    )
+    token = model(f"bad. {tiny.PROMPTS[0]}")[0, -1].argmax()
+    assert led["nll"].iloc[0] == pytest.approx(
+        -model(tiny.PROMPTS[0])[0, -1].log_softmax(-1)[token].item(), abs=1e-4
+    )
+
+
+def test_rescoring_equals_scoring_at_once(run, tiny_model):
+    model, second = tiny_model("gpt2"), tiny_model("llama")
+    together = run(
+        model=model, scorers={"length": len, "vowels": tiny.vowels}, fluency_model=second
+    )
+    later = run(model=model).rescore({"length": len}, fluency_model=second)
+    pd.testing.assert_frame_equal(later.summary(), together.summary(), atol=1e-5)
+    first = later.generations.iloc[0]
+    assert [first["second_nll"]] == pytest.approx(
+        sl.nll(second, first["prompt"], first["text"]), abs=1e-5
+    )
+    assert (
+        later.summary("vowels")["effect"].tolist() == run(model=model).summary()["effect"].tolist()
+    )
+
+
+def test_repetition():
+    assert [repetition(ids) for ids in [(1,), (1, 2, 3), (1, 2, 1, 2, 1)]] == [0, 0, 0.5]
+
+
+def test_text_stays_text_in_csv_and_html(run, tmp_path):
+    result = run(vectors={"@x": tiny.vector()}, prompts=["=SUM(A1)", "<script>a</script>"])
+    result.to_csv(tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        table = list(csv.DictReader(file))
+    assert (table[0]["prompt"], table[-1]["vector"], table[-1]["sign"]) == (
+        "'=SUM(A1)",
+        "'@x",
+        "-1",
+    )
+    assert "<script>" not in result._repr_html_()
+    assert "&lt;script&gt;" in result._repr_html_()
+    assert result.plot().axes
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prompts": []}, "no prompts"),
+        ({"vectors": {}}, "no vectors"),
+        ({"vectors": {"baseline": tiny.vector()}}, "different names"),
+        ({"vectors": 0 * tiny.vector()}, "all zeros"),
+        ({"vectors": tiny.vector().replace(resid_norm=None)}, "calibrate"),
+        ({"strengths": [-1]}, "Both signs"),
+        ({"samples": 0}, "samples"),
+        ({"samples": 10**9}, "past the limit"),
+        ({"max_new_tokens": 95}, "past the model's limit"),
+        ({"positions": [40]}, "never reached"),
+        ({"batch_size": 0}, "batch_size"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(run, tmp_path, changes, message):
+    with pytest.raises(sl.InputError, match=message):
+        run(out=tmp_path / "out", **changes)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize(
+    ("layer", "strength", "low", "high"), [(9, 0.25, 0.7, 1.1), (11, 0.5, 0.75, 1.2)]
+)
+def test_the_studys_dense_effects(gpt1, study_vectors, study_prompts, layer, strength, low, high):
+    row = (
+        sl.sweep(gpt1, study_vectors[layer], study_prompts, strengths=strength, samples=4)
+        .summary()
+        .iloc[0]
+    )
+    assert low < row["effect"] < high
+    assert row["nll_cost"] < 0.35

@@ -1,0 +1,83 @@
+import pytest
+import torch
+
+import steerlens as sl
+from steerlens.models import adapt
+from steerlens.models.text import encode
+from steerlens.search import bench
+from tests import naive, tiny
+
+BUILTIN = sl.Pairs.builtin()
+PAIRS = sl.Pairs(BUILTIN.positive[::17], BUILTIN.negative[::17])
+
+
+@pytest.fixture(autouse=True)
+def few_samples(monkeypatch):
+    monkeypatch.setattr(bench, "_TOKENS", 400)
+
+
+def signed_log_probs(model, family, vec):
+    rows, plain = encode(adapt(model), sl.builtin_prompts()[:6]), tiny.reference(family)
+    return [
+        torch.cat([naive.log_probs(plain, ids, v)[3:] for ids in rows]) for v in (vec, None, -vec)
+    ]
+
+
+def divergence(plus, plain, minus):
+    return sum(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama", tiny.FAMILIES[-1]])
+def test_k_equal_signs_that_act_like_the_vector_on_other_text(tiny_model, family):
+    model, vec = tiny_model(family), tiny.vector(norm=1.5)
+    found = sl.compress(model, vec, PAIRS, 6, steps=3)
+    assert (found.k, found.kind, found.layer) == (6, "compressed", 1)
+    assert torch.equal(sl.SteeringVector.from_text(found.to_text()).values, found.values)
+    dense, sparse = signed_log_probs(model, family, vec), signed_log_probs(model, family, found)
+    assert divergence(*sparse) == pytest.approx(divergence(*dense), rel=0.35)
+    assert (
+        torch.cosine_similarity(
+            (dense[0] - dense[2]).flatten(), (sparse[0] - sparse[2]).flatten(), 0
+        )
+        > 0.3
+    )
+
+
+def test_it_skips_large_coordinates_that_the_model_never_reads():
+    model = tiny.build("gpt1")
+    model.unembed.W_U.data[:4] = 0
+    values = tiny.vector(2).values
+    values[:4] = 10
+    vec = sl.SteeringVector(values, 2)
+    assert vec.one_bit(4).values[:4].all()
+    assert not sl.compress(model, vec, PAIRS, 4, steps=2).values[:4].any()
+
+
+def test_real_values_and_prompted_pairs(tiny_model):
+    model = tiny_model("gpt2")
+    found = sl.compress(
+        model, tiny.vector(), sl.chat_pairs(model, PAIRS), 5, one_bit=False, steps=2
+    )
+    assert found.k == 5
+    assert len(found.values.abs().unique()) == 6
+
+
+def test_it_is_repeatable_and_ignores_attachments_and_grad_mode(tiny_model):
+    model = tiny_model()
+    expected = sl.compress(model, tiny.vector(), PAIRS, 3, steps=1)
+    with sl.attach(model, tiny.vector(0)), torch.inference_mode():
+        assert sl.compress(model, tiny.vector(), PAIRS, 3, steps=1) == expected
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("vec", "k", "message"),
+    [
+        (tiny.vector(), 33, "k must be"),
+        (0 * tiny.vector(), 3, "non-zero"),
+        (1e-7 * tiny.vector(), 3, "no measurable"),
+    ],
+)
+def test_bad_input(tiny_model, vec, k, message):
+    with pytest.raises(sl.InputError, match=message):
+        sl.compress(tiny_model(), vec, PAIRS, k)
