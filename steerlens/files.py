@@ -75,7 +75,8 @@ def readable_file(path: PathLike, max_bytes: int) -> Path:
         raise FileError(f"{file} is empty. Save or download it again.")
     if head.startswith(b"version https://git-lfs"):
         raise FileError(
-            f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+            f"{file} is a Git LFS pointer, not the file itself. "
+            "Run `git lfs pull` in its repository."
         )
     return file
 

@@ -49,7 +49,11 @@ def run(folder, capsys, monkeypatch):
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, steerlens.cli as c\ntry: c.main(['sweep', '--help'])\nfinally: print('torch' in sys.modules)"
+    code = (
+        "import sys, steerlens.cli as c\n"
+        "try: c.main(['sweep', '--help'])\n"
+        "finally: print('torch' in sys.modules)"
+    )
     printed = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout

@@ -122,9 +122,10 @@ def as_scorers(scorers: Scorers) -> list[Scorer]:
     """Return any accepted form of scorers as a list, with distinct names."""
     if isinstance(scorers, Mapping):
         listed = [replace(_as_scorer(spec), name=str(name)) for name, spec in scorers.items()]
+    elif isinstance(scorers, Sequence) and not isinstance(scorers, str):
+        listed = [_as_scorer(spec) for spec in scorers]
     else:
-        several = isinstance(scorers, Sequence) and not isinstance(scorers, str)
-        listed = [_as_scorer(spec) for spec in (scorers if several else [scorers])]  # type: ignore[union-attr, list-item]
+        listed = [_as_scorer(scorers)]
     names = [scorer.name for scorer in listed]
     if not names or len(set(names)) < len(names):
         raise InputError(

@@ -16,7 +16,7 @@ from steerlens.evaluation.grid import PREFIX, UNSTEERED, Condition, Grid, Named
 from steerlens.evaluation.jobs import Job, cells_of, plan_jobs, prefixed
 from steerlens.evaluation.judging import Judges
 from steerlens.evaluation.manifest import Manifest, ModelRecord, Settings
-from steerlens.evaluation.result import SweepResult, signs_for
+from steerlens.evaluation.result import Setting, SweepResult, signs_for
 from steerlens.evaluation.scorers import Scorers, as_scorers
 from steerlens.evaluation.store import Store, sole_writer
 from steerlens.files import PathLike
@@ -151,11 +151,10 @@ def _with_controls(
 def _conditions(
     named: dict[str, SteeringVector], strengths: list[float] | None, prefix: bool, mode: Mode
 ) -> tuple[Condition, ...]:
-    settings = [
-        (name, strength)
-        for name, vec in named.items()
-        for strength in strengths or [grids.own_strength(vec)]
-    ]
+    settings: list[Setting] = []
+    for name, vec in named.items():
+        levels = [grids.own_strength(vec)] if strengths is None else strengths
+        settings += [(name, level) for level in levels]
     settings += [(PREFIX, None)] * prefix
     return (
         UNSTEERED,

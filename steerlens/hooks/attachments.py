@@ -37,7 +37,8 @@ class SteeringHook:
                 f"This vector has width {self.edit.shift.shape[-1]}, but {hook.name} has "
                 f"{resid.shape[-1]}. Extract a vector from this model."
             )
-        return self.edit.apply(resid, self._layout and self._layout.gate(self.edit, resid))
+        gate = None if self._layout is None else self._layout.gate(self.edit, resid)
+        return self.edit.apply(resid, gate)
 
 
 class Attachment:

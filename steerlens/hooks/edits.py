@@ -93,7 +93,7 @@ def check_positions(positions: Positions) -> Span | tuple[int, ...]:
     """Return `positions` as a named span or a tuple of indices."""
     if isinstance(positions, str):
         check_choice("positions", positions, get_args(Span))
-        return positions  # type: ignore[return-value]
+        return positions
     indices = positions.tolist() if isinstance(positions, Tensor) else positions
     listed = list(indices) if isinstance(indices, Iterable) else [indices]
     if not listed:

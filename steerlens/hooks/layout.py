@@ -19,7 +19,7 @@ from torch import Tensor
 
 from steerlens.errors import ModelError
 from steerlens.hooks.edits import Edit
-from steerlens.models import Adapter
+from steerlens.models import Adapter, Model
 from steerlens.models.adapter import Mask, Resid, Tokens
 
 _GENERATORS = ("generate", "generate_stream", "hf_generate")
@@ -79,7 +79,7 @@ class Layout:
         )
 
     def __init__(self, adapter: Adapter) -> None:
-        self._model = adapter.model
+        self._model: Model = adapter.model
         self._pass: tuple[Tokens | None, Mask | None, int | None] = (None, None, None)
         self._cached = _Generation()
         me = weakref.proxy(self)
@@ -92,13 +92,13 @@ class Layout:
         ]
         for name in self._wrapped:
             method = getattr(self._model, name)
-            vars(self._model)[name] = update_wrapper(partial(_generate, method), method)
+            setattr(self._model, name, update_wrapper(partial(_generate, method), method))
 
     def __del__(self) -> None:
         for handle in self._handles:
             handle.remove()
         for name in self._wrapped:
-            vars(self._model).pop(name, None)
+            self._model.__dict__.pop(name, None)
 
     def gate(self, edit: Edit, resid: Resid) -> Bool[Tensor, "batch pos"] | None:
         """Which positions of `resid`, in the current forward pass, `edit` applies to."""

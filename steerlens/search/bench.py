@@ -143,7 +143,7 @@ class Bench:
         return torch.stack([gain, divergence, -(moved * plain).sum() / 2]) / self._count
 
     def _shifts(self, batch: Batch, moved: PerToken) -> Float[Tensor, " sample"]:
-        """How much a change in the next-token probabilities adds to each sample's expected score."""
+        """What a change in the next-token probabilities adds to each sample's expected score."""
         scores = moved.new_zeros(batch.measured.shape)
         return scores.masked_scatter(batch.measured, moved @ self._lexicon).sum(1)
 

@@ -1,7 +1,7 @@
 """`compress`: the k signs that do most of what a vector does, for the same disturbance."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -69,7 +69,7 @@ def compress(
 def _word_contrast(adapter: Adapter, pairs: Pairs) -> Lexicon:
     """How like each token is to those that the positive texts use more than the negative ones."""
     read, split = pair_readings(adapter, pairs, "last"), len(pairs.positive)
-    excess: dict[int, float] = Counter()
+    excess: dict[int, float] = defaultdict(float)
     for side, sign in ((read[:split], 1), (read[split:], -1)):
         for reading in side:
             for token in set(reading.ids):
@@ -82,7 +82,7 @@ def _word_contrast(adapter: Adapter, pairs: Pairs) -> Lexicon:
 
 
 def _lexicon(promoted: Lexicon, words: Lexicon) -> Lexicon:
-    """Score tokens for the concept: by what the vector promotes, and the pairs' words if they agree."""
+    """Score tokens by what the vector promotes, and by the pairs' words where the two agree."""
 
     def standard(scores: Lexicon) -> Lexicon:
         return (scores - scores.mean()) / scores.std().clamp(min=1e-30)
@@ -126,7 +126,7 @@ class _Search:
         self._curvature = fisher / self._size(self._best.values) ** 2
 
     def revise(self, move: Move) -> None:
-        """Try the move that the quadratic model suggests, keep it if it is better, and learn from it."""
+        """Try the quadratic model's move, keep it if it is better, and learn from it either way."""
         best, slope = self._best, self._slope(self._best)
         values = move(best.values, slope, self._damping * self._curvature)
         while torch.equal(values, best.values) and self._damping > 1e-3:

@@ -77,8 +77,8 @@ class TuneResult:
         row = self.held_out.summary().iloc[0]
         found = (
             f"block {self.winner.layer} at strength {row['strength']:g}, with a held-out effect of "
-            f"{row['effect']:.2f} [{row['effect_low']:.2f}, {row['effect_high']:.2f}] at an NLL cost "
-            f"of {row['nll_cost']:.2f}."
+            f"{row['effect']:.2f} [{row['effect_low']:.2f}, {row['effect_high']:.2f}]"
+            f" at an NLL cost of {row['nll_cost']:.2f}."
         )
         return (
             f"Best: {found}" if self.steers else f"Nothing steers detectably. The best was {found}"

@@ -17,9 +17,11 @@ def few_samples(monkeypatch):
 
 
 def signed_log_probs(model, family, vec):
-    rows, plain = encode(adapt(model), sl.builtin_prompts()[:6]), tiny.reference(family)
+    """Log-probabilities under +vec, no vector and −vec, on text that the model wrote."""
+    texts = sl.generate(model, sl.builtin_prompts()[:16])
+    rows, plain = encode(adapt(model), [f"so{text}" for text in texts]), tiny.reference(family)
     return [
-        torch.cat([naive.log_probs(plain, ids, v)[3:] for ids in rows]) for v in (vec, None, -vec)
+        torch.cat([naive.log_probs(plain, ids, v)[5:] for ids in rows]) for v in (vec, None, -vec)
     ]
 
 
@@ -41,6 +43,18 @@ def test_k_equal_signs_that_act_like_the_vector_on_other_text(tiny_model, family
         )
         > 0.3
     )
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_running_only_the_upper_blocks_gives_the_steered_logits(tiny_model, family):
+    adapter, vec, tokens = adapt(tiny_model(family)), tiny.vector(), torch.tensor([[5, 9, 2]])
+    mask = torch.ones_like(tokens)
+    resid = adapter.residuals(tokens, mask, [1])[1] + vec.values
+    logits = adapter.hidden_from(tokens, mask, 1, resid)[0] @ adapter.model.W_U + adapter.model.b_U
+    expected = naive.log_probs(tiny.reference(family), [5, 9, 2], vec)
+    torch.testing.assert_close(
+        logits.log_softmax(-1), expected, atol=0.05 if family == "gemma2" else 1e-4, rtol=0
+    )  # Gemma 2 caps its logits.
 
 
 def test_it_skips_large_coordinates_that_the_model_never_reads():
