@@ -119,9 +119,8 @@ def main():
     ours = {
         layer: sweep_seconds(model, vectors[layer], strength) for layer, strength in SETTINGS[name]
     }
-    print(
-        f"peak memory with steerlens: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"peak memory with steerlens: {peak:.2f} GB")
     plain = AutoModelForCausalLM.from_pretrained(HUB_NAMES[name]).eval()
     compare(name, model, plain, vectors, ours)
     attach_overhead(model, vectors[SETTINGS[name][0][0]])

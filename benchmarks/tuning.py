@@ -16,9 +16,7 @@ print(affordable.head(5).round(2).to_string())
 for seed in range(3):  # Each seed draws other samples than the grid's, and another split.
     result = sl.tune(model, vectors, prompts, max_nll_cost=BUDGET, seed=seed + 1)
     row = table.loc[(result.vector.layer, round(result.vector.strength, 3))]
-    print(
-        result.verdict,
-        f"In the grid it has {row['effect'] / affordable['effect'].iloc[0]:.0%} of the best effect,",
-        f"at a cost of {row['nll_cost']:.2f}. Generations: {result.generations / len(full.generations):.0%}.",
-        flush=True,
-    )
+    share = row["effect"] / affordable["effect"].iloc[0]
+    print(result.verdict)
+    print(f"  In the grid: {share:.0%} of the best effect, at a cost of {row['nll_cost']:.2f}.")
+    print(f"  Generations: {result.generations / len(full.generations):.0%} of the grid's.")

@@ -115,6 +115,23 @@ def test_compress_prints_the_vector_that_it_saves(run, monkeypatch):
     assert sl.load_vectors("signs.safetensors")[2].to_text() in printed
 
 
+def test_a_stored_vector_is_never_given_another_concepts_pairs(folder, tmp_path, capsys):
+    tiny.vector().save(tmp_path / "v.safetensors")
+    assert (
+        main(
+            [
+                "compress",
+                "--model",
+                str(folder / "tiny"),
+                "--vectors",
+                str(tmp_path / "v.safetensors"),
+            ]
+        )
+        == 1
+    )
+    assert "Add --pairs" in capsys.readouterr().err
+
+
 def test_tune_and_probe(run, tmp_path):
     assert (
         "Nothing steers"

@@ -8,7 +8,7 @@ from importlib.metadata import version
 def parser() -> ArgumentParser:
     root = ArgumentParser(
         prog="steerlens",
-        description="Extract, shrink, apply and measure steering vectors. Start with: steerlens sweep",
+        description="Extract, shrink, apply and measure steering vectors. Try: steerlens sweep",
     )
     root.add_argument("--version", action="version", version=f"steerlens {version('steerlens')}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -108,9 +108,7 @@ def _pairs(command: ArgumentParser) -> None:
         metavar="FILE",
         help="a table, or a positive and a negative file; default: the built-in --concept",
     )
-    group.add_argument(
-        "--concept", default="sentiment", help="sentiment (default), formality or food"
-    )
+    group.add_argument("--concept", help="sentiment (default), formality or food")
     for column in ("positive", "negative", "text", "label"):
         group.add_argument(f"--{column}", metavar="COLUMN", help=f"the {column} column's name")
     group.add_argument("--positive-label", metavar="VALUE", help="the label of the positive side")

@@ -8,6 +8,7 @@ from typing import Any
 from transformers.utils import logging
 
 import steerlens as sl
+from steerlens.evaluation.scorers import shared_concept
 from steerlens.hooks.edits import block_of
 from steerlens.models import Model, adapt
 
@@ -17,9 +18,13 @@ def model(args: Namespace, name: str | None = None) -> Model:
     return sl.load_model(name or args.model, device=args.device, dtype=args.dtype)
 
 
-def pairs(args: Namespace) -> sl.Pairs:
+def pairs(args: Namespace, stored: sl.VectorSet | None) -> sl.Pairs | None:
+    """The pairs that were asked for, or else the stored vectors' own if those are built in."""
     if args.pairs is None:
-        return sl.Pairs.builtin(args.concept)
+        concept = args.concept or (
+            "sentiment" if stored is None else shared_concept(stored.values())
+        )
+        return None if concept is None else sl.Pairs.builtin(concept)
     if len(args.pairs) > 2:
         raise sl.InputError("--pairs takes one table, or a positive and a negative file.")
     names = ("positive", "negative", "text", "label", "positive_label", "encoding")
@@ -73,12 +78,18 @@ class Workspace:
 
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self.pairs = pairs(args)
-        self._prompts = prompts(args) if "prompts" in args else None
         self._stored = stored_vectors(args) if "vectors" in args else None
+        self._pairs = pairs(args, self._stored)
+        self._prompts = prompts(args) if "prompts" in args else None
         self.model = model(args)
-        if args.chat:
-            self.pairs = sl.chat_pairs(self.model, self.pairs)
+        if args.chat and self._pairs is not None:
+            self._pairs = sl.chat_pairs(self.model, self._pairs)
+
+    @property
+    def pairs(self) -> sl.Pairs:
+        if self._pairs is None:
+            raise sl.InputError("This needs the pairs behind --vectors. Add --pairs or --concept.")
+        return self._pairs
 
     def prompts(self, builtin: int | None, typed: list[str] | None = None) -> list[str]:
         """The typed prompts and the file's, or else the first `builtin` of the built-in ones."""
@@ -99,4 +110,4 @@ class Workspace:
         if layers is not None and (args.layer or len(whole) > 1):
             whole = sl.VectorSet([whole[layer] for layer in layers], adapter.n_layers)
         known = all(vec.resid_norm is not None for vec in whole.values())
-        return whole if known else sl.calibrate(self.model, whole, self.pairs, pool=args.pool)
+        return whole if known else sl.calibrate(self.model, whole, self._pairs, pool=args.pool)

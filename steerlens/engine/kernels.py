@@ -20,7 +20,7 @@ _GELU = 2 * math.sqrt(2 / math.pi)
 
 
 def sparse_attention(paths: Paths, padding: int, weights: Weights, capacity: int) -> Attention:
-    """Attend along each path by reading the stores in place. On a CPU this is twice SDPA's speed."""
+    """Attend along each path by reading the stores in place: twice SDPA's speed on a CPU."""
     heads, kv_heads, width = weights.n_heads, weights.n_kv_heads, paths.shape[1]
     kv_head = torch.arange(heads, device=paths.device)[:, None] // (heads // kv_heads)
     columns = (paths[:, None] * kv_heads + kv_head).flatten(0, 1)

@@ -140,7 +140,7 @@ def has_hooks(adapter: Adapter) -> bool:
 
 @torch.no_grad()
 def _faithful_weights(adapter: Adapter) -> Weights | None:
-    """The model's weights, provided that the fused decoder gets the model's own logits from them."""
+    """The model's weights, if the fused decoder gets the model's own logits from them."""
     tokens = trial_tokens(adapter)
     prompt = tuple(tokens[0].tolist())
     try:

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import torch
 
 from steerlens.errors import InputError, check_choice
+from steerlens.evaluation.scorers import shared_concept
 from steerlens.extraction import Pool, extract
 from steerlens.models import Model
 from steerlens.pairs import CONCEPTS, Pairs, builtin_prefixes
@@ -76,18 +77,12 @@ class Controls:
     def _pairs(self, named: Mapping[str, SteeringVector]) -> Pairs:
         if self.pairs is not None:
             return self.pairs
-        if (concept := shared_concept(named)) is None:
+        if (concept := shared_concept(named.values())) is None:
             raise InputError(
                 "The shuffled-label and prefix controls need the pairs behind the vectors. "
                 "Pass controls=steerlens.Controls(pairs)."
             )
         return Pairs.builtin(concept)
-
-
-def shared_concept(named: Mapping[str, SteeringVector]) -> str | None:
-    """The built-in concept that all the vectors were extracted for, if there is one."""
-    concepts = {vec.concept for vec in named.values()}
-    return concepts.pop() if len(concepts) == 1 and concepts <= set(CONCEPTS) else None
 
 
 def _shuffled(pairs: Pairs, seed: int) -> Pairs:

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from steerlens.errors import InputError
-from steerlens.hooks import Vectors
+from steerlens.hooks import Mode, Vectors
 from steerlens.hooks.edits import as_vectors
 from steerlens.vectors import SteeringVector, VectorSet
 
@@ -16,6 +16,8 @@ PREFIX = "prefix"
 MAX_GENERATIONS = 2_000_000
 
 Named = Vectors | Mapping[str, SteeringVector]
+Setting = tuple[str, float | None]
+"""A vector's name and strength: one row of a summary."""
 
 
 class Condition(NamedTuple):
@@ -51,6 +53,10 @@ class Grid:
         for condition in self.conditions:
             for prompt, samples in self.prompts.items():
                 yield from (Cell(condition, prompt, sample) for sample in range(samples))
+
+
+def signs_for(mode: Mode) -> tuple[int, ...]:
+    return (1,) if mode == "ablate" else (1, -1)
 
 
 def check_size(generations: int) -> None:

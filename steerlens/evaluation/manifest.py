@@ -66,7 +66,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A sweep's model, vectors, settings and library versions, and the grids that were asked for."""
+    """A sweep's model, vectors, settings and library versions, and the grids asked for."""
 
     model: ModelRecord
     settings: Settings

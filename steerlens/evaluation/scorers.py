@@ -1,7 +1,7 @@
 """Scorers give each continuation a number."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from steerlens.files import PathLike
 from steerlens.models.batching import by_length
 from steerlens.models.text import as_texts, excerpt
 from steerlens.pairs import CONCEPTS, builtin_words
+from steerlens.vectors import SteeringVector
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,19 @@ def as_scorers(scorers: Scorers) -> list[Scorer]:
             f"Give one or more scorers with different names, not {names}. A dict names them."
         )
     return listed
+
+
+def shared_concept(vectors: Iterable[SteeringVector]) -> str | None:
+    """The built-in concept that all the vectors were extracted for, if there is one."""
+    concepts = {vec.concept for vec in vectors}
+    return concepts.pop() if len(concepts) == 1 and concepts <= set(CONCEPTS) else None
+
+
+def scorers_for(vectors: Collection[SteeringVector], scorers: Scorers | None) -> list[Scorer]:
+    """Return `scorers`, or by default that of the vectors' built-in concept, or else VADER."""
+    if scorers is None and len(concepts := {vec.concept for vec in vectors} - {None}) > 1:
+        raise InputError(f"These vectors are for different concepts, {concepts}. Give scorers=.")
+    return as_scorers(shared_concept(vectors) or "vader" if scorers is None else scorers)
 
 
 def _as_scorer(spec: object) -> Scorer:

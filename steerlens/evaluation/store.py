@@ -1,4 +1,4 @@
-"""A sweep on disk: `manifest.json`, and a Parquet file in `generations/` for each finished batch."""
+"""A sweep on disk: `manifest.json`, and a Parquet file in `generations/` for each batch."""
 
 import json
 import uuid

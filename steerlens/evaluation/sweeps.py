@@ -11,13 +11,13 @@ import pandas as pd
 from steerlens.engine import Engine, Sampling
 from steerlens.errors import FileError, InputError, check_count
 from steerlens.evaluation import grid as grids
-from steerlens.evaluation.controls import Controls, shared_concept
-from steerlens.evaluation.grid import PREFIX, UNSTEERED, Condition, Grid, Named
+from steerlens.evaluation.controls import Controls
+from steerlens.evaluation.grid import PREFIX, UNSTEERED, Condition, Grid, Named, Setting, signs_for
 from steerlens.evaluation.jobs import Job, cells_of, plan_jobs, prefixed
 from steerlens.evaluation.judging import Judges
 from steerlens.evaluation.manifest import Manifest, ModelRecord, Settings
-from steerlens.evaluation.result import Setting, SweepResult, signs_for
-from steerlens.evaluation.scorers import Scorers, as_scorers
+from steerlens.evaluation.result import SweepResult
+from steerlens.evaluation.scorers import Scorers, scorers_for
 from steerlens.evaluation.store import Store, sole_writer
 from steerlens.files import PathLike
 from steerlens.hooks import Mode, Positions, set_aside
@@ -37,8 +37,8 @@ class SweepInterrupted(KeyboardInterrupt):
 
     def __init__(self, result: SweepResult) -> None:
         super().__init__(
-            f"{len(result.generations):,} generations were finished. They are in this exception's "
-            ".result (in a notebook, sys.last_value.result), and in the `out` folder if there is one."
+            f"{len(result.generations):,} generations were finished. They are in this "
+            "exception's .result (in a notebook, sys.last_value.result), and in any `out` folder."
         )
         self.result = result
 
@@ -91,7 +91,7 @@ def sweep(
     grids.check_size(len(named) * len(levels or [1]) * len(signs_for(mode)) * len(texts) * samples)
     named = _checked(adapter, named, list(counts), levels, settings)
     judges = Judges(
-        as_scorers(shared_concept(named) or "vader" if scorers is None else scorers),
+        scorers_for(named.values(), scorers),
         None if fluency_model is None else adapt(fluency_model),
     )
     named, prefixes = _with_controls(adapter, named, controls, list(counts), settings)
@@ -195,7 +195,7 @@ def _fill(
 def _resume(
     store: Store, manifest: Manifest, judges: Judges
 ) -> tuple[Manifest, list[pd.DataFrame]]:
-    """Join what the folder holds. Return the manifest with its stored vectors, and the stored rows."""
+    """Join what the folder holds. Return the manifest with its stored vectors, and its rows."""
     stored, parts = (store.manifest(), store.parts()) if store.exists() else (manifest, [])
     differences = stored.differences(manifest)
     if parts and not differences:

@@ -45,7 +45,7 @@ def with_norm_of(
 
 
 def _principal(positive: Side, negative: Side, paired: bool) -> Direction:
-    # Centring within each pair leaves its difference. Centring those again would remove the concept.
+    # Centring within each pair leaves its difference. Centring again would remove the concept.
     both = torch.cat([positive, negative])
     centred = positive - negative if paired else both - both.mean(0)
     return torch.linalg.svd(centred, full_matrices=False).Vh[0]

@@ -1,9 +1,10 @@
 """Which tokens of each text are read."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Literal
 
 import pandas as pd
@@ -91,5 +92,5 @@ def tokens_read(model: Model, pairs: Pairs, *, pool: Pool = "last") -> pd.DataFr
 def _response(adapter: Adapter, ids: Ids, prompt: str) -> range:
     """The tokens after the prompt's, never the first position, and at least the last one."""
     head = encode(adapter, [prompt])[0] if prompt.strip() else ()
-    shared = len(os.path.commonprefix([head, ids]))
+    shared = sum(takewhile(bool, map(eq, head, ids)))
     return range(min(max(shared, 1), len(ids) - 1), len(ids))

@@ -1,6 +1,5 @@
 """One interface over TransformerLens's two kinds of model."""
 
-import inspect
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,7 +11,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from transformer_lens import TransformerLensKeyValueCache
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError, ModelError, check_count
@@ -24,8 +22,6 @@ Mask = Int[Tensor, "batch past_and_pos"]
 Logits = Float[Tensor, "batch kept d_vocab"]
 Observer = Callable[[Tokens | None, Mask | None, int | None], None]
 """Told of each forward pass: its tokens, its full mask, and the cached length (None: no cache)."""
-
-GPT1_ARCHITECTURE = "OpenAIGPTLMHeadModel"
 
 
 class _Enough(Exception):
@@ -177,109 +173,3 @@ class Adapter(ABC):
     @abstractmethod
     def observe(self, observer: Observer) -> list[RemovableHandle]:
         """Tell `observer` about every forward pass, those inside `model.generate` included."""
-
-
-class HookedAdapter(Adapter):
-    """A HookedTransformer, or steerlens's GPT-1, which has the same interface."""
-
-    @property
-    def architecture(self) -> str | None:
-        name = self.model.cfg.original_architecture
-        if name == GPT1_ARCHITECTURE:
-            return "openai-gpt"
-        return name and re.sub("ForCausalLM|LMHeadModel", "", name).lower()
-
-    def modules(self) -> Iterator[nn.Module]:
-        return self.model.modules()
-
-    def new_cache(self, batch: int) -> Any:
-        return TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
-
-    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
-        # The model has no option for this, and the unembedding is its largest matrix.
-        trim = self.model.unembed.register_forward_pre_hook(lambda _, args: args[0][:, -keep:])
-        with trim:
-            own_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
-            return self.model(tokens, attention_mask=own_mask, past_kv_cache=cache)
-
-    def _run_from(self, tokens: Tokens, mask: Mask, layer: int, resid: Resid) -> None:
-        if getattr(self.model.cfg, "positional_embedding_type", None) == "shortformer":
-            super()._run_from(tokens, mask, layer, resid)  # Its blocks need the embedding step.
-        else:
-            self.model(resid, attention_mask=mask, start_at_layer=layer + 1)
-
-    def observe(self, observer: Observer) -> list[RemovableHandle]:
-        embedded: list[Tokens] = []
-
-        def on_embed(_module: nn.Module, args: tuple[Tokens]) -> None:
-            embedded[:] = args[:1]
-
-        def on_block(block: nn.Module, _args: object, kwargs: dict[str, Any]) -> None:
-            entry = kwargs.get("past_kv_cache_entry")
-            past = None if entry is None else entry.past_keys.shape[1]
-            observer(embedded[0] if embedded else None, kwargs.get("attention_mask"), past)
-
-        # Every block is watched, because `start_at_layer` may skip the first ones.
-        blocks = [
-            b.register_forward_pre_hook(on_block, with_kwargs=True) for b in self.model.blocks
-        ]
-        return [self.model.embed.register_forward_pre_hook(on_embed), *blocks]
-
-
-class BridgeAdapter(Adapter):
-    """A TransformerBridge, which delegates to a transformers model."""
-
-    @property
-    def architecture(self) -> str | None:
-        return self.model.original_model.config.model_type
-
-    @property
-    def stop_ids(self) -> frozenset[int]:
-        config = getattr(self.model.original_model, "generation_config", None)
-        ids = getattr(config, "eos_token_id", None)
-        listed = frozenset(ids if isinstance(ids, list) else [] if ids is None else [ids])
-        # The bridge invents an EOS for GPT-1, which has none; it would be `<unk>`.
-        return listed if self.post_norm else listed | super().stop_ids
-
-    @cached_property
-    def _accepted(self) -> set[str]:
-        return set(inspect.signature(self.model.original_model.forward).parameters)
-
-    def modules(self) -> Iterator[nn.Module]:
-        yield from self.model.modules()
-        yield from self.model.original_model.modules()
-
-    def new_cache(self, batch: int) -> Any:
-        from transformers import DynamicCache
-
-        return DynamicCache(config=self.model.original_model.config)
-
-    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
-        offered = {
-            "logits_to_keep": keep,
-            "use_cache": cache is not None,
-            "past_key_values": cache,
-            "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
-        }
-        options = {name: value for name, value in offered.items() if name in self._accepted}
-        inner = self.model.original_model
-        training = inner.training
-        if training:  # Dropout would make every figure random.
-            inner.eval()
-        try:
-            return self.model(tokens, attention_mask=mask, **options)[:, -keep:]
-        finally:
-            if training:
-                inner.train()
-
-    def observe(self, observer: Observer) -> list[RemovableHandle]:
-        def on_forward(_module: nn.Module, args: tuple[Tokens], kwargs: dict[str, Any]) -> None:
-            cache = kwargs.get("past_key_values")
-            past = cache.get_seq_length() if cache is not None else None
-            if past is None and kwargs.get("use_cache"):
-                past = 0
-            observer(
-                args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask"), past
-            )
-
-        return [self.model.original_model.register_forward_pre_hook(on_forward, with_kwargs=True)]

@@ -13,7 +13,9 @@ from transformer_lens import HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import ModelError
-from steerlens.models.adapter import Adapter, BridgeAdapter, HookedAdapter, Model, Resid, Tokens
+from steerlens.models.adapter import Adapter, Model, Resid, Tokens
+from steerlens.models.bridge import BridgeAdapter
+from steerlens.models.hooked import HookedAdapter
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.models.adapter import Adapter, BridgeAdapter
+from steerlens.models.adapter import Adapter
+from steerlens.models.bridge import BridgeAdapter
 
 Rows = Float[Tensor, "row d_model"]
 Norm = Callable[[Rows], Rows]

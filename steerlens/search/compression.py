@@ -55,6 +55,10 @@ def compress(
     moves = [swap_signs] * check_count("steps", steps, 0)
     moves += [] if one_bit else [newton_on_support] * max(steps // 2, 1)
     words = _word_contrast(adapter, pairs)
+    if vec.concept and pairs.concept and vec.concept != pairs.concept:
+        raise InputError(
+            f"The vector is for {vec.concept}, not {pairs.concept}. Give its own pairs."
+        )
     dense = vec.values.to(adapter.device)
     with set_aside(adapter), progress(len(moves) + 6, "Compressing") as bar:
         bench = Bench(adapter, layer, pairs, check_count("seed", seed, 0))

@@ -15,11 +15,10 @@ import pandas as pd
 from steerlens.drawing import samples_html, sweep_figure, table_html
 from steerlens.errors import InputError, NoEffectError, check_count
 from steerlens.evaluation import Scorers, SweepResult, sweep
-from steerlens.evaluation.controls import shared_concept
 from steerlens.evaluation.grid import Named, check_size, check_strengths, name_vectors
 from steerlens.evaluation.intervals import Interval
 from steerlens.evaluation.manifest import Manifest
-from steerlens.evaluation.scorers import as_scorers
+from steerlens.evaluation.scorers import scorers_for
 from steerlens.evaluation.store import sole_writer
 from steerlens.files import PathLike
 from steerlens.hooks import Positions
@@ -128,7 +127,7 @@ def tune(
     # A block where the two sides do not differ at all has no direction to try.
     grid = {f"{n} at {s:g}": v.with_strength(s) for n, v in named.items() if v.norm for s in levels}
     options: dict[str, Any] = {
-        "scorers": as_scorers(shared_concept(named) or "vader" if scorers is None else scorers),
+        "scorers": scorers_for(named.values(), scorers),
         "samples": samples,
         "positions": positions,
         "max_new_tokens": max_new_tokens,

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import steerlens as sl
+from steerlens.cli import main
 from tests import tiny
 
 distributed = pytest.importorskip("distributed")
@@ -42,6 +43,15 @@ def test_a_model_built_by_hand_is_sent_to_the_workers(run, client, tiny_model):
     model.add_hook("hook_embed", lambda x, hook: x)
     with pytest.raises(sl.ModelError, match="own hooks"):
         run(model=model, client=client)
+
+
+def test_the_command_line_takes_a_scheduler(client, loaded, tmp_path, capsys):
+    command = ["sweep", "--model", str(tmp_path / "model"), "-k", "--max-new-tokens", "2"]
+    assert main(command) == 0
+    local = capsys.readouterr().out
+    with distributed.get_task_stream(client) as tasks:
+        assert main([*command, "--scheduler", client.scheduler.address]) == 0
+    assert (capsys.readouterr().out, bool(tasks.data)) == (local, True)
 
 
 def test_the_table_is_the_local_one_even_if_a_worker_is_killed(run, client, loaded, tmp_path):

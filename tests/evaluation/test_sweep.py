@@ -168,6 +168,13 @@ def test_text_stays_text_in_csv_and_html(run, tmp_path):
         ({"vectors": {"baseline": tiny.vector()}}, "different names"),
         ({"vectors": 0 * tiny.vector()}, "all zeros"),
         ({"vectors": tiny.vector().replace(resid_norm=None)}, "calibrate"),
+        (
+            {
+                "vectors": [tiny.vector().replace(concept=c) for c in ("food", "formality")],
+                "scorers": None,
+            },
+            "different concepts",
+        ),
         ({"strengths": [-1]}, "Both signs"),
         ({"samples": 0}, "samples"),
         ({"samples": 10**9}, "past the limit"),

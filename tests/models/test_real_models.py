@@ -72,3 +72,17 @@ def test_a_vector_from_raw_gpt2_steers_the_centred_hooked_transformer():
         got = model("The interview went")[0].log_softmax(-1)
     assert (got - naive.log_probs(plain, ids, vec)).abs().max() < 1e-3
     assert Engine(adapt(model), Sampling()).fused
+
+
+@pytest.mark.skipif(tiny.TL3, reason="TransformerLens 3's GPT-1 bridge is refused")
+def test_transformer_lens_4s_own_gpt1_bridge_agrees_with_ours(gpt1):
+    from transformer_lens.model_bridge import TransformerBridge
+
+    bridge = TransformerBridge.boot_transformers("openai-community/openai-gpt", device="cpu")
+    pairs = sl.Pairs(["the film was great ."], ["the film was dull ."])
+    vec = sl.extract(bridge, pairs, layers=9)[9]
+    assert vec.cosine(sl.extract(gpt1, pairs, layers=9)[9]) > 0.9999
+    ours, theirs = (
+        sl.sweep(m, vec, "the interview went", max_new_tokens=4).generations for m in (gpt1, bridge)
+    )
+    assert theirs["nll"].tolist() == pytest.approx(ours["nll"].tolist(), abs=1e-3)
