@@ -13,9 +13,9 @@ from steerlens.models import Adapter
 from steerlens.models.adapter import Mask, Resid, Tokens
 from steerlens.models.text import Ids, encode, pad
 from steerlens.pairs import Pairs
+from steerlens.search.lexicon import Lexicon
 
 Vector = Float[Tensor, " d_model"]
-Lexicon = Float[Tensor, " d_vocab"]
 Hidden = Float[Tensor, "position d_model"]
 PerToken = Float[Tensor, "position kept"]
 
@@ -62,16 +62,16 @@ class Bench:
         self._weight, self._bias = adapter.model.W_U.detach(), adapter.model.b_U.detach()
 
     @torch.no_grad()
-    def mean_logit_shift(self, values: Vector) -> Lexicon:
-        """The logits under +`values` less those under −`values`, averaged over positions."""
+    def mean_shift(self, values: Vector) -> Vector:
+        """What reaches the unembedding under +`values` less that under −`values`, on average."""
         shifts = [self._hidden(b, values) - self._hidden(b, -values) for b in self.batches]
-        return (torch.cat(shifts).mean(0).to(self._weight) @ self._weight).float()
+        return torch.cat(shifts).float().mean(0)
 
     @torch.no_grad()
     def score_by(self, lexicon: Lexicon, dense: Vector) -> None:
         """Set the lexicon, and keep only the tokens that are likely or that it marks strongly.
 
-        Gains are measured in units of the `dense` vector's typical shift of a sample's score.
+        Each sign's gain is measured against how far `dense` moves a sample under that sign.
         """
         hidden = [self._hidden(batch, 0) for batch in self.batches]
         mass = sum(self._log_probs(h[::2]).exp().sum(0) for h in hidden)
@@ -83,15 +83,7 @@ class Bench:
             lexicon[kept],
         )
         self._plain = [self._log_probs(h) for h in hidden]
-        shifts = [
-            self._shifts(
-                batch,
-                _sampled(self._log_probs(self._hidden(batch, sign * dense))) - _sampled(plain),
-            )
-            for batch, plain in zip(self.batches, self._plain, strict=True)
-            for sign in (1, -1)
-        ]
-        self._unit = torch.cat(shifts).abs().mean().clamp(min=1e-30)
+        self._units = {sign: self._typical_shift(sign * dense) for sign in (1, -1)}
 
     @torch.enable_grad()
     def outcome(self, values: Vector) -> Outcome:
@@ -135,12 +127,17 @@ class Bench:
     ) -> Float[Tensor, "3"]:
         moved = _sampled(steered) - _sampled(plain)
         # Diminishing returns favour moving every sample, both ways, over moving a few far.
-        gain = (
-            torch.tanh(sign * self._shifts(batch, moved) / (2 * self._unit)).sum()
-            * _HOW.max_new_tokens
-        )
+        relative = sign * self._shifts(batch, moved) / self._units[sign]
+        gain = torch.tanh(relative / 2).sum() * _HOW.max_new_tokens
         divergence = (steered.exp() * (steered - plain)).sum() / 2
         return torch.stack([gain, divergence, -(moved * plain).sum() / 2]) / self._count
+
+    def _typical_shift(self, values: Vector) -> Float[Tensor, ""]:
+        shifts = []
+        for batch, plain in zip(self.batches, self._plain, strict=True):
+            steered = self._log_probs(self._hidden(batch, values))
+            shifts.append(self._shifts(batch, _sampled(steered) - _sampled(plain)))
+        return torch.cat(shifts).abs().mean().clamp(min=1e-30)
 
     def _shifts(self, batch: Batch, moved: PerToken) -> Float[Tensor, " sample"]:
         """What a change in the next-token probabilities adds to each sample's expected score."""

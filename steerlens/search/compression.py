@@ -1,20 +1,19 @@
 """`compress`: the k signs that do most of what a vector does, for the same disturbance."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from steerlens.errors import InputError, check_count
-from steerlens.extraction.reading import pair_readings
 from steerlens.hooks import set_aside
 from steerlens.hooks.edits import block_of
-from steerlens.models import Adapter, Model, adapt
+from steerlens.models import Model, adapt
 from steerlens.pairs import Pairs
 from steerlens.progress import progress
-from steerlens.search.bench import Bench, Lexicon, Outcome
+from steerlens.search.bench import Bench, Outcome
+from steerlens.search.lexicon import lexicon, word_contrast
 from steerlens.search.signs import (
     Matrix,
     Vector,
@@ -54,7 +53,7 @@ def compress(
     layer, k = block_of(adapter, vec), check_count("k", k, 1, adapter.d_model)
     moves = [swap_signs] * check_count("steps", steps, 0)
     moves += [] if one_bit else [newton_on_support] * max(steps // 2, 1)
-    words = _word_contrast(adapter, pairs)
+    words = word_contrast(adapter, pairs)
     if vec.concept and pairs.concept and vec.concept != pairs.concept:
         raise InputError(
             f"The vector is for {vec.concept}, not {pairs.concept}. Give its own pairs."
@@ -62,40 +61,12 @@ def compress(
     dense = vec.values.to(adapter.device)
     with set_aside(adapter), progress(len(moves) + 6, "Compressing") as bar:
         bench = Bench(adapter, layer, pairs, check_count("seed", seed, 0))
-        bench.score_by(_lexicon(bench.mean_logit_shift(dense), words), dense)
+        bench.score_by(lexicon(adapter, bench.mean_shift(dense), words), dense)
         search = _Search(bench, dense, k, bar.update)
         for move in moves:
             search.revise(move)
         values = search.finish()
     return vec.replace(values=values.cpu(), layer=layer, kind="compressed", split_half=None)
-
-
-def _word_contrast(adapter: Adapter, pairs: Pairs) -> Lexicon:
-    """How like each token is to those that the positive texts use more than the negative ones."""
-    read, split = pair_readings(adapter, pairs, "last"), len(pairs.positive)
-    excess: dict[int, float] = defaultdict(float)
-    for side, sign in ((read[:split], 1), (read[split:], -1)):
-        for reading in side:
-            for token in set(reading.ids):
-                excess[token] += sign / len(side)
-    unembedding = adapter.model.W_U.detach()
-    columns = unembedding[:, list(excess)].float() - unembedding.mean(1, keepdim=True).float()
-    return (
-        (columns @ columns.new_tensor(list(excess.values()))).to(unembedding) @ unembedding
-    ).float()
-
-
-def _lexicon(promoted: Lexicon, words: Lexicon) -> Lexicon:
-    """Score tokens by what the vector promotes, and by the pairs' words where the two agree."""
-
-    def standard(scores: Lexicon) -> Lexicon:
-        return (scores - scores.mean()) / scores.std().clamp(min=1e-30)
-
-    promoted, words = standard(promoted), standard(words)
-    agreement = (promoted * words).mean()
-    both = standard(promoted + (4 * agreement).clamp(-1, 1) * words)
-    # Small scores on common words are style, not the concept, and no rare word may dominate.
-    return torch.nn.functional.softshrink(both, 1.5).clamp(-1.5, 1.5)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,9 @@ def _sparsity(found: Findings) -> list[Check]:
         k = scaled_k(study_k, found.vectors[0].d_model)
         rows = [row for (_, own), row in _rows(found.retention, "top_k") if own == k]
         share = _mean(found.retention, rows)
-        return Check(f"share of the effect that the top {k} keep", study, share, accepted, f"top {k}")
+        return Check(
+            f"share of the effect that the top {k} keep", study, share, accepted, f"top {k}"
+        )
 
     return [kept(96, "0.54–0.72", (0.34, 0.92)), kept(12, "0.29–0.47", (0.09, 0.67))]
 
@@ -63,8 +65,16 @@ def _one_bit(found: Findings) -> list[Check]:
     gaps = [_mean(law, [signs[key]], [top[key]]) for key in both]
     apart = _exact(sum(gap.low > _MATCH or gap.high < -_MATCH for gap in gaps)) if gaps else UNKNOWN
     checks = [
-        Check("one-bit share minus top-k share, mean over k", "about 0", mean, (-_MATCH, _MATCH), "mean gap"),
-        Check(f"variants whose own gap is clearly beyond ±{_MATCH}", "0", apart, (0, 0), "clear gaps"),
+        Check(
+            "one-bit share minus top-k share, mean over k",
+            "about 0",
+            mean,
+            (-_MATCH, _MATCH),
+            "mean gap",
+        ),
+        Check(
+            f"variants whose own gap is clearly beyond ±{_MATCH}", "0", apart, (0, 0), "clear gaps"
+        ),
     ]
     return checks + [
         Check(f"share that all signs keep at block {key[0]}", _ALL_SIGNS, _mean(law, [row]))
@@ -77,7 +87,9 @@ def _cosine_law(found: Findings) -> list[Check]:
     law = found.retention
     return [
         Check("r of retained share with cosine", "0.90", law.r if law else UNKNOWN, (0.7, 1), "r"),
-        Check("slope through the origin", "0.92", law.slope if law else UNKNOWN, (0.7, 1.2), "slope"),
+        Check(
+            "slope through the origin", "0.92", law.slope if law else UNKNOWN, (0.7, 1.2), "slope"
+        ),
     ]
 
 
@@ -87,7 +99,11 @@ def _random_supports(found: Findings) -> list[Check]:
     own, twins = [row for _, row in random], [top[key] for key, _ in random]
     if law and _mean(law, twins).excludes_zero:
         ratio = law.estimate(lambda shares: shares[:, own].sum(1) / shares[:, twins].sum(1))
-    return [Check("random supports' effect ÷ top-k's, over all k", "about 0.5", ratio, (0.3, 0.7), "ratio")]
+    return [
+        Check(
+            "random supports' effect ÷ top-k's, over all k", "about 0.5", ratio, (0.3, 0.7), "ratio"
+        )
+    ]
 
 
 def _rogue_channels(found: Findings) -> list[Check]:
@@ -98,7 +114,13 @@ def _rogue_channels(found: Findings) -> list[Check]:
     both, within = (_bounds(upper.mean(), name) for name in ("rho", "rho_within"))
     return [
         Check(f"rho of |value| with the deviation, {blocks}", "0.40–0.56", both, (0.2, 1), "rho"),
-        Check("the same with the within-class deviation", "not measured", within, (0.2, 1), "within class"),
+        Check(
+            "the same with the within-class deviation",
+            "not measured",
+            within,
+            (0.2, 1),
+            "within class",
+        ),
     ]
 
 
@@ -116,8 +138,20 @@ def _readability(found: Findings) -> list[Check]:
         return UNKNOWN if rows.empty else _bounds(rows.loc[rows["contrast"].idxmax()], "contrast")
 
     return [
-        Check(f"lowest accuracy from block {first} on", "readable", accuracy(late, 0), (0.8, 1), "late"),
-        Check(f"highest accuracy before block {first}", "unreadable", accuracy(early, -1), (0, 0.7), "early"),
+        Check(
+            f"lowest accuracy from block {first} on",
+            "readable",
+            accuracy(late, 0),
+            (0.8, 1),
+            "late",
+        ),
+        Check(
+            f"highest accuracy before block {first}",
+            "unreadable",
+            accuracy(early, -1),
+            (0, 0.7),
+            "early",
+        ),
         Check(f"largest contrast after block 0, before {first}", "< 0.006", contrast(early[1:])),
         Check(f"contrast at block {first}", "0.34", contrast(late[:1])),
     ]

@@ -131,7 +131,12 @@ def replicate(
 
 
 def _check_inputs(
-    adapter: Adapter, pairs: Pairs, prompts: list[str], design: Design, seed: int, batch_size: int | None
+    adapter: Adapter,
+    pairs: Pairs,
+    prompts: list[str],
+    design: Design,
+    seed: int,
+    batch_size: int | None,
 ) -> None:
     """Raise before the folder is tied to settings that cannot run."""
     split(pairs, pair_readings(adapter, pairs, "last"), np.random.default_rng(seed))
