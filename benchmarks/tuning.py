@@ -13,7 +13,7 @@ full = sl.sweep(model, vectors, prompts, strengths=STRENGTHS)
 table = full.summary().set_index(["layer", "strength"])
 affordable = table[table["nll_cost"] <= BUDGET].sort_values("effect", ascending=False)
 print(affordable.head(5).round(2).to_string())
-for seed in range(3):  # Each seed draws other samples than the grid's, and another split.
+for seed in range(2):  # Each seed draws other samples than the grid's, and another split.
     result = sl.tune(model, vectors, prompts, max_nll_cost=BUDGET, seed=seed + 1)
     row = table.loc[(result.vector.layer, round(result.vector.strength, 3))]
     share = row["effect"] / affordable["effect"].iloc[0]
