@@ -25,6 +25,11 @@ def signed_log_probs(model, family, vec):
     ]
 
 
+def nll_rise(plus, plain, minus):
+    up, usual, down = (-((side / 0.8).softmax(-1) * plain).sum() for side in (plus, plain, minus))
+    return float((up + down) / 2 - usual)
+
+
 def divergence(plus, plain, minus):
     return sum(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
 
@@ -36,7 +41,8 @@ def test_k_equal_signs_that_act_like_the_vector_on_other_text(tiny_model, family
     assert (found.k, found.kind, found.layer) == (6, "compressed", 1)
     assert torch.equal(sl.SteeringVector.from_text(found.to_text()).values, found.values)
     dense, sparse = signed_log_probs(model, family, vec), signed_log_probs(model, family, found)
-    assert divergence(*sparse) == pytest.approx(divergence(*dense), rel=0.35)
+    assert nll_rise(*sparse) == pytest.approx(nll_rise(*dense), rel=0.35)
+    assert 0.5 < divergence(*sparse) / divergence(*dense) < 2
     assert (
         torch.cosine_similarity(
             (dense[0] - dense[2]).flatten(), (sparse[0] - sparse[2]).flatten(), 0

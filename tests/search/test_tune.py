@@ -25,7 +25,9 @@ def setup(tiny_model):
 def test_it_finds_the_grids_best_with_a_third_of_the_generations(setup):
     model, vectors, options = setup
     full = sl.sweep(model, vectors, PROMPTS, **options)
-    best = full.summary().query("nll_cost <= 1 and repetition < 0.1").nlargest(1, "effect").iloc[0]
+    worst = full.shifts().groupby(["vector", "strength"], sort=False)["repetition"].max()
+    fluent = full.summary()[worst.to_numpy() < 0.1].query("nll_cost <= 1")
+    best = fluent.nlargest(1, "effect").iloc[0]
     result = sl.tune(model, vectors, PROMPTS, max_nll_cost=1, **options)
     assert (result.vector.layer, result.vector.strength) == pytest.approx(
         (best["layer"], best["strength"])

@@ -19,7 +19,7 @@ _MAX_RECORD_BYTES = 2**20
 
 @contextmanager
 def claimed(out: PathLike, model: ModelRecord, settings: Mapping[str, object]) -> Iterator[Path]:
-    """Lock a folder that is empty, or that holds a replication with this model and these settings."""
+    """Lock a folder that is empty, or holds a replication with this model and these settings."""
     folder = Path(out).expanduser()
     record = folder / _RECORD
     if not record.exists() and any(folder.glob("[!.]*")):

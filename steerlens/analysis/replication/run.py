@@ -45,7 +45,7 @@ _LIBRARIES = ("steerlens", "transformer-lens", "torch")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Replication:
-    """`.claims` has a row per claim, `.checks` the numbers behind them, and `.findings` the rest."""
+    """`.claims` has a row per claim, `.checks` the numbers behind them, `.findings` the rest."""
 
     claims: pd.DataFrame
     checks: pd.DataFrame
