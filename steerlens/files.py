@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from steerlens.errors import FileError
+from steerlens.progress import QuietBar
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -89,7 +90,11 @@ def fetch(name: PathLike, patterns: Sequence[str], revision: str | None = None) 
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=list(patterns), revision=revision))
+        return Path(
+            snapshot_download(
+                str(name), allow_patterns=list(patterns), revision=revision, tqdm_class=QuietBar
+            )
+        )
     except Exception as error:  # The Hub client raises OS, HTTP and validation errors alike.
         raise FileError(
             f"{name} is not a local path, is not cached, and could not be downloaded from the "

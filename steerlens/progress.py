@@ -1,15 +1,25 @@
 """The progress bar for long work."""
 
+from typing import Any
+
 from tqdm.auto import tqdm
 
 
-def progress(total: int, description: str) -> tqdm:
+class QuietBar(tqdm):
     """A bar that appears after two seconds and leaves no trace. `TQDM_DISABLE=1` turns it off."""
-    return tqdm(
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 2, "mininterval": 1, "leave": False})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        # The Hub client relabels its bars, which would draw them even for files that are cached.
+        if self.format_dict["elapsed"] >= 2:
+            super().refresh(*args, **options)
+
+
+def progress(total: int, description: str) -> QuietBar:
+    return QuietBar(
         total=total + 1e-6,  # Generation reports fractions of a text, whose sum may round up.
         desc=description,
         bar_format=f"{{l_bar}}{{bar}}| {{n:.0f}}/{total} [{{elapsed}}<{{remaining}}]",
-        delay=2,
-        mininterval=1,
-        leave=False,
     )

@@ -84,7 +84,7 @@ def classifier(
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         network, report = AutoModelForSequenceClassification.from_pretrained(
-            model, trust_remote_code=False, output_loading_info=True
+            model, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
     except (OSError, ValueError) as error:
         raise ModelError(

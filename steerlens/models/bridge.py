@@ -2,17 +2,24 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from steerlens.models.adapter import Adapter, Logits, Mask, Observer, Tokens
+from steerlens.models.adapter import Adapter, Logits, Mask, Model, Observer, Tokens
 
 
 class BridgeAdapter(Adapter):
     """A TransformerBridge, which delegates to a transformers model."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._accepted = set(inspect.signature(model.original_model.forward).parameters)
+        if "cache" in self._accepted and "past_key_values" not in self._accepted:
+            # transformers 5.27 renamed this argument, and the bridge's own `generate` then
+            # forgets the prompt after one token. Without a cache it is slower, but right.
+            model.adapter.supports_kv_cache = False
 
     @property
     def architecture(self) -> str | None:
@@ -25,10 +32,6 @@ class BridgeAdapter(Adapter):
         listed = frozenset(ids if isinstance(ids, list) else [] if ids is None else [ids])
         # The bridge invents an EOS for GPT-1, which has none; it would be `<unk>`.
         return listed if self.post_norm else listed | super().stop_ids
-
-    @cached_property
-    def _accepted(self) -> set[str]:
-        return set(inspect.signature(self.model.original_model.forward).parameters)
 
     def modules(self) -> Iterator[nn.Module]:
         yield from self.model.modules()

@@ -80,6 +80,7 @@ def _load_bridge(source: str, device: str, dtype: torch.dtype) -> Model:
             dtype=dtype,
             attn_implementation="eager",  # The bridge's attention hooks need it.
             trust_remote_code=False,
+            use_kernels=False,  # transformers 5.27 would otherwise run kernels from the Hub.
             output_loading_info=True,
         )
         model = TransformerBridge.boot_transformers(

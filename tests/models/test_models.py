@@ -50,6 +50,21 @@ def test_trying_a_model_does_not_run_the_users_hooks():
     assert len(calls) == 1
 
 
+def test_a_bridge_that_would_lose_its_cache_generates_without_one():
+    """A stand-in for transformers 5.27, whose `forward` takes `cache` for `past_key_values`."""
+    model, how = tiny.build("gpt2"), {"do_sample": False, "verbose": False}
+    expected, own = model.generate("the room was", **how), model.original_model.forward
+
+    def forward(input_ids, cache=None, **kwargs):
+        kept = {name: kwargs[name] for name in kwargs.keys() & {"position_ids"}}
+        return own(input_ids, **kept, use_cache=True)
+
+    model.original_model.forward = forward
+    assert model.generate("the room was", **how) != expected
+    with sl.attach(model, 0 * tiny.vector()):
+        assert model.generate("the room was", **how) == expected
+
+
 def test_dropout_is_off_for_a_model_left_in_training_mode():
     model = tiny.build("gpt2")
     expected = sl.nll(model, ["the room"], [" was warm"])
