@@ -21,5 +21,6 @@ def progress(total: int, description: str) -> QuietBar:
     return QuietBar(
         total=total + 1e-6,  # Generation reports fractions of a text, whose sum may round up.
         desc=description,
+        position=0,  # The Hub client leaves its bars open, which would push this one down.
         bar_format=f"{{l_bar}}{{bar}}| {{n:.0f}}/{total} [{{elapsed}}<{{remaining}}]",
     )
