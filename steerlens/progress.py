@@ -9,7 +9,8 @@ class QuietBar(tqdm):
     """A bar that appears after two seconds and leaves no trace. `TQDM_DISABLE=1` turns it off."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2, "mininterval": 1, "leave": False})
+        options.update(delay=2, mininterval=1, leave=False)
+        super().__init__(*args, **options)
 
     def refresh(self, *args: Any, **options: Any) -> None:
         # The Hub client relabels its bars, which would draw them even for files that are cached.
