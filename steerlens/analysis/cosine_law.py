@@ -118,9 +118,14 @@ def _check_sweep(result: SweepResult) -> None:
 
 
 def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:
-    """The summary's one dense row with this row's block and strength, or norm if it has none."""
+    """The summary's one dense row with this row's block and strength, or norm if it has none.
+
+    `compress` matches a vector's cost and not its size, so its result may differ in both.
+    """
     own = summary.loc[row]
     dense = summary[(summary["kind"] == "dense") & (summary["layer"] == own["layer"])]
+    if own["kind"] == "compressed" and len(dense) == 1:
+        return dense.index[0]
     if pd.isna(own["strength"]):
         dense = dense[dense["strength"].isna()]
         measure, size = "norm", result.vectors[own["vector"]].norm

@@ -73,6 +73,14 @@ def test_vectors_without_a_strength_match_by_norm(swept):
     assert sl.retention(result).table["dense"].tolist() == ["twice"]
 
 
+def test_a_compressed_vector_keeps_its_own_scale(swept):
+    found = 1.2 * DENSE.one_bit(4).replace(kind="compressed")
+    result = with_effects(swept({"d": DENSE, "c": found}), lambda vec, _: vec.k)
+    assert sl.retention(result).table["retained"].tolist() == [4 / tiny.WIDTH]
+    with pytest.raises(sl.InputError, match="no dense vector"):
+        sl.retention(swept({"d": DENSE, "twice": 2 * DENSE, "c": found}))
+
+
 @pytest.mark.parametrize(
     ("vectors", "options", "message"),
     [
