@@ -6,11 +6,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from numpy.typing import ArrayLike
 from scipy import stats
 
 _DRAWS = 2000
+_AT_ONCE = 50  # draws that are held as 8-byte numbers
 
 
 class Interval(NamedTuple):
@@ -43,7 +44,8 @@ def interval(
     estimate = float(statistic(values.mean(0, keepdims=True))[0]) if count else math.nan
     if count < 2:
         return Interval(estimate, math.nan, math.nan)
-    draws = statistic(np.tensordot(_weights(count), values, 1))
+    means = [np.tensordot(times / count, values, 1) for times in _resamples(count)]
+    draws = statistic(np.concatenate(means))
     # A plain bootstrap is too narrow with few prompts; this widens it to Student's t.
     widen = stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975) * math.sqrt(count / (count - 1))
     low, high = estimate + widen * (np.quantile(draws, [0.025, 0.975]) - estimate)
@@ -51,6 +53,10 @@ def interval(
 
 
 @lru_cache(maxsize=2)
-def _weights(count: int) -> Float[np.ndarray, "draw prompt"]:
-    """The share of each prompt in each resample. Seeded, so that a table is repeatable."""
-    return np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _DRAWS) / count
+def _resamples(count: int) -> list[UInt8[np.ndarray, "draw prompt"]]:
+    """How often each prompt is in each resample. Seeded, so that a table is repeatable."""
+    rng, chances = np.random.default_rng(0), np.full(count, 1 / count)
+    return [
+        rng.multinomial(count, chances, _AT_ONCE).astype(np.uint8)
+        for _ in range(_DRAWS // _AT_ONCE)
+    ]
