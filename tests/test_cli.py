@@ -7,7 +7,7 @@ import torch
 
 import steerlens as sl
 from steerlens.cli import main
-from steerlens.search import bench
+from steerlens.search import samples
 from tests import tiny
 
 SHORT = ["--max-new-tokens", "4"]
@@ -110,7 +110,7 @@ def test_a_bare_tensor_is_calibrated_and_swept(run, tmp_path):
 
 
 def test_compress_prints_the_vector_that_it_saves(run, monkeypatch):
-    monkeypatch.setattr(bench, "_TOKENS", 200)
+    monkeypatch.setattr(samples, "_SAMPLES", 8)
     printed = run("compress", "-k", "3", "--chat", "-o", "signs.safetensors")[1]
     assert sl.load_vectors("signs.safetensors")[2].to_text() in printed
 

@@ -1,4 +1,4 @@
-"""Discrete steps on quadratic models: tensors in, tensors out."""
+"""Sparse vectors s with a high g·s / √(sᵀFs): tensors in, tensors out."""
 
 import torch
 from jaxtyping import Float
@@ -7,53 +7,42 @@ from torch import Tensor
 Vector = Float[Tensor, " d_model"]
 Matrix = Float[Tensor, "d_model d_model"]
 
+_SWEEPS = 4
+
 
 def greedy_signs(gradient: Vector, fisher: Matrix, k: int) -> Vector:
-    """Add k signs one by one, each the best for g·s / √(sᵀFs)."""
+    """Add k signs one by one, each the best beside those before it."""
     signs, response = torch.zeros_like(gradient), torch.zeros_like(gradient)
-    choices = gradient.new_tensor([[1], [-1]])
     for _ in range(k):
-        cost = signs @ response + fisher.diagonal() + 2 * choices * response
-        score = (gradient @ signs + choices * gradient) / cost.clamp(min=1e-30).sqrt()
-        choice, index = divmod(int(score.masked_fill(signs != 0, -torch.inf).argmax()), len(signs))
-        signs[index] = choices[choice, 0]
-        response += signs[index] * fisher[index]
+        _add_best(signs, response, gradient, fisher)
     return signs
 
 
-def swap_signs(values: Vector, gradient: Vector, curvature: Matrix) -> Vector:
-    """Move or flip signs, one at a time, for as long as g·Δ − ½ ΔᵀHΔ rises."""
-    size, signs, slope = values.abs().max(), values.sign(), gradient.clone()
-    choices, diagonal = gradient.new_tensor([1, -1])[:, None, None], curvature.diagonal()
-    for _ in range(int(signs.count_nonzero())):
-        held = signs.nonzero()[:, 0]
-        out = signs[held, None]
-        bend = diagonal[held, None] + diagonal - 2 * choices * out * curvature[held]
-        rise = size * (choices * slope - out * slope[held, None]) - size**2 * bend / 2
-        taken = (signs != 0) & (held[:, None] != torch.arange(len(signs), device=signs.device))
-        rise = rise.masked_fill(taken, -torch.inf)
-        if rise.max() <= 1e-6:
+def swap_signs(signs: Vector, gradient: Vector, fisher: Matrix) -> Vector:
+    """Take each sign out in turn and put the best one in, until none changes."""
+    signs, response = signs.clone(), fisher @ signs
+    for _ in range(_SWEEPS):
+        before = signs.clone()
+        for index in before.nonzero()[:, 0]:
+            response -= signs[index] * fisher[index]
+            signs[index] = 0
+            _add_best(signs, response, gradient, fisher)
+        if torch.equal(signs, before):
             break
-        choice, slot, index = (int(i) for i in torch.unravel_index(rise.argmax(), rise.shape))
-        change = -signs.clone()
-        signs[held[slot]] = 0
-        signs[index] = choices[choice, 0, 0]
-        slope -= size * curvature @ (change + signs)
-    return size * signs
+    return signs
 
 
-def newton_on_support(values: Vector, gradient: Vector, curvature: Matrix) -> Vector:
-    """Maximise g·Δ − ½ ΔᵀHΔ over the coordinates that are already non-zero."""
-    held = values.nonzero()[:, 0]
-    return values.index_add(0, held, torch.linalg.solve(curvature[held][:, held], gradient[held]))
+def fitted_values(signs: Vector, gradient: Vector, fisher: Matrix) -> Vector:
+    """The best real values on the coordinates that `signs` uses, up to their scale."""
+    held = signs.nonzero()[:, 0]
+    return signs.index_copy(0, held, torch.linalg.solve(fisher[held][:, held], gradient[held]))
 
 
-def secant_update(curvature: Matrix, step: Vector, gradient_drop: Vector) -> Matrix:
-    """BFGS with Powell's damping: make the model agree with the gradients at a step's two ends."""
-    bent = curvature @ step
-    modelled, measured = step @ bent, step @ gradient_drop
-    if modelled <= 0:
-        return curvature
-    trust = 1.0 if measured >= 0.2 * modelled else 0.8 * modelled / (modelled - measured)
-    drop = trust * gradient_drop + (1 - trust) * bent
-    return curvature + drop.outer(drop) / (step @ drop) - bent.outer(bent) / modelled
+def _add_best(signs: Vector, response: Vector, gradient: Vector, fisher: Matrix) -> None:
+    """Set one free coordinate to ±1 in place, and keep `response` equal to F·s."""
+    choices = gradient.new_tensor([[1], [-1]])
+    cost = signs @ response + fisher.diagonal() + 2 * choices * response
+    score = (gradient @ signs + choices * gradient) / cost.clamp(min=1e-30).sqrt()
+    choice, index = divmod(int(score.masked_fill(signs != 0, -torch.inf).argmax()), len(signs))
+    signs[index] = choices[choice, 0]
+    response += signs[index] * fisher[index]

@@ -4,7 +4,7 @@ import torch
 import steerlens as sl
 from steerlens.models import adapt
 from steerlens.models.text import encode
-from steerlens.search import bench
+from steerlens.search import samples
 from tests import naive, tiny
 
 BUILTIN = sl.Pairs.builtin()
@@ -13,7 +13,7 @@ PAIRS = sl.Pairs(BUILTIN.positive[::17], BUILTIN.negative[::17])
 
 @pytest.fixture(autouse=True)
 def few_samples(monkeypatch):
-    monkeypatch.setattr(bench, "_TOKENS", 400)
+    monkeypatch.setattr(samples, "_SAMPLES", 24)
 
 
 def signed_log_probs(model, family, vec):
@@ -25,13 +25,10 @@ def signed_log_probs(model, family, vec):
     ]
 
 
-def nll_rise(plus, plain, minus):
+def cost(plus, plain, minus):
+    divergence = sum((side.exp() * (side - plain)).sum() for side in (plus, minus))
     up, usual, down = (-((side / 0.8).softmax(-1) * plain).sum() for side in (plus, plain, minus))
-    return float((up + down) / 2 - usual)
-
-
-def divergence(plus, plain, minus):
-    return sum(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
+    return float(divergence + up + down - 2 * usual)
 
 
 @pytest.mark.parametrize("family", ["gpt1", "llama", tiny.FAMILIES[-1]])
@@ -41,8 +38,7 @@ def test_k_equal_signs_that_act_like_the_vector_on_other_text(tiny_model, family
     assert (found.k, found.kind, found.layer) == (6, "compressed", 1)
     assert torch.equal(sl.SteeringVector.from_text(found.to_text()).values, found.values)
     dense, sparse = signed_log_probs(model, family, vec), signed_log_probs(model, family, found)
-    assert nll_rise(*sparse) == pytest.approx(nll_rise(*dense), rel=0.35)
-    assert 0.5 < divergence(*sparse) / divergence(*dense) < 2
+    assert cost(*sparse) == pytest.approx(cost(*dense), rel=0.2)
     assert (
         torch.cosine_similarity(
             (dense[0] - dense[2]).flatten(), (sparse[0] - sparse[2]).flatten(), 0
@@ -88,6 +84,11 @@ def test_it_is_repeatable_and_ignores_attachments_and_grad_mode(tiny_model):
     with sl.attach(model, tiny.vector(0)), torch.inference_mode():
         assert sl.compress(model, tiny.vector(), PAIRS, 3, steps=1) == expected
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_it_asks_for_pairs(tiny_model):
+    with pytest.raises(sl.InputError, match="Pairs, not list"):
+        sl.compress(tiny_model(), tiny.vector(), ["good", "bad"], 3)
 
 
 @pytest.mark.parametrize(
