@@ -57,7 +57,7 @@ def main():
         table = result.summary(scorer).drop(columns=["layer", "kind", "k"])
         print(
             scorer,
-            table.assign(kept=table["effect"] / table["effect"][0]).round(2).to_string(),
+            table.assign(kept=table["effect"] / table["effect"][0]).round(3).to_string(),
             sep="\n",
         )
         for k in args.k:

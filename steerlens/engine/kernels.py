@@ -60,17 +60,33 @@ def gathered_attention(paths: Paths, padding: int) -> Attention:
     return attend
 
 
-def rotate(x: Queries, cos: Angles, sin: Angles) -> Queries:
+def run_block(
+    weights: Weights, layer: int, x: Rows, attend: Attention, angles: tuple[Angles, Angles] | None
+) -> Rows:
+    """Run one block. `attend` gets the queries, keys and values of these rows."""
+    block = weights.blocks[layer]
+    qkv = block.qkv(x if weights.post_norm else block.norm1(x)).unflatten(1, (-1, weights.d_head))
+    q, k, v = qkv.split([weights.n_heads, weights.n_kv_heads, weights.n_kv_heads], 1)
+    if angles is not None:
+        q, k = _rotate(q, *angles), _rotate(k, *angles)
+    x = block.out(attend(q, k, v)).add_(x)
+    if weights.post_norm:
+        x = block.norm1(x)
+        return block.norm2(_mlp(block, x).add_(x))
+    return _mlp(block, block.norm2(x)).add_(x)
+
+
+def _rotate(x: Queries, cos: Angles, sin: Angles) -> Queries:
     """Apply Llama's rotary position embedding."""
     low, high = x.chunk(2, -1)
     return x * cos + torch.cat([-high, low], -1) * sin
 
 
-def mlp(block: Block, x: Rows) -> Rows:
+def _mlp(block: Block, x: Rows) -> Rows:
     hidden = block.up(x)
     if block.gate is not None:
         return block.down(hidden.mul_(F.silu(block.gate(x), inplace=True)))
-    if hidden.dtype != torch.float32 or not hidden.is_cpu:
+    if hidden.dtype != torch.float32 or not hidden.is_cpu or hidden.requires_grad:
         return block.down(F.gelu(hidden, approximate="tanh"))
     # The same tanh GELU through (1 + tanh u) / 2 = sigmoid 2u, which a CPU does much faster.
     gate = torch.addcmul(hidden.new_tensor(_GELU), hidden, hidden, value=_GELU * 0.044715)

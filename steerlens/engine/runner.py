@@ -36,7 +36,7 @@ class Engine:
     def __init__(self, adapter: Adapter, how: Sampling, batch_size: int | None = None) -> None:
         self.adapter, self.how = adapter, how
         self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-        self._weights = None if has_hooks(adapter) else _faithful_weights(adapter)
+        self._weights = faithful_weights(adapter)
 
     @property
     def fused(self) -> bool:
@@ -139,8 +139,10 @@ def has_hooks(adapter: Adapter) -> bool:
 
 
 @torch.no_grad()
-def _faithful_weights(adapter: Adapter) -> Weights | None:
+def faithful_weights(adapter: Adapter) -> Weights | None:
     """The model's weights, if the fused decoder gets the model's own logits from them."""
+    if has_hooks(adapter):
+        return None
     tokens = trial_tokens(adapter)
     prompt = tuple(tokens[0].tolist())
     try:

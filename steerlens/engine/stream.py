@@ -4,7 +4,14 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from steerlens.engine.kernels import Attention, gathered_attention, mlp, rotate, sparse_attention
+from steerlens.engine.kernels import (
+    Attention,
+    Queries,
+    Store,
+    gathered_attention,
+    run_block,
+    sparse_attention,
+)
 from steerlens.engine.tree import Growth, Tree
 from steerlens.models.weights import Angles, Rows, Weights
 
@@ -67,17 +74,10 @@ class Stream:
         attend: Attention,
         angles: tuple[Angles, Angles] | None,
     ) -> Rows:
-        weights, block = self._weights, self._weights.blocks[layer]
         keys, values = self._cache[layer - self._layers.start]
-        qkv = block.qkv(x if weights.post_norm else block.norm1(x)).unflatten(
-            1, (-1, weights.d_head)
-        )
-        q, k, v = qkv.split([weights.n_heads, weights.n_kv_heads, weights.n_kv_heads], 1)
-        if angles is not None:
-            q, k = rotate(q, *angles), rotate(k, *angles)
-        keys[nodes], values[nodes] = k, v
-        x = block.out(attend(q, keys, values)).add_(x)
-        if weights.post_norm:
-            x = block.norm1(x)
-            return block.norm2(mlp(block, x).add_(x))
-        return mlp(block, block.norm2(x)).add_(x)
+
+        def remember_and_attend(q: Queries, k: Store, v: Store) -> Rows:
+            keys[nodes], values[nodes] = k, v
+            return attend(q, keys, values)
+
+        return run_block(self._weights, layer, x, remember_and_attend, angles)

@@ -8,6 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.engine import Sampling
+from steerlens.engine.upper import UpperBlocks
 from steerlens.models import Adapter
 from steerlens.search.samples import Batch
 from steerlens.search.signs import Matrix, Vector
@@ -28,7 +29,9 @@ class Outcome:
     gain: float
     """How far each sign moves the sampled token's expected score in its own direction."""
     cost: float
-    """The KL divergence from the unsteered model, plus the rise in the sampled token's NLL."""
+    """The KL divergence from the unsteered model, plus `rise`."""
+    rise: float
+    """The rise in the sampled token's expected NLL under the unsteered model."""
     gradient: Vector
     """That of gain − price × cost, or zero if no price was given."""
 
@@ -51,7 +54,7 @@ class Bench:
     def __init__(
         self, adapter: Adapter, layer: int, batches: Iterable[Batch], dense: Vector
     ) -> None:
-        self._adapter, self._layer, self._batches = adapter, layer, list(batches)
+        self._upper, self._batches = UpperBlocks(adapter, layer), list(batches)
         self._count = sum(int(batch.measured.sum()) for batch in self._batches)
         self._weight, self._bias = adapter.model.W_U.detach(), adapter.model.b_U.detach()
         plus, minus = self._shares(dense), self._shares(-dense)
@@ -67,9 +70,8 @@ class Bench:
         F has one term for each sample and draw, not for each position, because positions act
         together. In GPT-1 most of the cost comes through position 0, which all the others read.
         """
-        rng, width = torch.Generator().manual_seed(seed), self._adapter.d_model
-        gradient = torch.zeros(width, device=self._adapter.device)
-        fisher = torch.zeros(width, width, device=self._adapter.device)
+        rng, width = torch.Generator().manual_seed(seed), len(self._weight)
+        gradient, fisher = self._scores.new_zeros(width), self._scores.new_zeros(width, width)
         for batch in self._batches:
             shifts = gradient.new_zeros(len(batch.tokens), 1, width).requires_grad_()
             hidden = self._hidden(batch, shifts)
@@ -105,7 +107,8 @@ class Bench:
                 totals += torch.stack([gain, divergence, rise]).detach()
         gained, diverged, risen = (totals / (2 * self._count)).tolist()
         # A vector that makes text more predictable lowers the NLL, but still disturbs the model.
-        return Outcome(gained, max(diverged + risen, diverged / 2), gradient / (2 * self._count))
+        cost = max(diverged + risen, diverged / 2)
+        return Outcome(gained, cost, risen, gradient / (2 * self._count))
 
     def _shares(self, values: Vector) -> Shares:
         """Each token's mean probability under `values`."""
@@ -114,8 +117,7 @@ class Bench:
 
     def _hidden(self, batch: Batch, shift: Tensor | int) -> Hidden:
         resid = (batch.resid + shift).to(batch.resid.dtype)
-        hidden = self._adapter.hidden_from(batch.tokens, batch.mask, self._layer, resid)
-        return hidden[batch.measured]
+        return self._upper(batch.tokens, batch.mask, resid)[batch.measured]
 
     def _log_probs(self, hidden: Hidden) -> PerToken:
         return torch.addmm(self._bias, hidden, self._weight).log_softmax(-1, dtype=torch.float32)

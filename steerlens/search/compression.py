@@ -12,13 +12,14 @@ from steerlens.hooks.edits import block_of
 from steerlens.models import Model, adapt
 from steerlens.pairs import Pairs
 from steerlens.progress import progress
-from steerlens.search.bench import Bench
+from steerlens.search.bench import Bench, Outcome
 from steerlens.search.samples import own_samples
 from steerlens.search.signs import Vector, fitted_values, greedy_signs, swap_signs
 from steerlens.vectors import SteeringVector
 
 _SHRINK = 0.2  # F rests on few samples, so its off-diagonal entries are trusted this much less.
 _RESCALINGS = 4
+_LEEWAY = 1.3  # the factor by which the result's cost may differ from the dense vector's
 
 
 @torch.inference_mode(False)
@@ -66,7 +67,7 @@ def compress(
         for candidate in islice(_candidates(bench, dense, target.cost, k, one_bit, seed), tries):
             tried.append(candidate)
             bar.update()
-        values = _on_budget(bench, max(tried, key=lambda found: found[0])[1], target.cost)
+        values = _scaled_like(bench, max(tried, key=lambda found: found[0])[1], target)
         bar.update()
     return vec.replace(values=values.cpu(), layer=layer, kind="compressed", split_half=None)
 
@@ -99,10 +100,16 @@ def _candidates(
         size, price = size * rescale**2, max(rescale * outcome.gain, 0) / (2 * budget)
 
 
-def _on_budget(bench: Bench, values: Vector, budget: float) -> Vector:
-    """Rescale until the cost is within 2 % of `budget`, since it is only roughly quadratic."""
+def _scaled_like(bench: Bench, values: Vector, target: Outcome) -> Vector:
+    """Rescale to the target's rise in NLL, which is what a sweep reports, but stay near its cost.
+
+    Both are only roughly quadratic in the scale, so this repeats until it is within 2 %.
+    """
     for _ in range(_RESCALINGS):
-        excess = max(bench.outcome(values).cost / budget, 0.01)
+        outcome = bench.outcome(values)
+        excess = max(outcome.cost / target.cost, 0.01)
+        if target.rise > 0:
+            excess = min(max(outcome.rise / target.rise, excess / _LEEWAY), excess * _LEEWAY)
         values = values / math.sqrt(excess)
         if abs(excess - 1) < 0.02:
             break

@@ -43,6 +43,7 @@ def test_gain_and_cost_match_transformers(trial):
     rise = float(-(((up + down) / 2 - usual) * plain).sum(-1).mean())
     outcome = made.outcome(vec.values)
     assert outcome.gain == pytest.approx(float(((up - down) @ scores).mean()) / 2, rel=1e-3)
+    assert outcome.rise == pytest.approx(rise, rel=1e-3)
     expected = sum(divergence(side, plain) for side in sides) / 2 + rise
     assert outcome.cost == pytest.approx(expected, rel=1e-3)
 

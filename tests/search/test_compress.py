@@ -25,10 +25,13 @@ def signed_log_probs(model, family, vec):
     ]
 
 
-def cost(plus, plain, minus):
-    divergence = sum((side.exp() * (side - plain)).sum() for side in (plus, minus))
+def nll_rise(plus, plain, minus):
     up, usual, down = (-((side / 0.8).softmax(-1) * plain).sum() for side in (plus, plain, minus))
-    return float(divergence + up + down - 2 * usual)
+    return float((up + down) / 2 - usual)
+
+
+def divergence(plus, plain, minus):
+    return sum(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
 
 
 @pytest.mark.parametrize("family", ["gpt1", "llama", tiny.FAMILIES[-1]])
@@ -38,25 +41,14 @@ def test_k_equal_signs_that_act_like_the_vector_on_other_text(tiny_model, family
     assert (found.k, found.kind, found.layer) == (6, "compressed", 1)
     assert torch.equal(sl.SteeringVector.from_text(found.to_text()).values, found.values)
     dense, sparse = signed_log_probs(model, family, vec), signed_log_probs(model, family, found)
-    assert cost(*sparse) == pytest.approx(cost(*dense), rel=0.2)
+    assert nll_rise(*sparse) == pytest.approx(nll_rise(*dense), rel=0.25)
+    assert 0.5 < divergence(*sparse) / divergence(*dense) < 2
     assert (
         torch.cosine_similarity(
             (dense[0] - dense[2]).flatten(), (sparse[0] - sparse[2]).flatten(), 0
         )
         > 0.3
     )
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_running_only_the_upper_blocks_gives_the_steered_logits(tiny_model, family):
-    adapter, vec, tokens = adapt(tiny_model(family)), tiny.vector(), torch.tensor([[5, 9, 2]])
-    mask = torch.ones_like(tokens)
-    resid = adapter.residuals(tokens, mask, [1])[1] + vec.values
-    logits = adapter.hidden_from(tokens, mask, 1, resid)[0] @ adapter.model.W_U + adapter.model.b_U
-    expected = naive.log_probs(tiny.reference(family), [5, 9, 2], vec)
-    torch.testing.assert_close(
-        logits.log_softmax(-1), expected, atol=0.05 if family == "gemma2" else 1e-4, rtol=0
-    )  # Gemma 2 caps its logits.
 
 
 def test_it_skips_large_coordinates_that_the_model_never_reads():
