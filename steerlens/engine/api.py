@@ -23,9 +23,9 @@ def generate(
     strength: float | None = None,
     positions: Positions = "all",
     mode: Mode = "add",
-    max_new_tokens: int = 24,
-    temperature: float = 0.8,
-    top_p: float = 0.9,
+    max_new_tokens: int = Sampling.max_new_tokens,
+    temperature: float = Sampling.temperature,
+    top_p: float = Sampling.top_p,
     seed: int = 0,
     batch_size: int | None = None,
 ) -> list[str]:

@@ -141,11 +141,16 @@ def shared_concept(vectors: Iterable[SteeringVector]) -> str | None:
     return concepts.pop() if len(concepts) == 1 and concepts <= set(CONCEPTS) else None
 
 
+def default_scorer(concept: str | None) -> str:
+    """The name of a built-in concept's own scorer, or else VADER's."""
+    return concept if concept is not None and concept in CONCEPTS else "vader"
+
+
 def scorers_for(vectors: Collection[SteeringVector], scorers: Scorers | None) -> list[Scorer]:
     """Return `scorers`, or by default that of the vectors' built-in concept, or else VADER."""
     if scorers is None and len(concepts := {vec.concept for vec in vectors} - {None}) > 1:
         raise InputError(f"These vectors are for different concepts, {concepts}. Give scorers=.")
-    return as_scorers(shared_concept(vectors) or "vader" if scorers is None else scorers)
+    return as_scorers(default_scorer(shared_concept(vectors)) if scorers is None else scorers)
 
 
 def _as_scorer(spec: object) -> Scorer:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from steerlens.drawing import samples_html, sweep_figure, table_html
+from steerlens.engine import Sampling
 from steerlens.errors import InputError, NoEffectError, check_count
 from steerlens.evaluation import Scorers, SweepResult, sweep
 from steerlens.evaluation.grid import Named, check_size, check_strengths, name_vectors
@@ -105,9 +106,9 @@ def tune(
     samples: int = 1,
     scorers: Scorers | None = None,
     positions: Positions = "all",
-    max_new_tokens: int = 24,
-    temperature: float = 0.8,
-    top_p: float = 0.9,
+    max_new_tokens: int = Sampling.max_new_tokens,
+    temperature: float = Sampling.temperature,
+    top_p: float = Sampling.top_p,
     seed: int = 0,
     batch_size: int | None = None,
     out: PathLike | None = None,

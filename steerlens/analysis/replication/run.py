@@ -24,14 +24,14 @@ from steerlens.drawing import claims_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
 from steerlens.evaluation.manifest import ModelRecord
-from steerlens.evaluation.scorers import Spec, as_scorers
+from steerlens.evaluation.scorers import Spec, as_scorers, default_scorer
 from steerlens.extraction import activations, extract
 from steerlens.extraction.reading import pair_readings
 from steerlens.files import PathLike
 from steerlens.hooks import set_aside
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.text import as_texts, encode
-from steerlens.pairs import CONCEPTS, Pairs, builtin_prompts
+from steerlens.pairs import Pairs, builtin_prompts
 from steerlens.vectors import VectorSet, load_vectors
 
 if TYPE_CHECKING:
@@ -91,8 +91,7 @@ def replicate(
     texts = builtin_prompts()[:PROMPTS] if prompts is None else as_texts(prompts, "prompt")
     design = Design.of(adapter.n_layers, adapter.d_model, quick)
     _check_inputs(adapter, pairs, texts, design, check_count("seed", seed, 0), batch_size)
-    default = pairs.concept if pairs.concept in CONCEPTS else "vader"
-    scorers = as_scorers([default if scorer is None else scorer])
+    scorers = as_scorers([default_scorer(pairs.concept) if scorer is None else scorer])
     settings = {
         "pairs": digest(
             pairs.positive, pairs.negative, pairs.paired, pairs.groups, pairs.unread_suffix
