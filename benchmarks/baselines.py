@@ -7,10 +7,11 @@ NEW_TOKENS, TEMPERATURE, TOP_P = 24, 0.8, 0.9
 VADER = SentimentIntensityAnalyzer()
 
 
-def left_pad(rows):
+def left_pad(rows, device):
     width = max(map(len, rows))
     tokens = torch.tensor([[0] * (width - len(row)) + list(row) for row in rows])
-    return tokens, torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+    return tokens.to(device), mask.to(device)
 
 
 def sorted_nucleus(logits):
@@ -26,7 +27,7 @@ def extend(tokens, mask, new):
 def finish(logits, tokens, decode):
     new = tokens[:, -NEW_TOKENS:]
     nll = -logits[:, -NEW_TOKENS - 1 : -1].log_softmax(-1).gather(2, new[..., None]).mean()
-    return nll, [VADER.polarity_scores(decode(row))["compound"] for row in new]
+    return nll, [VADER.polarity_scores(decode(row))["compound"] for row in new.tolist()]
 
 
 def positions(mask):
@@ -44,7 +45,7 @@ def adding(plain, layer, shift):
 
 def study_loop(plain, rows, layer, shift, decode):
     """The study's method: transformers, no cache, a full sort, and a separate NLL pass."""
-    tokens, mask = left_pad(rows)
+    tokens, mask = left_pad(rows, shift.device)
     with adding(plain, layer, shift):
         for _ in range(NEW_TOKENS):
             logits = plain(tokens, attention_mask=mask, position_ids=positions(mask)).logits
@@ -56,7 +57,7 @@ def study_loop(plain, rows, layer, shift, decode):
 
 def cached_generate(plain, rows, layer, shift, decode):
     """transformers' own cached `generate`, and a separate NLL pass."""
-    tokens, mask = left_pad(rows)
+    tokens, mask = left_pad(rows, shift.device)
     how = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0}
     with adding(plain, layer, shift):
         whole = plain.generate(
@@ -70,7 +71,7 @@ def cached_generate(plain, rows, layer, shift, decode):
 
 def bridge_loop(bridge, rows, layer, shift, decode):
     """TransformerLens 4's bridge, which has no KV cache for GPT-1."""
-    tokens, mask = left_pad(rows)
+    tokens, mask = left_pad(rows, shift.device)
     with bridge.hooks(fwd_hooks=[(f"blocks.{layer}.hook_resid_post", lambda x, hook: x + shift)]):
         for _ in range(NEW_TOKENS):
             tokens, mask = extend(
@@ -83,9 +84,9 @@ def hand_batched(model, rows, layer, shifts, decode):
     """A hooked model with its KV cache, and several conditions in one batch."""
     from transformer_lens import TransformerLensKeyValueCache
 
-    tokens, mask = left_pad(list(rows) * len(shifts))
+    tokens, mask = left_pad(list(rows) * len(shifts), shifts.device)
     per_row = shifts.repeat_interleave(len(rows), 0)[:, None]
-    cache = TransformerLensKeyValueCache.init_cache(model.cfg, "cpu", len(tokens))
+    cache = TransformerLensKeyValueCache.init_cache(model.cfg, shifts.device, len(tokens))
     fresh, fresh_mask = tokens, mask
     with model.hooks(fwd_hooks=[(f"blocks.{layer}.hook_resid_post", lambda x, hook: x + per_row)]):
         for _ in range(NEW_TOKENS):

@@ -1,6 +1,6 @@
 """Seconds per condition (24 prompts × 24 new tokens, scored), for steerlens and the alternatives.
 
-python benchmarks/speed.py [--model gpt2]
+python benchmarks/speed.py [--model gpt2] [--device cuda]
 """
 
 import argparse
@@ -8,7 +8,6 @@ import platform
 import resource
 import statistics
 import time
-from functools import partial
 from importlib.metadata import version
 
 import baselines
@@ -28,13 +27,22 @@ SETTINGS = {"gpt1": [(9, 0.25), (11, 0.5)], "gpt2": [(7, 0.25)]}
 def seconds(work, *args, **kwargs):
     start = time.perf_counter()
     work(*args, **kwargs)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def warm(work, *args, **kwargs):
+    """The time of a call, after a first one on a GPU, which loads its kernels on first use."""
+    if torch.cuda.is_initialized():
+        work(*args, **kwargs)
+    return seconds(work, *args, **kwargs)
 
 
 def sweep_seconds(model, vec, strength):
     """The study's kind of sweep: 10 variants with both signs, and the baseline."""
     variants = [make(k) for k in (384, 96, 12) for make in (vec.top_k, vec.one_bit, vec.random_k)]
-    return seconds(sl.sweep, model, [vec, *variants], PROMPTS, strengths=strength) / 21
+    return warm(sl.sweep, model, [vec, *variants], PROMPTS, strengths=strength) / 21
 
 
 def floor_seconds(adapter, layer, rate):
@@ -47,26 +55,31 @@ def floor_seconds(adapter, layer, rate):
     return 2 * weights * len(PROMPTS) * baselines.NEW_TOKENS / rate
 
 
-def matmul_rate():
-    a, b = torch.randn(768, 768), torch.randn(768, 3072)
+def matmul_rate(device):
+    rows = 768 if device.type == "cpu" else 16384
+    a, b = torch.randn(rows, 768, device=device), torch.randn(768, 3072, device=device)
     return 2 * a.numel() * 3072 / min(seconds(torch.mm, a, b) for _ in range(50))
 
 
 def compare(name, model, plain, vectors, ours):
-    adapter, rate = adapt(model), matmul_rate()
+    adapter = adapt(model)
+    rate = matmul_rate(adapter.device)
     rows, decode = encode(adapter, PROMPTS), model.tokenizer.decode
     layer, strength = SETTINGS[name][0]  # No alternative's work depends on the block.
-    shift = vectors[layer].with_strength(strength).values
+    shift = vectors[layer].with_strength(strength).values.to(adapter.device)
     if name == "gpt2":
-        loop = partial(seconds, baselines.cached_generate, plain, rows, layer, shift, decode)
-        others = {"transformers, cached generate": min(loop(), loop())}
-    else:
-        shifts = torch.linspace(-1, 1, 8)[:, None] * shift
         others = {
-            "the study's transformers loop": seconds(
+            "transformers, cached generate": warm(
+                baselines.cached_generate, plain, rows, layer, shift, decode
+            )
+        }
+    else:
+        shifts = torch.linspace(-1, 1, 8, device=shift.device)[:, None] * shift
+        others = {
+            "the study's transformers loop": warm(
                 baselines.study_loop, plain, rows, layer, shift, decode
             ),
-            "hooked model, cached, 8 conditions a batch": seconds(
+            "hooked model, cached, 8 conditions a batch": warm(
                 baselines.hand_batched, model, rows, layer, shifts, decode
             )
             / 8,
@@ -74,8 +87,8 @@ def compare(name, model, plain, vectors, ours):
         if not version("transformer-lens").startswith("3."):
             from transformer_lens.model_bridge import TransformerBridge
 
-            bridge = TransformerBridge.boot_transformers(HUB_NAMES[name], device="cpu")
-            others["TransformerLens 4 bridge"] = seconds(
+            bridge = TransformerBridge.boot_transformers(HUB_NAMES[name], device=str(shift.device))
+            others["TransformerLens 4 bridge"] = warm(
                 baselines.bridge_loop, bridge, rows, layer, shift, decode
             )
     floor = f"matrix products alone, at {rate / 1e9:.0f} GFLOP/s"
@@ -85,7 +98,7 @@ def compare(name, model, plain, vectors, ours):
             {"steerlens": own} | others | {floor: floor_seconds(adapter, layer, rate)}
         )
         table |= {f"block {layer}, s": times, f"÷ steerlens ({layer})": times / own}
-    print(pd.DataFrame(table).round(2).to_string())
+    print(pd.DataFrame(table).round(3).to_string())
 
 
 def attach_overhead(model, vec):
@@ -109,19 +122,24 @@ def extraction(model, plain, pairs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=SETTINGS, default="gpt1")
-    name = parser.parse_args().model
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    args = parser.parse_args()
+    name, gpu = args.model, args.device.type == "cuda"
     libraries = ", ".join(
         f"{own} {version(own)}" for own in ("torch", "transformer-lens", "transformers")
     )
-    print(f"{name}, float32, {platform.machine()}, {torch.get_num_threads()} threads; {libraries}")
-    model, pairs = sl.load_model(name, device="cpu"), sl.Pairs.builtin()
+    machine = torch.cuda.get_device_name(args.device) if gpu else platform.machine()
+    print(f"{name}, float32, {machine}, {torch.get_num_threads()} threads; {libraries}")
+    model, pairs = sl.load_model(name, device=args.device), sl.Pairs.builtin()
     vectors = sl.extract(model, pairs)
     ours = {
         layer: sweep_seconds(model, vectors[layer], strength) for layer, strength in SETTINGS[name]
     }
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    if gpu:
+        peak = torch.cuda.max_memory_allocated(args.device) / 1e9
     print(f"peak memory with steerlens: {peak:.2f} GB")
-    plain = AutoModelForCausalLM.from_pretrained(HUB_NAMES[name]).eval()
+    plain = AutoModelForCausalLM.from_pretrained(HUB_NAMES[name]).to(args.device).eval()
     compare(name, model, plain, vectors, ours)
     attach_overhead(model, vectors[SETTINGS[name][0][0]])
     extraction(model, plain, pairs)

@@ -90,16 +90,16 @@ def blocks(plain):
     return getattr(plain.base_model, "h", None) or plain.base_model.layers
 
 
-def build(family, dtype=torch.float32):
+def build(family, dtype=torch.float32, device="cpu"):
     """A new TransformerLens model with the weights of `reference(family)`."""
-    plain = reference(family).to(dtype)
+    plain = reference(family).to(device, dtype)
     if family == "gpt1":
         return from_transformers(plain, tokenizer(pad_token=END))
     with warnings.catch_warnings(action="ignore"):
         if family == "hooked-gpt2":
             return _hooked_gpt2(plain)
         return TransformerBridge.boot_transformers(
-            f"tiny-{family}", hf_model=plain, tokenizer=tokenizer(), device="cpu", dtype=dtype
+            f"tiny-{family}", hf_model=plain, tokenizer=tokenizer(), device=device, dtype=dtype
         )
 
 
@@ -117,7 +117,7 @@ def _hooked_gpt2(plain):
         act_fn="gelu_new",
         normalization_type="LNPre",
         original_architecture="GPT2LMHeadModel",
-        device="cpu",
+        device=str(plain.device),
         dtype=plain.dtype,
     )
     model = HookedTransformer(cfg)
