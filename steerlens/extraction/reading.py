@@ -30,13 +30,17 @@ class Reading:
         return self.ids[self.span.start : self.span.stop]
 
 
-def pair_readings(adapter: Adapter, pairs: Pairs, pool: Pool) -> list[Reading]:
-    """Return the readings of the positive texts, then of the negative ones."""
+def check_pairs(pairs: object) -> None:
     if not isinstance(pairs, Pairs):
         raise InputError(
             f"Expected Pairs, not {type(pairs).__name__}. Use Pairs(positive, negative), "
             "Pairs.read(path) or Pairs.builtin(name)."
         )
+
+
+def pair_readings(adapter: Adapter, pairs: Pairs, pool: Pool) -> list[Reading]:
+    """Return the readings of the positive texts, then of the negative ones."""
+    check_pairs(pairs)
     texts = [text.removesuffix(pairs.unread_suffix) for text in pairs.positive + pairs.negative]
     return readings(adapter, texts, pool, pairs.prompts and pairs.prompts * 2)
 

@@ -7,6 +7,7 @@ from itertools import islice
 import torch
 
 from steerlens.errors import InputError, check_count
+from steerlens.extraction.reading import check_pairs
 from steerlens.hooks import set_aside
 from steerlens.hooks.edits import block_of
 from steerlens.models import Model, adapt
@@ -45,8 +46,7 @@ def compress(
     adapter = adapt(model)
     if not isinstance(vec, SteeringVector) or vec.norm == 0:
         raise InputError("compress takes one non-zero SteeringVector, such as vectors[9].")
-    if not isinstance(pairs, Pairs):
-        raise InputError(f"compress takes the vector's Pairs, not {type(pairs).__name__}.")
+    check_pairs(pairs)
     if vec.concept and pairs.concept and vec.concept != pairs.concept:
         raise InputError(
             f"The vector is for {vec.concept}, not {pairs.concept}. Give its own pairs."
