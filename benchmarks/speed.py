@@ -8,6 +8,7 @@ import platform
 import resource
 import statistics
 import time
+from functools import partial
 from importlib.metadata import version
 
 import baselines
@@ -68,11 +69,8 @@ def compare(name, model, plain, vectors, ours):
     layer, strength = SETTINGS[name][0]  # No alternative's work depends on the block.
     shift = vectors[layer].with_strength(strength).values.to(adapter.device)
     if name == "gpt2":
-        others = {
-            "transformers, cached generate": warm(
-                baselines.cached_generate, plain, rows, layer, shift, decode
-            )
-        }
+        loop = partial(seconds, baselines.cached_generate, plain, rows, layer, shift, decode)
+        others = {"transformers, cached generate": min(loop(), loop())}
     else:
         shifts = torch.linspace(-1, 1, 8, device=shift.device)[:, None] * shift
         others = {
