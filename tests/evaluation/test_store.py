@@ -58,7 +58,7 @@ def test_a_stored_sweep_opens_without_a_model_and_in_pandas(run, tmp_path):
 
 
 def test_the_stored_format_of_version_1_opens():
-    result = sl.SweepResult.load(Path(__file__).parent / "sweep_v1")
+    result = sl.SweepResult.load(Path(__file__).parents[1] / "stored/v1/first_sweep")
     assert result.summary()["effect"].tolist() == pytest.approx(
         result.generations.groupby("sign")["vowels"].mean().pipe(lambda s: [s[1] - s[-1]])
     )
