@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import steerlens as sl
 from steerlens.models import adapt
 from steerlens.models.loading import HUB_NAMES
-from steerlens.models.text import encode, pad
+from steerlens.models.tokenizing import encode, pad
 
 PROMPTS = sl.builtin_prompts()[:24]
 SETTINGS = {"gpt1": [(9, 0.25), (11, 0.5)], "gpt2": [(7, 0.25)]}

@@ -1,5 +1,6 @@
 """What steerlens raises. Every message names the cause and the remedy."""
 
+from collections.abc import Collection
 from numbers import Integral
 
 
@@ -41,3 +42,27 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     """Raise unless `value` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_version(what: str, found: object, newest: int) -> None:
+    """Raise unless `found` is a version of a stored format that this release reads."""
+    if found not in range(1, newest + 1):
+        raise FileError(
+            f"{what} is in format version {found!r}, and this steerlens reads up to version "
+            f"{newest}. Upgrade steerlens."
+        )
+
+
+def brief(value: object, width: int = 60) -> str:
+    """A short repr for a message, with control characters escaped."""
+    if isinstance(value, str):
+        half = width // 2
+        return repr(str(value) if len(value) <= width else f"{value[:half]}…{value[-half:]}")
+    shown = " ".join(repr(value).split())
+    return shown if len(shown) <= width else f"{shown[:width]}…"
+
+
+def listing(values: Collection[object], limit: int = 10) -> str:
+    """The first few of `values`, for a message."""
+    shown = ", ".join(brief(value, 40) for value in list(values)[:limit])
+    return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"

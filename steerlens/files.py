@@ -3,12 +3,15 @@
 import csv
 import os
 import uuid
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from steerlens.errors import FileError
+from filelock import FileLock, Timeout
+
+from steerlens.errors import FileError, SteerlensError
 from steerlens.progress import QuietBar
 
 if TYPE_CHECKING:
@@ -61,12 +64,7 @@ def readable_file(path: PathLike, max_bytes: int) -> Path:
     if not file.is_file():
         problem = "is a folder" if file.is_dir() else "does not exist"
         raise FileError(f"{file} {problem}. Give the path of a file.")
-    size = file.stat().st_size
-    if size > max_bytes:
-        raise FileError(
-            f"{file} is {size / 2**20:,.0f} MiB, past the limit of {max_bytes / 2**20:,.0f} MiB. "
-            "Check that it is the right file, or save a part of it."
-        )
+    check_size(file, file.stat().st_size, max_bytes)
     try:
         with file.open("rb") as stream:
             head = stream.read(64)
@@ -82,12 +80,45 @@ def readable_file(path: PathLike, max_bytes: int) -> Path:
     return file
 
 
+def check_size(what: object, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise FileError(
+            f"{what} is {size / 2**20:,.0f} MiB, past the limit of {max_bytes / 2**20:,.0f} MiB. "
+            "Check that it is the right file, or save a part of it."
+        )
+
+
+def check_zip(file: Path, max_bytes: int) -> None:
+    """Raise if `file` is an archive that unpacks to more than `max_bytes`."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        check_size(f"{file}, unpacked,", size, max_bytes)
+
+
+@contextmanager
+def reported_as_damage(file: PathLike, kind: str) -> Iterator[None]:
+    """Name the file when its parser fails, as each does in many ways of its own on bad bytes."""
+    try:
+        yield
+    except SteerlensError:
+        raise
+    except Exception as error:
+        raise FileError(
+            f"{file} is truncated or damaged, or is not {kind} ({type(error).__name__}). "
+            "Download or save it again."
+        ) from error
+
+
 def fetch(name: PathLike, patterns: Sequence[str], revision: str | None = None) -> Path:
     """Return a folder as it is, or download the files of a Hub repository that match `patterns`."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
+    if str(name).startswith(("~", ".", os.sep)):
+        raise FileError(f"{folder} is not a folder. Check the path.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         return Path(
@@ -96,8 +127,33 @@ def fetch(name: PathLike, patterns: Sequence[str], revision: str | None = None) 
             )
         )
     except Exception as error:  # The Hub client raises OS, HTTP and validation errors alike.
+        if any(isinstance(own, GatedRepoError) for own in (error, error.__cause__)):
+            raise FileError(
+                f"{name} is a gated repository. Accept its terms on its Hugging Face page, and "
+                "sign in with `hf auth login`."
+            ) from error
         raise FileError(
             f"{name} is not a local path, is not cached, and could not be downloaded from the "
             f"Hugging Face Hub ({type(error).__name__}). Check the name and the network "
             "connection, or give a local copy."
         ) from error
+
+
+@contextmanager
+def sole_writer(folder: PathLike) -> Iterator[None]:
+    """Hold a folder's lock. The system releases it if the process dies."""
+    path = Path(folder).expanduser()
+    lock = FileLock(path / ".lock", timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise FileError(
+            f"Another run is writing to {path}. Wait for it, or use another folder."
+        ) from None
+    except OSError as error:
+        raise FileError(f"Cannot write to {path}: {error.strerror}. Use another folder.") from error
+    try:
+        yield
+    finally:
+        lock.release()

@@ -43,8 +43,11 @@ def study_prompts(shared):
 
 
 @pytest.fixture(scope="session")
-def study_vectors(gpt1, study_pairs):
-    return sl.extract(gpt1, study_pairs)
+def study_vectors(study_activations, study_pairs):
+    """With the study's block norms, as `replicate` has them."""
+    from steerlens.extraction.extract import mean_differences
+
+    return mean_differences(study_activations, study_pairs, study_activations.read_norms.tolist())
 
 
 @pytest.fixture(scope="session")
@@ -60,3 +63,37 @@ def tiny_model():
         return model
 
     return get
+
+
+@pytest.fixture(scope="session")
+def few_pairs():
+    """Four contexts × three contrasts, without their groups."""
+    whole, rows = sl.Pairs.builtin(), [10 * i + j for i in range(4) for j in range(3)]
+    return sl.Pairs([whole.positive[i] for i in rows], [whole.negative[i] for i in rows])
+
+
+@pytest.fixture(scope="session")
+def study_activations(gpt1, study_pairs):
+    from steerlens.extraction import activations
+
+    return activations(gpt1, study_pairs)
+
+
+@pytest.fixture
+def run(tiny_model):
+    """A small sweep on the tiny GPT-1, with any argument replaceable."""
+
+    from tests import tiny
+
+    def sweep(**changes):
+        arguments = {
+            "vectors": {"a": tiny.vector(1), "b": tiny.vector(2, seed=1)},
+            "prompts": tiny.PROMPTS,
+            "strengths": [0.5, 1],
+            "samples": 2,
+            "scorers": tiny.vowels,
+            "max_new_tokens": 5,
+        } | changes
+        return sl.sweep(arguments.pop("model", None) or tiny_model(), **arguments)
+
+    return sweep

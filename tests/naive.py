@@ -1,9 +1,11 @@
 """The slow, obvious version of steering, on plain transformers models."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
+from steerlens.models.tokenizing import encode
+from steerlens.texts import Text
 from tests.tiny import blocks
 
 
@@ -14,32 +16,100 @@ def steered_positions(positions, prompt_length, length):
         return list(range(prompt_length))
     if positions == "response":
         return list(range(prompt_length - 1, length))
+    if isinstance(positions, slice):
+        ends = (
+            e if e is None or e >= 0 else max(prompt_length + e, 0)
+            for e in (positions.start, positions.stop)
+        )
+        return list(range(length))[slice(*ends, positions.step)]
     return sorted({i if i >= 0 else prompt_length + i for i in positions} & set(range(length)))
 
 
-@contextmanager
-def torch_hook(plain, vec, prompt_length, positions="all", mode="add"):
-    def hook(module, inputs, output):
-        resid = (output if isinstance(output, torch.Tensor) else output[0]).clone()
-        unit = vec.values / vec.values.norm()
-        for position in steered_positions(positions, prompt_length, resid.shape[1]):
-            if mode != "add":
-                resid[0, position] -= (resid[0, position] @ unit) * unit
-            if mode != "ablate":
-                resid[0, position] += vec.values
-        return resid if isinstance(output, torch.Tensor) else type(output)([resid, *output[1:]])
+def edited(x, values, mode="add", keep_norm=False, limit=None):
+    """One token's activation."""
+    unit = values / values.norm()
+    if mode == "add":
+        new = x + values.to(x.dtype)
+    elif mode == "cap":
+        new = x - max(x @ unit - limit, 0) * unit
+    elif callable(mode):
+        new = mode(x[None].clone(), values)[0]
+    else:
+        new = x - (x @ unit) * unit + values * (mode == "clamp")
+    return new * x.norm() / new.norm() if keep_norm else new
 
-    with blocks(plain)[vec.layer].register_forward_hook(hook):
+
+def on_output(module, change):
+    def hook(_module, _inputs, output):
+        if isinstance(output, torch.Tensor):
+            return change(output)
+        return type(output)([change(output[0]), *output[1:]])
+
+    return module.register_forward_hook(hook)
+
+
+@contextmanager
+def at_site(plain, layer, site, change):
+    """Pass what is at a site of a transformers model through `change`."""
+    block, kind = blocks(plain)[layer], plain.config.model_type
+    attention = next(
+        (getattr(block, n) for n in ("attn", "self_attn", "attention") if hasattr(block, n)), None
+    )
+    mlp, scale, held = getattr(block, "mlp", None), getattr(block, "residual_multiplier", 1), []
+    if hasattr(block, "post_feedforward_layernorm"):  # These normalise what they write.
+        attention, mlp = block.post_attention_layernorm, block.post_feedforward_layernorm
+    if kind == "bloom":
+        attention, mlp = block.self_attention.dense, mlp.dense_4h_to_h
+
+    def through_attention(written):  # The stream is the block's input plus what attention wrote.
+        return (change(held[-1] + scale * written) - held[-1]) / scale
+
+    with ExitStack() as hooks:
+        if site == "resid_pre":
+            hooks.enter_context(
+                block.register_forward_pre_hook(lambda _, a: (change(a[0]), *a[1:]))
+            )
+        elif site == "resid_mid" and kind == "openai-gpt":
+            hooks.enter_context(on_output(block.ln_1, change))
+        elif site == "resid_mid":
+            hooks.enter_context(block.register_forward_pre_hook(lambda _, a: held.append(a[0])))
+            hooks.enter_context(on_output(attention, through_attention))
+        elif site == "resid_post":
+            hooks.enter_context(on_output(block, change))
+        else:
+            module = attention if site == "attn_out" else mlp
+            hooks.enter_context(on_output(module, lambda x: change(scale * x) / scale))
         yield
+
+
+def torch_hook(plain, vec, prompt_length, positions="all", **how):
+    def change(resid):
+        resid = resid.clone()
+        for position in steered_positions(positions, prompt_length, resid.shape[1]):
+            resid[0, position] = edited(resid[0, position], vec.values, **how)
+        return resid
+
+    return at_site(plain, vec.layer, vec.site, change)
 
 
 @torch.no_grad()
 def log_probs(plain, ids, vec=None, prompt_length=None, **how):
-    """Next-token log-probabilities at every position of one unpadded, uncached sequence."""
-    if vec is None:
-        return plain(torch.tensor([ids])).logits[0].log_softmax(-1)
-    with torch_hook(plain, vec, prompt_length or len(ids), **how):
-        return log_probs(plain, ids)
+    """Next-token log-probabilities at every position of one unpadded, uncached sequence.
+
+    `vec` is one vector or several.
+    """
+    with ExitStack() as hooks:
+        for own in [] if vec is None else vec if isinstance(vec, list) else [vec]:
+            hooks.enter_context(torch_hook(plain, own, prompt_length or len(ids), **how))
+        return plain(torch.tensor([ids])).logits[0].float().log_softmax(-1)
+
+
+@torch.no_grad()
+def activations(plain, ids, layer, site="resid_post"):
+    found = []
+    with at_site(plain, layer, site, lambda x: found.append(x[0].clone()) or x):
+        plain(torch.tensor([ids]))
+    return found[0]
 
 
 def greedy(plain, prompt, steps, vec=None, stops=(), **how):
@@ -52,6 +122,19 @@ def greedy(plain, prompt, steps, vec=None, stops=(), **how):
 def nll(plain, prompt, continuation, vec=None, **how):
     table = log_probs(plain, [*prompt, *continuation], vec, len(prompt), **how)[len(prompt) - 1 :]
     return -sum(float(table[i, token]) for i, token in enumerate(continuation)) / len(continuation)
+
+
+def margins(plain, adapter, pairs, vec=None, **how):
+    """Σ log p(positive) − Σ log p(negative), over the tokens after those that both begin with."""
+    found = []
+    for index, texts in enumerate(zip(pairs.positive, pairs.negative, strict=True)):
+        a, b = encode(adapter, [Text.of(text).without(pairs.unread_suffix) for text in texts])
+        shared = next(i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+        asked = len(encode(adapter, [pairs.prompts[index]])[0]) if pairs.prompts else shared
+        tables = [(ids, log_probs(plain, ids, vec, min(asked, shared), **how)) for ids in (a, b)]
+        plus, minus = (sum(t[i - 1, ids[i]] for i in range(shared, len(ids))) for ids, t in tables)
+        found.append(float(plus - minus))
+    return found
 
 
 def nucleus(logits, temperature, top_p):

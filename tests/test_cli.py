@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -19,6 +20,7 @@ def folder(tmp_path_factory):
     tiny.reference("llama").save_pretrained(folder / "tiny")
     tiny.tokenizer().save_pretrained(folder / "tiny")
     pairs = sl.Pairs.builtin()
+    sl.VectorSet([tiny.vector(0, norm=6), tiny.vector(1, 1)]).save(folder / "two.safetensors")
     table = pd.DataFrame({"Good": pairs.positive[::7], "Bad": pairs.negative[::7]})
     table.to_csv(folder / "pairs.csv", sep=";", index=False)
     (folder / "prompts.txt").write_text("\n".join(sl.builtin_prompts()[:8]))
@@ -41,7 +43,8 @@ def run(folder, capsys, monkeypatch):
             "--negative",
             "bad",
         ]
-        status = main([name, *data * (name != "inspect"), *args])
+        scored = name in ("sweep", "tune") and "--words" not in args
+        status = main([name, *data * (name != "inspect"), *args, *["--scorer", "vader"] * scored])
         printed = capsys.readouterr()
         return status, printed.err if status else printed.out
 
@@ -79,6 +82,77 @@ def test_extract_inspect_and_generate(run):
     (text,) = sl.generate(sl.load_model("tiny"), "the room", vec, strength=-2, max_new_tokens=4)
     assert status == 0
     assert printed == f"the room | {repr(text.strip())[1:-1]}\n"
+
+
+def test_a_stored_file_keeps_its_scale_and_all_its_blocks(run, tmp_path):
+    stored = sl.load_vectors("two.safetensors")
+    (text,) = sl.generate(sl.load_model("tiny"), "the room", stored, max_new_tokens=4)
+    for more in ([], ["--stream"]):
+        printed = run("generate", "the room", "--vectors", "two.safetensors", *SHORT, *more)[1]
+        assert repr(text.strip())[1:-1] in printed
+    assert (
+        run("sweep", "--vectors", "two.safetensors", "-k", "--out", str(tmp_path), *SHORT)[0] == 0
+    )
+    assert sl.SweepResult.load(tmp_path).interventions["dense"].vectors == list(stored.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "description"),
+    [
+        (["--layer", "0", "1", "--band", "--keep-norm"], "add at blocks 0, 1, keeping the norm"),
+        (["--mode", "ablate", "--at", "all"], "ablate at blocks 0 to 2"),
+        (["--site", "mlp_out", "--mode", "cap", "--limit", "0"], "cap at block 2, mlp_out"),
+    ],
+)
+def test_a_band_an_ablation_and_a_cap_are_swept(run, options, description):
+    status, printed = run(
+        "sweep", "-k", "--words", "the", "a", "--prompts", "prompts.txt", *options, *SHORT
+    )
+    assert (status, description in printed, "Effect under words" in printed) == (0, True, True)
+
+
+def test_repetitive_rows_are_marked(run):
+    options = ["--strength", "50", "--temperature", "0", "--prompts", "prompts.txt"]
+    assert "REPETITIVE" in run("sweep", "-k", *options)[1]
+
+
+def test_evaluate_and_project(run, tmp_path):
+    status, printed = run("evaluate", "--strength", "0.5", "--csv", str(tmp_path / "margins.csv"))
+    assert (status, "wrong_way" in printed, "came from" in printed) == (0, True, False)
+    assert pd.read_csv(tmp_path / "margins.csv")["pair"].nunique() < 29 / 2
+    printed = run(
+        "project", "the room", "--vectors", "two.safetensors", "--plot", str(tmp_path / "p.pdf")
+    )[1]
+    assert "block 1" in printed
+    assert (tmp_path / "p.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_no_file_is_replaced_unasked_and_no_input_ever(run, folder, tmp_path, monkeypatch):
+    before, output = (folder / "pairs.csv").read_bytes(), tmp_path / "v.safetensors"
+    (tmp_path / "link.csv").symlink_to(folder / "pairs.csv")
+    output.write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(sl, "load_model", None)  # Nothing may get as far as the model.
+        assert "--force" in run("extract", "-o", str(output))[1]
+        assert "--force" in run("tune", "--save", str(output))[1]
+        for name in ("pairs.csv", str(tmp_path / "link.csv"), "tiny/config.json"):
+            assert "is an input" in run("extract", "-o", name, "--force")[1]
+            assert "is an input" in run("sweep", "--csv", name, "--force")[1]
+        assert "not a folder" in run("sweep", "--csv", "pairs.csv/out.csv")[1]
+        assert "End its name" in run("probe", "--plot", "figure.doc")[1]
+    assert ((folder / "pairs.csv").read_bytes(), output.read_text()) == (before, "mine")
+    assert run("extract", "-o", str(output), "--force")[0] == 0
+    assert len(sl.load_vectors(output)) == 3
+
+
+@pytest.mark.examples
+def test_a_closed_pipe_ends_quietly(folder):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "steerlens", "inspect", folder / "two.safetensors"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
 
 
 def test_a_bare_tensor_is_calibrated_and_swept(run, tmp_path):
@@ -171,3 +245,13 @@ def test_the_quick_replication(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert printed.count("verdict: ") == 7
     assert "logit bias" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.weights
+@pytest.mark.examples
+def test_your_own_pairs_are_judged_by_themselves(shared, tmp_path, capsys):
+    assert main(["sweep", "--pairs", str(shared / "faults/dogs.csv"), "--out", str(tmp_path)]) == 0
+    assert "Effect under pairs" in capsys.readouterr().out
+    result = sl.SweepResult.load(tmp_path)
+    assert result.summary().nlargest(1, "effect_low")["vector"].item() == "dense"
+    assert all(result.compare("dense", f"random {k}").low > 0 for k in (96, 12))

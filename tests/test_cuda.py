@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import steerlens as sl
-from steerlens.engine import Engine, Sampling
 from steerlens.models import adapt
 from tests import tiny
 
@@ -39,7 +38,7 @@ def test_a_sweep(both, family):
         family, lambda model: sl.sweep(model, vectors, tiny.PROMPTS, scorers=tiny.vowels)
     )
     same_table(gpu.generations, cpu.generations)
-    assert Engine(adapt(on_gpu(family)), Sampling()).fused == (family in tiny.FUSED)
+    assert sl.engine_path(on_gpu(family)).fast == (family in tiny.FAST)
 
 
 @pytest.mark.parametrize("family", SOME)

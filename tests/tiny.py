@@ -41,9 +41,42 @@ CONFIGS = {
     "gemma2": hf.Gemma2Config(**_COMMON, **_GROUPED, sliding_window=6, pad_token_id=None),
     "bloom": hf.BloomConfig(**_COMMON, n_layer=LAYERS, hidden_size=WIDTH, n_head=4),
 }
+_WINDOWED = _GROUPED | {"sliding_window": 6, "pad_token_id": None}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2}
+# More families, for the tests of the engine alone.
+MORE = {
+    "qwen3": hf.Qwen3Config(**_COMMON, **_WINDOWED, **_MIXED, use_sliding_window=True),
+    "qwen3_moe": hf.Qwen3MoeConfig(
+        **_COMMON, **_GROUPED, **_EXPERTS, num_experts=4, moe_intermediate_size=16
+    ),
+    "mistral": hf.MistralConfig(**_COMMON, **_WINDOWED),
+    "mixtral": hf.MixtralConfig(**_COMMON, **_WINDOWED, **_EXPERTS, num_local_experts=4),
+    "gemma3": hf.Gemma3TextConfig(**_COMMON, **_WINDOWED, **_MIXED),
+    "phi3": hf.Phi3Config(**_COMMON, **_WINDOWED),
+    "granite": hf.GraniteConfig(
+        **_COMMON,
+        **_GROUPED,
+        logits_scaling=0.25,
+        residual_multiplier=0.5,
+        embedding_multiplier=2.0,
+    ),
+    "cohere": hf.CohereConfig(**_COMMON, **_GROUPED, logit_scale=0.5, pad_token_id=None),
+    "olmo2": hf.Olmo2Config(**_COMMON, **_GROUPED, pad_token_id=None),
+    "smollm3": hf.SmolLM3Config(**_COMMON, **_GROUPED, no_rope_layers=[1, 0, 1], pad_token_id=None),
+}
+# Models that the engine cannot pack, or whose layout is unusual.
+ODD = {
+    "mamba": hf.MambaConfig(**_COMMON, hidden_size=WIDTH, num_hidden_layers=LAYERS, state_size=4),
+    "opt350": hf.OPTConfig(
+        **_COMMON, **_MODERN, ffn_dim=48, word_embed_proj_dim=16, do_layer_norm_before=False
+    ),
+}
 # TransformerLens 3 has HookedTransformer, and only 4 has a working GPT-1 bridge.
 FAMILIES = [*CONFIGS, "hooked-gpt2" if TL3 else "bridge-gpt1"]
-FUSED = ["gpt1", "gpt2", "llama", *["hooked-gpt2"] * TL3]
+# TransformerLens 3 gets Cohere's rotary embedding wrong, and is refused.
+PACKED = [name for name in (*CONFIGS, *MORE) if name not in ("bloom", "cohere" * TL3)]
+FAST = [*PACKED, *["hooked-gpt2", "hooked-neox", "hooked-gemma2"] * TL3]
 
 
 @cache
@@ -76,7 +109,7 @@ def tokenizer(**special):
 def reference(family):
     """The plain transformers model, with random norms and biases so that none can be skipped."""
     torch.manual_seed(0)
-    config = copy.deepcopy(CONFIGS[family.rpartition("-")[2]])
+    config = copy.deepcopy((CONFIGS | MORE | ODD)[family.rpartition("-")[2]])
     model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     model.config.architectures = [type(model).__name__]
     for parameter in model.parameters():
@@ -87,7 +120,8 @@ def reference(family):
 
 def blocks(plain):
     """A transformers model's list of blocks."""
-    return getattr(plain.base_model, "h", None) or plain.base_model.layers
+    base = getattr(plain.base_model, "decoder", plain.base_model)
+    return getattr(base, "h", None) or base.layers
 
 
 def build(family, dtype=torch.float32, device="cpu"):
@@ -96,17 +130,55 @@ def build(family, dtype=torch.float32, device="cpu"):
     if family == "gpt1":
         return from_transformers(plain, tokenizer(pad_token=END))
     with warnings.catch_warnings(action="ignore"):
-        if family == "hooked-gpt2":
-            return _hooked_gpt2(plain)
+        if family.startswith("hooked-"):
+            return _hooked(family.removeprefix("hooked-"), plain)
+    return bridged(plain, f"tiny-{family}")
+
+
+def bridged(plain, name="tiny", tokens=None):
+    with warnings.catch_warnings(action="ignore"):
         return TransformerBridge.boot_transformers(
-            f"tiny-{family}", hf_model=plain, tokenizer=tokenizer(), device=device, dtype=dtype
+            name,
+            hf_model=plain,
+            tokenizer=tokens or tokenizer(),
+            device=plain.device,
+            dtype=plain.dtype,
         )
 
 
-def _hooked_gpt2(plain):
-    """Folded and centred, as `HookedTransformer.from_pretrained` leaves it."""
+_HOOKED = {
+    "gpt2": {"act_fn": "gelu_new", "normalization_type": "LNPre"},
+    "neox": {
+        "act_fn": "gelu",
+        "d_mlp": 48,
+        "positional_embedding_type": "rotary",
+        "rotary_dim": 2,
+        "parallel_attn_mlp": True,
+    },
+    "gemma2": {
+        "act_fn": "gelu_pytorch_tanh",
+        "d_mlp": 48,
+        "gated_mlp": True,
+        "normalization_type": "RMS",
+        "final_rms": True,
+        "eps": 1e-6,
+        "positional_embedding_type": "rotary",
+        "n_key_value_heads": 2,
+        "attn_scale": 16,
+        "use_normalization_before_and_after": True,
+        "use_local_attn": True,
+        "window_size": 6,
+        "attn_types": ["local", "global", "local"],
+        "attn_scores_soft_cap": 50.0,
+        "output_logits_soft_cap": 30.0,
+    },
+}
+
+
+def _hooked(family, plain):
+    """GPT-2 is folded and centred, as `HookedTransformer.from_pretrained` leaves it."""
     from transformer_lens import HookedTransformer, HookedTransformerConfig
-    from transformer_lens.pretrained.weight_conversions import convert_gpt2_weights
+    from transformer_lens.pretrained import weight_conversions
 
     cfg = HookedTransformerConfig(
         n_layers=LAYERS,
@@ -114,22 +186,23 @@ def _hooked_gpt2(plain):
         d_head=8,
         n_ctx=CONTEXT,
         d_vocab=VOCAB,
-        act_fn="gelu_new",
-        normalization_type="LNPre",
-        original_architecture="GPT2LMHeadModel",
+        original_architecture=type(plain).__name__,
         device=str(plain.device),
         dtype=plain.dtype,
+        **_HOOKED[family],
     )
     model = HookedTransformer(cfg)
     model.tokenizer, cfg.tokenizer_prepends_bos = tokenizer(), False
-    model.load_and_process_state_dict(convert_gpt2_weights(plain, cfg))
+    convert = getattr(weight_conversions, f"convert_{family.replace('gemma2', 'gemma')}_weights")
+    steps = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+    model.load_and_process_state_dict(convert(plain, cfg), **dict.fromkeys(steps, family == "gpt2"))
     return model
 
 
-def vector(layer=1, seed=0, norm=3.0):
+def vector(layer=1, seed=0, norm=3.0, site="resid_post"):
     values = torch.randn(WIDTH, generator=torch.Generator().manual_seed(seed))
     values -= values.mean()  # so that projections agree between raw and centred models
-    return sl.SteeringVector(values * norm / values.norm(), layer, resid_norm=6.0)
+    return sl.SteeringVector(values * norm / values.norm(), layer, site=site, resid_norm=6.0)
 
 
 def vowels(text):

@@ -1,20 +1,17 @@
-"""Where a concept lives, which channels carry it, and what it does to the logits."""
+"""Where a direction fires, which channels carry it, and what it does to the logits."""
 
 from steerlens.analysis.channels import ChannelsResult, rogue_channels
 from steerlens.analysis.cosine_law import RetentionResult, retention
 from steerlens.analysis.lens import LensResult, logit_lens
-from steerlens.analysis.probing import ProbeResult, probe
-from steerlens.analysis.replication import Replication, replicate
+from steerlens.analysis.projection import Projection, project
 
 __all__ = [
     "ChannelsResult",
     "LensResult",
-    "ProbeResult",
-    "Replication",
+    "Projection",
     "RetentionResult",
     "logit_lens",
-    "probe",
-    "replicate",
+    "project",
     "retention",
     "rogue_channels",
 ]

@@ -8,15 +8,16 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-from steerlens.analysis.clusters import Clusters, Draws
-from steerlens.drawing import channels_figure, energy_figure, table_html
+from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.extraction import Activations, Pool, activations
 from steerlens.extraction.activations import Layers
 from steerlens.models import Model
 from steerlens.pairs import Pairs
+from steerlens.probing.text_bootstrap import Draws, TextBootstrap, relations_of
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 ChannelsView = Literal["channels", "energy"]
@@ -64,20 +65,29 @@ class ChannelsResult:
         member = pd.crosstab(top["layer"], top["channel"]).reindex(self._correlations.index)
         return (member @ member.T / count).rename_axis(columns=None)
 
-    def plot(self, view: ChannelsView = "channels", layer: int | None = None) -> "Figure":
+    def plot(
+        self,
+        view: ChannelsView = "channels",
+        layer: int | None = None,
+        *,
+        ax: "Axes | None" = None,
+        caption: bool = True,
+    ) -> "Figure":
         """Draw one block's "channels" against each deviation, or all blocks' "energy" and overlap.
 
         The block is by default the deepest one.
         """
         check_choice("view", view, get_args(ChannelsView))
         if view == "energy":
-            return energy_figure(self.energy(), self.overlap(), self._check_k(None))
+            return energy_figure(
+                self.energy(), self.overlap(), self._check_k(None), Canvas(ax, caption)
+            )
         layers = self._correlations.index.tolist()
         block = layers[-1] if layer is None else layer
         if block not in layers:
             raise InputError(f"Block {block!r} was not measured. Choose from {layers}.")
         channels, rho = self.table[self.table["layer"] == block], self._correlations.loc[block]
-        return channels_figure(channels, rho["rho"], rho["rho_within"])
+        return channels_figure(channels, rho["rho"], rho["rho_within"], Canvas(ax, caption))
 
     def __repr__(self) -> str:
         rho, within = self._correlations[["rho", "rho_within"]].median()
@@ -118,10 +128,10 @@ def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
     """`rogue_channels`, for activations that are already at hand."""
     if len(read.readings) < 3:
         raise InputError("A within-class deviation needs at least three texts. Give more pairs.")
-    clusters = Clusters.of(pairs.with_template_groups(), read.readings)
+    bootstrap = TextBootstrap(relations_of(pairs.with_template_groups(), read.readings))
     tables, rows = [], []
     for index, layer in enumerate(read.layers):
-        value, std, within = _moments(read.values[:, index].double().numpy(), clusters)
+        value, std, within = _moments(read.values[:, index].double().numpy(), bootstrap)
         columns = {
             "layer": layer,
             "channel": np.arange(std.shape[1]),
@@ -135,25 +145,25 @@ def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
         tables.append(pd.DataFrame(columns))
         rows.append(
             {"layer": layer}
-            | clusters.interval(_spearman(np.abs(value), std), -1, 1).columns("rho")
-            | clusters.interval(_spearman(np.abs(value), within), -1, 1).columns("rho_within")
+            | bootstrap.interval(_spearman(np.abs(value), std), -1, 1).columns("rho")
+            | bootstrap.interval(_spearman(np.abs(value), within), -1, 1).columns("rho_within")
         )
     table = pd.concat(tables, ignore_index=True)
     return ChannelsResult(table, pd.DataFrame(rows).set_index("layer"))
 
 
 def _moments(
-    features: Float[np.ndarray, "text d_model"], clusters: Clusters
+    features: Float[np.ndarray, "text d_model"], bootstrap: TextBootstrap
 ) -> tuple[PerChannel, PerChannel, PerChannel]:
     """The mean difference, and the sample deviations over both sides and within them."""
     centred = features - features[0]  # A large mean would swamp a small deviation.
-    count, positive, weights = len(centred), clusters.positive, clusters.weights
+    count, positive, weights = len(centred), bootstrap.relations.positive, bootstrap.weights
     share = weights[:, positive].sum(1, keepdims=True) / weights.sum(1, keepdims=True)
     plus, minus = (
-        (clusters.means(centred**2, side) - clusters.means(centred, side) ** 2).clip(0)
+        (bootstrap.means(centred**2, side) - bootstrap.means(centred, side) ** 2).clip(0)
         for side in (positive, ~positive)
     )
-    difference, within = clusters.difference(centred), share * plus + (1 - share) * minus
+    difference, within = bootstrap.difference(centred), share * plus + (1 - share) * minus
     total = within + share * (1 - share) * difference**2
     return difference, np.sqrt(total * count / (count - 1)), np.sqrt(within * count / (count - 2))
 

@@ -10,16 +10,16 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-from steerlens.drawing import retention_figure, table_html
+from steerlens.drawing import Canvas, retention_figure, table_html
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
-from steerlens.evaluation.intervals import Interval, interval
+from steerlens.intervals import UNKNOWN, Interval, interval
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SPARSE_KINDS = ("top_k", "one_bit", "random_k", "compressed")
-UNKNOWN = Interval(math.nan, math.nan, math.nan)
+SPARSE_KINDS = ("top_k", "one_bit", "random_k", "compressed", "trained")
 
 Effects = Float[np.ndarray, "prompt variant 2"]
 """Each prompt's effect under each variant, and under that variant's dense vector."""
@@ -58,9 +58,9 @@ class RetentionResult:
         known = self.table["retained"].notna().to_numpy()
         return interval(self._effects, lambda m: statistic(np.where(known, _ratios(m), np.nan)))
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw the retained share against the cosine, with the fitted line and the identity."""
-        return retention_figure(self.table, self.slope.estimate, self.note)
+        return retention_figure(self.table, self.slope.estimate, self.note, Canvas(ax, caption))
 
     def __repr__(self) -> str:
         if self.table["retained"].isna().all():
@@ -69,7 +69,7 @@ class RetentionResult:
             fit = f"r={spelled(self.r)}, slope={spelled(self.slope)}"
             if left_out := self.table["retained"].isna().sum():
                 fit += f", {left_out} left out"
-        return f"RetentionResult({len(self.table)} variants, {fit})"
+        return f"RetentionResult({len(self.table)} variants under {self.table['scorer'][0]}, {fit})"
 
     def _repr_html_(self) -> str:
         return table_html(self.table.round(3), title=repr(self), note=self.note)
@@ -79,7 +79,9 @@ def retention(result: SweepResult, scorer: str | None = None) -> RetentionResult
     """Divide each sparse variant's effect by that of the dense vector at its block and strength."""
     _check_sweep(result)
     summary, per_prompt = result.summary(scorer), result.per_prompt(scorer).dropna().to_numpy()
-    sparse = summary.index[summary["kind"].isin(SPARSE_KINDS)].tolist()
+    sparse = summary.index[
+        summary["kind"].isin(SPARSE_KINDS) & summary["vector"].isin(result.vectors)
+    ].tolist()
     if not sparse:
         raise InputError(
             "This sweep has no sparse vector. Sweep a dense one together with variants of it, "
@@ -113,8 +115,11 @@ def _check_sweep(result: SweepResult) -> None:
         )
     if result.missing:
         raise InputError(f"This sweep lacks {result.missing:,} generations. Finish it first.")
-    if (mode := result.manifest.settings.mode) != "add":
-        raise InputError(f"The cosine law is about adding vectors, not {mode!r}. Use mode='add'.")
+    edits = [edit for own in result.interventions.values() for edit in own.edits]
+    if others := {edit.mode_name for edit in edits if edit.vector.kind in SPARSE_KINDS} - {"add"}:
+        raise InputError(
+            f"The cosine law is about adding vectors, not {min(others)!r}. Use mode='add'."
+        )
 
 
 def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:
@@ -123,8 +128,9 @@ def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:
     `compress` matches a vector's cost and not its size, so its result may differ in both.
     """
     own = summary.loc[row]
-    dense = summary[(summary["kind"] == "dense") & (summary["layer"] == own["layer"])]
-    if own["kind"] == "compressed" and len(dense) == 1:
+    summary = summary[summary["vector"].isin(result.vectors)]
+    dense = summary[(summary["kind"] == "dense") & (summary["steering"] == own["steering"])]
+    if own["kind"] in ("compressed", "trained") and len(dense) == 1:
         return dense.index[0]
     if pd.isna(own["strength"]):
         dense = dense[dense["strength"].isna()]
@@ -156,6 +162,7 @@ def _row(result: SweepResult, own: pd.Series, dense: str, effects: Effects) -> d
         | whole.columns("dense_effect")
         | {"cosine": result.vectors[own["vector"]].cosine(result.vectors[dense])}
         | retained.columns("retained")
+        | {"scorer": own["scorer"]}
     )
 
 

@@ -1,37 +1,39 @@
 """`logit_lens`: what a vector does to the logits directly, against what it really does."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import pandas as pd
 import torch
 from jaxtyping import Bool, Float
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from steerlens.drawing import table_html, tokens_figure
+from steerlens.drawing import Canvas, table_html, tokens_figure
 from steerlens.errors import InputError, ModelError, check_count
-from steerlens.hooks import Edit, set_aside
-from steerlens.hooks.edits import block_of
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.adapter import Mask, Tokens
-from steerlens.models.batching import by_length
-from steerlens.models.text import Ids, as_texts, encode, pad
+from steerlens.models.adapter import Logits, Mask, Resid, Tokens, own_pass
+from steerlens.models.batching import Batch, padded_batches, pass_bytes
+from steerlens.models.tokenizing import Ids, encode, pad
 from steerlens.pairs import builtin_prompts
+from steerlens.sites import Place
+from steerlens.texts import as_texts
 from steerlens.vectors import SteeringVector
+from steerlens.vectors.fitting import fitted
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Direction = Float[Tensor, " d_model"]
 Shift = Float[Tensor, " d_vocab"]
-Batch = tuple[Tokens, Mask, Bool[Tensor, "batch pos"]]
-"""Tokens, their mask, and the positions that are measured."""
+Measured = Bool[Tensor, "batch pos"]
+Result = TypeVar("Result")
 
 _DEFAULT_PROMPTS = 12
-_BATCH_TOKENS = 256
-_VOCABULARY_CHUNK = 8192
+_COPIES = 4  # of a batch's logits, in float64, that a comparison holds
 _ROUNDING_STEPS = 4
 
 
@@ -65,9 +67,9 @@ class LensResult:
             f"(correlation {self.correlation:z.2f}, largest gap {self.max_error:.2g})."
         )
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw the top tokens' direct shifts as bars, and their measured ones as dots."""
-        return tokens_figure(self.table, f"block {self.layer}", self.note)
+        return tokens_figure(self.table, f"block {self.layer}", self.note, Canvas(ax, caption))
 
     def __repr__(self) -> str:
         up, down = (rows["token"].tolist()[:3] for _, rows in self.table.groupby("side"))
@@ -90,7 +92,7 @@ def logit_lens(
     """Send `vec` straight to the logits, and compare that with steering at each token of `prompts`.
 
     Behind a final norm, the direct path centres the vector if the norm does, applies its gain,
-    and divides by the residual's typical scale on the prompts.
+    and divides by the residual's typical scale on the prompts. The model's own head does the rest.
     """
     adapter = adapt(model)
     if not isinstance(vec, SteeringVector):
@@ -100,43 +102,69 @@ def logit_lens(
         )
     if vec.norm == 0:
         raise InputError("An all-zero vector moves no logit. Give a non-zero one.")
-    layer, count = block_of(adapter, vec), check_count("top", top)
+    vec, count = fitted(adapter, vec), check_count("top", top)
     texts = builtin_prompts()[:_DEFAULT_PROMPTS] if prompts is None else as_texts(prompts, "prompt")
-    batches = list(_batches(adapter, encode(adapter, texts)))
-    with torch.no_grad(), set_aside(adapter):
-        bias = _direct_path(adapter, vec.values, batches)
-        direct, edit = _centred(bias.double()), Edit(layer, vec.values[None])
-        measured, figures = _compare(adapter, edit, direct, batches)
-    return LensResult(_top_tokens(adapter, direct, measured, count), layer, bias, *figures)
+    rows = encode(adapter, texts)
+    with torch.no_grad(), adapter.lock:
+        bias = _direct_path(adapter, vec.values, rows)
+        direct = _centred(bias.double())
+        measured, figures = _compare(adapter, vec, direct, rows)
+    return LensResult(_top_tokens(adapter, direct, measured, count), vec.layer, bias, *figures)
 
 
-def _batches(adapter: Adapter, rows: Sequence[Ids]) -> Iterator[Batch]:
+def _over_prompts(
+    adapter: Adapter, rows: Sequence[Ids], work: Callable[[Tokens, Mask, Measured], Result]
+) -> Iterator[Result]:
+    """Do `work` on each batch, given with the positions that are measured."""
     # Behind a final norm, position 0 is far larger than the rest and so hardly moves.
     first = 0 if adapter.post_norm else 1
-    if max(map(len, rows)) <= first:
+    if not (usable := [ids for ids in rows if len(ids) > first]):
         raise InputError("Position 0 is not measured on this model. Give a longer prompt.")
-    for indices in by_length(rows, _BATCH_TOKENS):
-        tokens, mask = pad(adapter, [rows[i] for i in indices])
-        measured = mask.bool() & (torch.arange(mask.shape[1], device=mask.device) >= first)
-        if measured.any():
-            yield tokens, mask, measured
+
+    def run(batch: Batch) -> Result:
+        tokens, mask = pad(adapter, [usable[index] for index in batch])
+        return work(tokens, mask, mask.bool() & (mask.cumsum(-1) > first))
+
+    def token_bytes(length: int) -> int:
+        return _COPIES * pass_bytes(adapter, length, logits=True)
+
+    batches = padded_batches(run, [*map(len, usable)], token_bytes, adapter.devices)
+    return (found for _, found in batches)
 
 
-def _direct_path(adapter: Adapter, values: Direction, batches: list[Batch]) -> Shift:
-    direction = values if adapter.post_norm else _through_final_norm(adapter, values, batches)
-    chunks = adapter.model.W_U.split(_VOCABULARY_CHUNK, dim=1)  # Never all in float32 at once.
-    return torch.cat([direction.to(chunk.device) @ chunk.float() for chunk in chunks]).cpu()
+def _direct_path(adapter: Adapter, values: Direction, rows: Sequence[Ids]) -> Shift:
+    """The mean slope of the logits along the direction, from where the final norm leaves off."""
+    norm = None if adapter.post_norm else getattr(adapter.model, "ln_final", None)
+    direction = values if norm is None else _through_final_norm(adapter, norm, values, rows)
+    start = adapter.point(Place(adapter.n_layers - 1)) if norm is None else norm
+
+    def along(_module: nn.Module, _inputs: object, x: Resid) -> Resid:
+        return forward_ad.make_dual(x, direction.to(x).expand_as(x)) if own_pass.get() else x
+
+    def slopes(tokens: Tokens, mask: Mask, measured: Measured) -> tuple[Shift, int]:
+        with forward_ad.dual_level(), start.register_forward_hook(along):
+            logits = adapter.logits(tokens, mask, keep=tokens.shape[1])
+            found = forward_ad.unpack_dual(logits).tangent[measured].cpu()
+        return found.double().sum(0), len(found)
+
+    totals, counts = zip(*_over_prompts(adapter, rows, slopes), strict=True)
+    return (torch.stack(totals).sum(0) / sum(counts)).float()
 
 
-def _through_final_norm(adapter: Adapter, values: Direction, batches: list[Batch]) -> Direction:
+def _through_final_norm(
+    adapter: Adapter, norm: nn.Module, values: Direction, rows: Sequence[Ids]
+) -> Direction:
     """gain × centred `values` ÷ typical scale. Found by calling the norm, to suit any family."""
-    if (norm := getattr(adapter.model, "ln_final", None)) is None:
-        return values
-    last = adapter.n_layers - 1
-    resid = torch.cat([adapter.residuals(t, m, [last])[last][at] for t, m, at in batches])
+    last = Place(adapter.n_layers - 1)
+
+    def read(tokens: Tokens, mask: Mask, measured: Measured) -> Resid:
+        return adapter.activations(tokens, mask, [last])[last][measured].cpu()
+
+    resid = torch.cat(list(_over_prompts(adapter, rows, read)))
+    device = next(norm.parameters(), adapter).device
 
     def odd_part(x: Direction) -> Direction:  # Cancels the norm's bias.
-        plus, minus = norm(torch.stack([x, -x])[None].to(resid))[0].float().cpu()
+        plus, minus = norm(torch.stack([x, -x])[None].to(device, resid.dtype))[0].float().cpu()
         return (plus - minus) / 2
 
     def rms(x: Tensor) -> Tensor:
@@ -145,22 +173,25 @@ def _through_final_norm(adapter: Adapter, values: Direction, batches: list[Batch
     ones = torch.ones_like(values)
     alternating = ones - 2 * (torch.arange(len(ones)) % 2)
     centres = odd_part(ones).norm() < 1e-2 * odd_part(alternating).norm()
-    own, typical = (_centred(x) if centres else x for x in (values, resid.float().cpu()))
+    own, typical = (_centred(x) if centres else x for x in (values, resid.float()))
     # At unit scale, the norm's epsilon is negligible.
     unit = own / rms(own).clamp(min=1e-30)
     return odd_part(unit) * rms(own) * rms(typical).reciprocal().mean()
 
 
 def _compare(
-    adapter: Adapter, edit: Edit, direct: Shift, batches: list[Batch]
+    adapter: Adapter, vec: SteeringVector, direct: Shift, rows: Sequence[Ids]
 ) -> tuple[Shift, tuple[float, float, float, float]]:
     """The mean real change, then `LensResult`'s four figures of how well `direct` fits."""
     total, squares, positions = torch.zeros_like(direct), torch.zeros(()).double(), 0
     max_error = largest = 0.0
-    for tokens, mask, measured in batches:
-        plain = adapter.logits(tokens, mask, keep=tokens.shape[1])[measured].cpu()
-        with adapter.editing({edit.layer: partial(edit.apply, gate=None)}):
-            steered = adapter.logits(tokens, mask, keep=tokens.shape[1])[measured].cpu()
+    taps = {vec.place: lambda resid: resid + vec.values.to(resid)}
+
+    def both(tokens: Tokens, mask: Mask, measured: Measured) -> list[Logits]:
+        run = partial(adapter.logits, tokens, mask, keep=tokens.shape[1])
+        return [run(taps=own)[measured].cpu() for own in ({}, taps)]
+
+    for plain, steered in _over_prompts(adapter, rows, both):
         change = _centred(steered.double() - plain.double())
         if not change.isfinite().all():
             raise ModelError("The logits are NaN or infinite. Use float32, or a smaller vector.")

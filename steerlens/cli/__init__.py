@@ -1,10 +1,12 @@
 """The `steerlens` command: argument parsing and printing only."""
 
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 
 from steerlens.cli.arguments import parser
+from steerlens.cli.outputs import check_outputs
 from steerlens.cli.printing import complain
 from steerlens.errors import SteerlensError
 
@@ -13,16 +15,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     args = parser().parse_args(argv)
     try:
+        check_outputs(args)
         from steerlens.cli import commands  # This brings in torch, which --help must not wait for.
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_args, **_kwargs: complain("warning", message)
             getattr(commands, args.command)(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except SteerlensError as error:
         complain("error", error)
         return 1
     except KeyboardInterrupt:
-        resumes = args.command in ("sweep", "tune", "replicate") and args.out
+        resumes = getattr(args, "out", None)
         print("Interrupted." + " The same command resumes." * bool(resumes), file=sys.stderr)
         return 130
     return 0

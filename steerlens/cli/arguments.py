@@ -1,8 +1,11 @@
 """The commands and their options. Nothing heavy is imported here."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 from importlib.metadata import version
+from typing import Any
+
+_AS_STORED = "default: 0.25, or as stored in --vectors"
 
 
 def parser() -> ArgumentParser:
@@ -22,59 +25,76 @@ def parser() -> ArgumentParser:
         return own
 
     source = (_model, _pairs, _extraction, _vectors)
-    own = command(
-        "sweep",
-        "Compare dense, top-k, one-bit and random vectors.",
-        *source,
-        _prompts,
-        _sampling,
-        _scoring,
-        _running,
-    )
-    own.add_argument("--strength", type=float, nargs="+", default=[0.25], help="default: 0.25")
+    measuring = (*source, _editing, _running, _force)
+    own = command("sweep", "Compare dense, top-k, one-bit and random vectors.", *measuring)
+    for add in (_prompts, _sampling, _scoring, _comparing):
+        add(own)
     own.add_argument(
         "-k", "--k", type=int, nargs="*", help="sparse variants to add; default: 96 12"
     )
-    own.add_argument("--controls", action="store_true", help="add the four control conditions")
     own.add_argument("--fluency-model", metavar="NAME", help="also judge fluency by this model")
-    own.add_argument("--out", metavar="FOLDER", help="store the sweep here, and resume from it")
-    own.add_argument("--csv", metavar="FILE", help="write every generation here")
-
-    own = command("extract", "Extract vectors and save them.", _model, _pairs, _extraction)
-    own.add_argument("-o", "--out", default="vectors.safetensors", help=".safetensors or .gguf")
-    own.add_argument("--drop-block-0", action="store_true", help="leave block 0 out of a GGUF")
-
-    own = command("generate", "Continue prompts, steered.", *source, _prompts, _sampling)
-    own.add_argument("prompt", nargs="*", help="default: --prompts, or a few built-in ones")
-    own.add_argument(
-        "--strength", type=float, help="negative flips; default: 0.25, or as in --vectors"
-    )
-    own.add_argument("--mode", choices=["add", "ablate", "clamp"], default="add")
-
-    own = command("compress", "Find the k signs that steer.", *source)
-    own.add_argument("-k", "--k", type=int, default=12, help="default: 12")
-    own.add_argument(
-        "--strength", type=float, default=0.25, help="the dense vector's; default: 0.25"
-    )
-    own.add_argument("--real", action="store_true", help="fit real values, not equal magnitudes")
-    own.add_argument("--seed", type=int, default=0)
-    own.add_argument("-o", "--out", metavar="FILE", help="save the vector here")
 
     own = command(
-        "tune",
-        "Find the best block and strength.",
-        *source,
-        _prompts,
-        _sampling,
-        _scoring,
-        _running,
+        "evaluate", "Measure held-out pairs' margins, with no sampling.", *measuring, _comparing
     )
+    own.add_argument(
+        "--test",
+        type=float,
+        metavar="SHARE",
+        help="of --pairs to hold out; default: 0.25, or all with --vectors",
+    )
+    own.add_argument("--seed", type=int, default=0)
+
+    own = command("extract", "Extract vectors and save them.", _model, _pairs, _extraction, _force)
+    own.add_argument(
+        "-o",
+        "--out",
+        dest="save",
+        metavar="FILE",
+        default="vectors.safetensors",
+        help=".safetensors or .gguf",
+    )
+    own.add_argument("--drop-block-0", action="store_true", help="leave block 0 out of a GGUF")
+
+    own = command("generate", "Continue prompts, steered.", *source, _editing, _prompts, _sampling)
+    own.add_argument("prompt", nargs="*", help="default: --prompts, or a few built-in ones")
+    own.add_argument("--strength", type=float, help=f"negative flips; {_AS_STORED}")
+    own.add_argument("--stream", action="store_true", help="print one prompt's text as it comes")
+
+    own = command("project", "Show each token's projection on a vector.", *source, _prompts, _force)
+    own.add_argument(
+        "prompt", nargs="*", metavar="text", help="default: --prompts, or a few built-in ones"
+    )
+    own.add_argument("--csv", metavar="FILE", help="write every projection here")
+    own.add_argument("--plot", metavar="FILE", help="save the first text's figure here")
+
+    own = command("compress", "Find the k signs that steer.", *source, _searching, _force)
+    own.add_argument("-k", "--k", type=int, default=12, help="default: 12")
+    own.add_argument("--strength", type=float, help=f"the dense vector's; {_AS_STORED}")
+    own.add_argument("--real", action="store_true", help="fit real values, not equal magnitudes")
+
+    own = command(
+        "train",
+        "Find the vector with the most effect for a cost.",
+        _model,
+        _pairs,
+        _searching,
+        _force,
+    )
+    own.add_argument("--layer", type=int, nargs=1, help="default: the block at 3/4 of the depth")
+    own.add_argument("--max-nll-cost", type=float, default=0.2, help="default: 0.2")
+    own.add_argument("-k", "--k", type=int, help="this many signs; default: a dense vector")
+
+    own = command("tune", "Find the best blocks and strength.", *source, _running, _force)
+    for add in (_prompts, _sampling, _scoring, _positions_option):
+        add(own)
     own.add_argument("--max-nll-cost", type=float, default=0.3, help="default: 0.3")
     own.add_argument("--strength", type=float, nargs="+", help="default: 0.06 0.12 0.25 0.5 1")
+    own.add_argument("--widths", type=int, nargs="+", default=[1], help="of bands; default: 1")
     own.add_argument("--out", metavar="FOLDER", help="store the search here, and resume from it")
     own.add_argument("--save", metavar="FILE", help="save the winning vector here")
 
-    own = command("probe", "Show where the concept is linearly readable.", _model, _pairs)
+    own = command("probe", "Show where the concept is linearly readable.", _model, _pairs, _force)
     own.add_argument("--plot", metavar="FILE", help="save the figure here")
 
     own = command(
@@ -82,14 +102,55 @@ def parser() -> ArgumentParser:
     )
     own.add_argument("--out", metavar="FOLDER", default="replication", help="default: replication")
     own.add_argument("--quick", action="store_true", help="a small grid")
-    own.add_argument("--scorer", metavar="SPEC", help="as for sweep")
     own.add_argument("--seed", type=int, default=0)
+    _scorers(own)
 
     own = command("inspect", "Show what a vector file holds.")
     own.add_argument("vectors", metavar="FILE", help="a file, a folder or a Hub repository")
     own.add_argument("--layer", type=int, nargs=1, help="the block of a bare .pt or .npy vector")
-    _hub(own)
+    _vector_file(own)
     return root
+
+
+def _force(command: ArgumentParser) -> None:
+    command.add_argument("--force", action="store_true", help="replace output files that exist")
+
+
+def _searching(command: ArgumentParser) -> None:
+    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("-o", "--out", dest="save", metavar="FILE", help="save the vector here")
+
+
+def _comparing(command: ArgumentParser) -> None:
+    command.add_argument("--strength", type=float, nargs="+", help=_AS_STORED)
+    command.add_argument("--controls", action="store_true", help="add the control conditions")
+    command.add_argument("--out", metavar="FOLDER", help="store the rows here, and resume from it")
+    command.add_argument("--csv", metavar="FILE", help="write every row here")
+    command.add_argument("--plot", metavar="FILE", help="save the figure here")
+
+
+def _editing(command: ArgumentParser) -> None:
+    group = command.add_argument_group("steering")
+    group.add_argument("--mode", default="add", help="such as add (default), ablate, clamp or cap")
+    group.add_argument("--limit", type=float, help="the largest projection that cap allows")
+    group.add_argument("--keep-norm", action="store_true", help="keep each token's norm")
+    group.add_argument("--band", action="store_true", help="steer all of --layer together")
+    group.add_argument(
+        "--at",
+        type=_positions,
+        metavar="BLOCKS",
+        help="apply one vector at these blocks: all, or as in 5,6,7",
+    )
+    _positions_option(group)
+
+
+def _positions_option(command: Any) -> None:
+    command.add_argument(
+        "--positions",
+        type=_positions,
+        default="all",
+        help="all (default), prompt, response, or as in 0,-1",
+    )
 
 
 def _model(command: ArgumentParser) -> None:
@@ -98,6 +159,7 @@ def _model(command: ArgumentParser) -> None:
     group.add_argument("--device", help="default: cuda if there is one, or else cpu")
     group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     group.add_argument("--chat", action="store_true", help="use the model's chat template")
+    group.add_argument("--system", metavar="TEXT", help="with --chat, the system prompt")
 
 
 def _pairs(command: ArgumentParser) -> None:
@@ -109,8 +171,15 @@ def _pairs(command: ArgumentParser) -> None:
         help="a table, or a positive and a negative file; default: the built-in --concept",
     )
     group.add_argument("--concept", help="sentiment (default), formality or food")
-    for column in ("positive", "negative", "text", "label"):
+    for column in ("positive", "negative", "text", "label", "group"):
         group.add_argument(f"--{column}", metavar="COLUMN", help=f"the {column} column's name")
+    group.add_argument(
+        "--prompt", dest="pair_prompt", metavar="COLUMN", help="the prompt column's name"
+    )
+    group.add_argument("--key", help="the list in a JSON file, or the sheet in a workbook")
+    group.add_argument(
+        "--escapes", action=BooleanOptionalAction, help=r"read \n in text files as a line break"
+    )
     group.add_argument("--positive-label", metavar="VALUE", help="the label of the positive side")
     group.add_argument("--encoding", default="utf-8", help="of the files; default: utf-8")
 
@@ -121,7 +190,10 @@ def _extraction(command: ArgumentParser) -> None:
         "--layer",
         type=int,
         nargs="+",
-        help="blocks; default: all for extract and tune, or else the one at 3/4 of the depth",
+        help="default: all for extract, tune and --vectors, or else the block at 3/4 of the depth",
+    )
+    group.add_argument(
+        "--site", help="resid_post (default), resid_pre, resid_mid, attn_out, mlp_out"
     )
     group.add_argument(
         "--method",
@@ -137,18 +209,21 @@ def _vectors(command: ArgumentParser) -> None:
     command.add_argument(
         "--vectors", metavar="FILE", help="a file or Hub repository; default: extract"
     )
-    _hub(command)
+    _vector_file(command)
 
 
-def _hub(command: ArgumentParser) -> None:
+def _vector_file(command: ArgumentParser) -> None:
     command.add_argument("--revision", help="of a Hub repository of vectors")
     command.add_argument("--filename", help="within a repository or folder of vectors")
+    command.add_argument("--vector-key", metavar="KEY", help="within a saved dict of tensors")
+    command.add_argument("--row", type=int, nargs="+", help="within a saved stack of vectors")
 
 
 def _prompts(command: ArgumentParser) -> None:
     group = command.add_argument_group("prompts")
     group.add_argument("--prompts", metavar="FILE", help="a text file or table; default: built-in")
     group.add_argument("--prompt-column", metavar="COLUMN")
+    group.add_argument("--prompt-key", metavar="KEY", help="as --key; default: the same")
 
 
 def _sampling(command: ArgumentParser) -> None:
@@ -156,26 +231,31 @@ def _sampling(command: ArgumentParser) -> None:
     group.add_argument("--max-new-tokens", type=int, default=24, help="default: 24")
     group.add_argument("--temperature", type=float, default=0.8, help="0 is greedy; default: 0.8")
     group.add_argument("--top-p", type=float, default=0.9, help="default: 0.9")
+    group.add_argument("--top-k", type=int, help="default: none")
+    group.add_argument("--repetition-penalty", type=float, default=1.0, help="default: 1, none")
     group.add_argument("--seed", type=int, default=0)
-    group.add_argument(
-        "--positions",
-        type=_positions,
-        default="all",
-        help="all (default), prompt, response, or as in 0,-1",
-    )
 
 
 def _scoring(command: ArgumentParser) -> None:
-    group = command.add_argument_group("scoring")
-    group.add_argument(
+    command.add_argument(
         "--samples", type=int, default=1, help="per prompt and condition; default: 1"
     )
+    _scorers(command)
+
+
+def _scorers(command: ArgumentParser) -> None:
+    group = command.add_argument_group("scoring")
     group.add_argument(
         "--scorer",
         nargs="+",
         metavar="SPEC",
-        help="vader, formality, food, or a classifier as NAME:LABEL",
+        help="pairs (the default with --pairs), vader, formality, food, or a classifier NAME:LABEL",
     )
+    group.add_argument("--encoder", metavar="NAME", help="the sentence encoder of the pairs' judge")
+    group.add_argument(
+        "--words", nargs="+", metavar="WORD", help="score by these words, or files of them"
+    )
+    group.add_argument("--negative-words", nargs="+", metavar="WORD", help="less these")
 
 
 def _running(command: ArgumentParser) -> None:

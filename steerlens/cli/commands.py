@@ -1,107 +1,140 @@
 """One function a command."""
 
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
 import steerlens as sl
 from steerlens.cli import inputs, printing
 from steerlens.cli.inputs import Workspace
 from steerlens.cli.printing import say
-from steerlens.files import atomic_path
-from steerlens.search.tuning import STRENGTHS
-from steerlens.vectors.vector import caption
-
-_STRENGTH = 0.25
+from steerlens.files import atomic_path, write_csv
+from steerlens.texts import shown
+from steerlens.vectors.vector import summarise
 
 
 def sweep(args: Namespace) -> None:
     work = Workspace(args)
-    vectors, named = work.vectors(), {}
-    for vec in vectors.values():
-        block = f"block {vec.layer} " * (len(vectors) > 1)
-        named[block + vec.kind] = vec
-        usual = [k for k in (96, 12) if k < vec.k and vec.kind == "dense"]
-        for k in usual if args.k is None else args.k:
-            named[f"{block}top {k}"] = vec.top_k(k)
-            named[f"{block}{k} signs"] = vec.one_bit(k)
-            named[f"{block}random {k}"] = vec.random_k(k)
+    vectors = work.vectors()
     with inputs.cluster(args) as client:
         result = sl.sweep(
             work.model,
-            named,
+            _conditions(args, work, vectors, args.k),
             work.prompts(48),
-            strengths=args.strength,
             samples=args.samples,
-            scorers=args.scorer or args.concept,
-            controls=args.controls and sl.Controls(work.pairs, pool=args.pool),
+            scorers=work.scorers,
             fluency_model=args.fluency_model and inputs.model(args, args.fluency_model),
-            batch_size=args.batch_size,
-            out=args.out,
             client=client,
+            **_comparing(args, work),
             **inputs.sampling(args),
         )
-    for scorer in result.scorers:
-        say(f"{caption(list(vectors.values()))}: effect under {scorer}, with 95 % intervals", "")
-        printing.table(result.summary(scorer).drop(columns=["layer", "kind"]))
-    printing.samples(result.samples(n=3))
     if args.csv:
         result.to_csv(args.csv)
+    _plot(args, result)
+    done = dict.fromkeys(own.description for own in result.interventions.values())
+    for scorer in result.scorers:
+        say(f"{summarise(list(vectors.values()))}: {'; '.join(done)}", result.note(scorer), "")
+        printing.table(result.summary(scorer).drop(columns=["layer", "kind", "scorer", "steering"]))
+    printing.samples(result.samples(n=3))
+
+
+def evaluate(args: Namespace) -> None:
+    work = Workspace(args)
+    share = 0.25 if args.test is None and work.stored is None else args.test
+    train, test = (work.pairs, work.pairs) if share is None else work.pairs.split(share, args.seed)
+    named = _conditions(args, work, work.vectors(source=train), ks=[])
+    with inputs.cluster(args) as client:
+        options = _comparing(args, work, train) | {"seed": args.seed, "client": client}
+        result = sl.evaluate(work.model, named, test, **options)
+    if args.csv:
+        write_csv(result.table, args.csv)
+    _plot(args, result)
+    summary = result.summary()
+    say(result.note, "")
+    printing.table(summary.filter(regex="^(vector|strength|sign|shift|kl|pairs)|(y|y_low|y_high)$"))
+    say()
+    printing.table(result.steerability())
 
 
 def extract(args: Namespace) -> None:
-    vectors = Workspace(args).vectors(every=True)
-    vectors.save(args.out, drop_block_0=args.drop_block_0)
+    work = Workspace(args)
+    work.check_saving(work.layers(every=True))
+    vectors = work.vectors(every=True)
+    vectors.save(args.save, drop_block_0=args.drop_block_0)
     _describe(vectors)
-    say("", f"Saved to {args.out}")
+    say("", f"Saved to {args.save}")
 
 
 def generate(args: Namespace) -> None:
     work = Workspace(args)
-    prompts = work.prompts(4, args.prompt)
-    strength = _STRENGTH if args.strength is None and args.vectors is None else args.strength
-    vectors = work.vectors()
-    texts = sl.generate(
-        work.model, prompts, vectors, strength=strength, mode=args.mode, **inputs.sampling(args)
-    )
+    prompts, vectors = work.prompts(4, args.prompt), work.vectors()
+    if (strength := work.strength(args.strength)) is not None:
+        vectors = vectors.with_strength(strength)
+    steering, sampling = inputs.intervention(args, vectors), inputs.sampling(args)
+    if args.stream:
+        if len(prompts) > 1:
+            raise sl.InputError("--stream takes one prompt. Give one, or leave --stream out.")
+        for piece in sl.stream(work.model, prompts[0], steering, **sampling):
+            say(piece, end="")
+        return say()
+    texts = sl.generate(work.model, prompts, steering, **sampling)
     for prompt, text in zip(prompts, texts, strict=True):
-        say(text if args.chat else f"{prompt} | {text.strip()}")
+        say(text if args.chat else f"{shown(prompt)} | {text.strip()}")
+
+
+def project(args: Namespace) -> None:
+    work = Workspace(args)
+    result = sl.project(work.model, work.vectors(), work.prompts(4, args.prompt))
+    if args.csv:
+        write_csv(result.table, args.csv)
+    _plot(args, result)
+    for text, rows in result.table.groupby("text", sort=False):
+        wide = rows.pivot_table("projection", ["position", "token"], "layer")
+        say(text, "")
+        printing.table(wide.add_prefix("block ").rename_axis(columns=None).reset_index())
+        say()
 
 
 def compress(args: Namespace) -> None:
     work = Workspace(args)
-    found = [
-        sl.compress(
-            work.model,
-            vec.with_strength(args.strength),
-            work.pairs,
-            args.k,
-            one_bit=not args.real,
-            seed=args.seed,
-        )
-        for vec in work.vectors().values()
-    ]
-    for vec in found:
-        say(vec, *([] if args.real else [vec.to_text(), f"{vec.bits} bits"]))
-    if args.out:
-        sl.VectorSet(found).save(args.out)
+    work.check_saving(work.layers())
+    vectors, strength = work.vectors(), work.strength(args.strength)
+    if work.stored is not None and len(vectors) > 1 and not args.layer:
+        raise sl.InputError(f"{args.vectors} has {len(vectors)} blocks. Choose with --layer.")
+    options = {"one_bit": not args.real, "seed": args.seed}
+    scaled = vectors if strength is None else vectors.with_strength(strength)
+    _keep(
+        args, [sl.compress(work.model, v, work.pairs, args.k, **options) for v in scaled.values()]
+    )
+
+
+def train(args: Namespace) -> None:
+    work = Workspace(args)
+    work.check_saving(layers := work.layers())
+    options = {"max_nll_cost": args.max_nll_cost, "k": args.k, "seed": args.seed}
+    _keep(args, [sl.train(work.model, work.pairs, layers[0], **options)])
 
 
 def tune(args: Namespace) -> None:
     work = Workspace(args)
+    work.check_saving(work.layers(every=True)[-1:])
     with inputs.cluster(args) as client:
         result = sl.tune(
             work.model,
             work.vectors(every=True),
             work.prompts(48),
             max_nll_cost=args.max_nll_cost,
-            strengths=args.strength or STRENGTHS,
+            strengths=args.strength,
+            widths=args.widths,
             samples=args.samples,
-            scorers=args.scorer or args.concept,
+            scorers=work.scorers,
+            positions=args.positions,
             batch_size=args.batch_size,
             out=args.out,
             client=client,
             **inputs.sampling(args),
         )
-    printing.table(result.table.head(8).drop(columns=["vector", "kind", "k"]))
+    printing.table(result.table.head(8).drop(columns=["layer", "kind", "k", "steering", "setting"]))
     say("", result.verdict)
     if args.save:
         result.vector.save(args.save)
@@ -110,19 +143,16 @@ def tune(args: Namespace) -> None:
 def probe(args: Namespace) -> None:
     work = Workspace(args)
     result = sl.probe(work.model, work.pairs)
+    _plot(args, result)
     printing.table(result.table)
     say("", result.note)
-    if args.plot:
-        figure = result.plot()
-        kind = args.plot.rpartition(".")[2].lower()
-        if kind not in figure.canvas.get_supported_filetypes():
-            raise sl.InputError(f"Cannot draw to {args.plot}. End its name in .png, .svg or .pdf.")
-        with atomic_path(args.plot) as scratch:
-            figure.savefig(scratch, format=kind)
 
 
 def replicate(args: Namespace) -> None:
     work = Workspace(args)
+    scorer, *others = work.scorers
+    if others:
+        raise sl.InputError("The claims are judged by one scorer. Give only one.")
     with inputs.cluster(args) as client:
         result = sl.replicate(
             work.model,
@@ -130,7 +160,7 @@ def replicate(args: Namespace) -> None:
             work.prompts(24),
             out=args.out,
             quick=args.quick,
-            scorer=args.scorer,
+            scorer=scorer,
             seed=args.seed,
             batch_size=args.batch_size,
             client=client,
@@ -146,8 +176,50 @@ def inspect(args: Namespace) -> None:
         _describe(vectors)
 
 
+def _conditions(
+    args: Namespace, work: Workspace, vectors: sl.VectorSet, ks: list[int] | None
+) -> dict[str, sl.Intervention]:
+    """Each block alone or, with --band or a whole stored file, all together; and sparse forms."""
+    together = args.band or (work.stored is not None and not args.layer)
+    groups = [list(vectors.values())] if together else [[vec] for vec in vectors.values()]
+    named = {}
+    for group in groups:
+        first, block = group[0], f"block {group[0].layer} " * (len(groups) > 1)
+        named[block + first.kind] = group
+        usual = [k for k in (96, 12) if k < first.k and first.kind == "dense"]
+        for k in usual if ks is None else ks:
+            named[f"{block}top {k}"] = [vec.top_k(k) for vec in group]
+            named[f"{block}{k} signs"] = [vec.one_bit(k) for vec in group]
+            named[f"{block}random {k}"] = [vec.random_k(k) for vec in group]
+    return {name: inputs.intervention(args, group) for name, group in named.items()}
+
+
+def _comparing(args: Namespace, work: Workspace, pairs: sl.Pairs | None = None) -> dict[str, Any]:
+    """The options that `sweep` and `evaluate` share."""
+    return {
+        "strengths": work.strength(args.strength),
+        "controls": args.controls and sl.Controls(pairs or work.pairs),
+        "batch_size": args.batch_size,
+        "out": args.out,
+    }
+
+
+def _plot(args: Namespace, result: Any) -> None:
+    if args.plot:
+        with atomic_path(args.plot) as scratch:
+            result.plot().savefig(scratch, format=Path(args.plot).suffix[1:].lower())
+
+
+def _keep(args: Namespace, found: list[sl.SteeringVector]) -> None:
+    if args.save:
+        sl.VectorSet(found).save(args.save)
+    for vec in found:
+        signs = args.k is not None and not getattr(args, "real", False)
+        say(vec, *([vec.to_text(), f"{vec.bits} bits"] if signs else []))
+
+
 def _describe(vectors: sl.VectorSet) -> None:
-    for field in ("model", "architecture", "d_model", "concept", "method", "read_at"):
+    for field in ("model", "architecture", "d_model", "site", "concept", "method", "read_at"):
         if known := {str(own) for vec in vectors.values() if (own := getattr(vec, field))}:
             say(f"{field}: {', '.join(sorted(known))}")
     say()

@@ -8,9 +8,16 @@ from typing import Any
 from transformers.utils import logging
 
 import steerlens as sl
-from steerlens.evaluation.scorers import shared_concept
-from steerlens.hooks.edits import block_of
+from steerlens.engine.sampling import SamplingOptions
 from steerlens.models import Model, adapt
+from steerlens.scoring import as_scorers, shared_concept
+from steerlens.scoring.pair_judge import ENCODER
+from steerlens.sites import DEFAULT_SITE, Place
+from steerlens.texts import names_a_file
+from steerlens.vectors import formats
+from steerlens.vectors.fitting import check_belongs
+
+STRENGTH = 0.25
 
 
 def model(args: Namespace, name: str | None = None) -> Model:
@@ -27,30 +34,43 @@ def pairs(args: Namespace, stored: sl.VectorSet | None) -> sl.Pairs | None:
         return None if concept is None else sl.Pairs.builtin(concept)
     if len(args.pairs) > 2:
         raise sl.InputError("--pairs takes one table, or a positive and a negative file.")
-    names = ("positive", "negative", "text", "label", "positive_label", "encoding")
-    return sl.Pairs.read(*args.pairs, **{name: getattr(args, name) for name in names})
+    names = ("positive", "negative", "text", "label", "positive_label", "group", "key", "encoding")
+    options = {name: getattr(args, name) for name in (*names, "escapes")}
+    return sl.Pairs.read(*args.pairs, prompt=args.pair_prompt, **options)
 
 
 def prompts(args: Namespace) -> list[str] | None:
     if args.prompts is None:
         return None
-    return sl.read_prompts(args.prompts, column=args.prompt_column, encoding=args.encoding)
+    options = {
+        "key": args.prompt_key or args.key,
+        "encoding": args.encoding,
+        "escapes": args.escapes,
+    }
+    return sl.read_prompts(args.prompts, column=args.prompt_column, **options)
 
 
 def stored_vectors(args: Namespace) -> sl.VectorSet | None:
     if args.vectors is None:
         return None
-    layer = args.layer[0] if args.layer and len(args.layer) == 1 else None
     return sl.load_vectors(
-        args.vectors, layer=layer, revision=args.revision, filename=args.filename
+        args.vectors,
+        layer=args.layer[0] if args.layer and len(args.layer) == 1 else None,
+        site=getattr(args, "site", None),
+        key=args.vector_key,
+        row=args.row,
+        revision=args.revision,
+        filename=args.filename,
     )
 
 
 def sampling(args: Namespace) -> dict[str, Any]:
-    return {
-        name: getattr(args, name)
-        for name in ("max_new_tokens", "temperature", "top_p", "seed", "positions")
-    }
+    return {name: getattr(args, name) for name in (*SamplingOptions.__annotations__, "seed")}
+
+
+def intervention(args: Namespace, vectors: Any) -> sl.Intervention:
+    options = {name: getattr(args, name) for name in ("mode", "positions", "keep_norm", "limit")}
+    return sl.Intervention(vectors, layers=args.at, **options)
 
 
 @contextmanager
@@ -78,12 +98,15 @@ class Workspace:
 
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self._stored = stored_vectors(args) if "vectors" in args else None
-        self._pairs = pairs(args, self._stored)
+        self.stored = stored_vectors(args) if "vectors" in args else None
+        self._pairs = pairs(args, self.stored)
         self._prompts = prompts(args) if "prompts" in args else None
+        if args.system is not None and not args.chat:
+            raise sl.InputError("--system is part of a chat template. Add --chat.")
+        self.scorers = self._scorers() if "scorer" in args else []
         self.model = model(args)
         if args.chat and self._pairs is not None:
-            self._pairs = sl.chat_pairs(self.model, self._pairs)
+            self._pairs = sl.chat_pairs(self.model, self._pairs, system=args.system)
 
     @property
     def pairs(self) -> sl.Pairs:
@@ -93,21 +116,63 @@ class Workspace:
 
     def prompts(self, builtin: int | None, typed: list[str] | None = None) -> list[str]:
         """The typed prompts and the file's, or else the first `builtin` of the built-in ones."""
-        texts = (typed or []) + (self._prompts or []) or sl.builtin_prompts()[:builtin]
-        return sl.chat_prompts(self.model, texts) if self._args.chat else texts
+        args, texts = (
+            self._args,
+            (typed or []) + (self._prompts or []) or sl.builtin_prompts()[:builtin],
+        )
+        return sl.chat_prompts(self.model, texts, system=args.system) if args.chat else texts
 
-    def vectors(self, *, every: bool = False) -> sl.VectorSet:
-        """The vectors of `--layer`; without it, `every` block's or the usual one's."""
-        args, adapter, stored = self._args, adapt(self.model), self._stored
-        layers = args.layer or (None if every else [adapter.n_layers * 3 // 4])
-        if stored is None:
-            return sl.extract(
-                self.model, self.pairs, layers=layers, method=args.method, pool=args.pool
+    def layers(self, *, every: bool = False) -> list[int]:
+        """Those of `--layer`. Without it: all that are stored, `every` one, or the usual one."""
+        adapter = adapt(self.model)
+        usual = self.stored or (range(adapter.n_layers) if every else [adapter.n_layers * 3 // 4])
+        return sorted({adapter.resolve_layer(layer) for layer in self._args.layer or usual})
+
+    def vectors(self, *, every: bool = False, source: sl.Pairs | None = None) -> sl.VectorSet:
+        """The vectors of `layers`: stored, or else extracted from `source` or the pairs."""
+        args, adapter, layers = self._args, adapt(self.model), self.layers(every=every)
+        if self.stored is None:
+            options = {"site": args.site or DEFAULT_SITE, "method": args.method, "pool": args.pool}
+            return sl.extract(self.model, source or self.pairs, layers=layers, **options)
+        for vec in self.stored.values():
+            check_belongs(adapter, vec)
+        whole = sl.VectorSet(self.stored.values(), adapter.n_layers)
+        chosen = sl.VectorSet([whole[layer] for layer in layers], adapter.n_layers)
+        unknown = [vec for vec in chosen.values() if vec.resid_norm is None]
+        found = sl.calibrate(self.model, sl.VectorSet(unknown), self._pairs) if unknown else {}
+        return sl.VectorSet({**chosen, **found}.values(), adapter.n_layers)
+
+    def strength(self, given: Any) -> Any:
+        """A stored vector keeps its scale unless a strength is given."""
+        return STRENGTH if given is None and self.stored is None else given
+
+    def check_saving(self, layers: list[int]) -> None:
+        """Raise now if the vectors for `layers` could not be saved as asked."""
+        args = self._args
+        site = next(iter(self.stored.values())).site if self.stored else getattr(args, "site", None)
+        if args.save:
+            places = [Place(layer, site or DEFAULT_SITE) for layer in layers]
+            formats.check_writable(args.save, places, getattr(args, "drop_block_0", False))
+
+    def _scorers(self) -> list[sl.Scorer]:
+        args, scorers = self._args, list[Any]()
+        if args.words or args.negative_words:
+            scorers.append(sl.word_list(self._words(args.words), self._words(args.negative_words)))
+        if not (args.scorer or scorers or self._pairs):
+            raise sl.InputError(
+                "Say what to measure: the --pairs behind --vectors, --words, or --scorer."
             )
-        for vec in stored.values():
-            block_of(adapter, vec)
-        whole = sl.VectorSet(stored.values(), adapter.n_layers)
-        if layers is not None and (args.layer or len(whole) > 1):
-            whole = sl.VectorSet([whole[layer] for layer in layers], adapter.n_layers)
-        known = all(vec.resid_norm is not None for vec in whole.values())
-        return whole if known else sl.calibrate(self.model, whole, self._pairs, pool=args.pool)
+        usual = [] if scorers else ["pairs" if args.pairs else self.pairs.concept]
+        specs: list[Any] = [
+            sl.pair_judge(self.pairs, args.encoder or ENCODER) if spec == "pairs" else spec
+            for spec in args.scorer or usual
+        ]
+        return as_scorers(specs + scorers)
+
+    def _words(self, given: list[str] | None) -> list[str]:
+        """Each is a word or phrase, or a file with one on each line."""
+        files = [own for own in given or () if names_a_file(own)]
+        listed = [
+            word for own in files for word in sl.read_prompts(own, encoding=self._args.encoding)
+        ]
+        return listed + [own for own in given or () if own not in files]

@@ -8,12 +8,16 @@ from steerlens.drawing.analyses import (
     retention_figure,
     tokens_figure,
 )
+from steerlens.drawing.canvas import Canvas
 from steerlens.drawing.html import samples_html, table_html
+from steerlens.drawing.projections import projection_figure, tokens_html
 from steerlens.drawing.report import Picture, Section, report_html
-from steerlens.drawing.sweeps import SweepView, sweep_figure
+from steerlens.drawing.responses import dose_figure, slopes_figure
+from steerlens.drawing.sweeps import SweepView, sweep_figure, tune_figure
 from steerlens.drawing.vectors import contrast_figure, coordinates_figure
 
 __all__ = [
+    "Canvas",
     "Picture",
     "Section",
     "SweepView",
@@ -21,12 +25,17 @@ __all__ = [
     "claims_figure",
     "contrast_figure",
     "coordinates_figure",
+    "dose_figure",
     "energy_figure",
     "probe_figure",
+    "projection_figure",
     "report_html",
     "retention_figure",
     "samples_html",
+    "slopes_figure",
     "sweep_figure",
     "table_html",
     "tokens_figure",
+    "tokens_html",
+    "tune_figure",
 ]

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from steerlens.drawing import style
+from steerlens.drawing.canvas import NEW, Canvas
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -16,17 +17,18 @@ _MARKED = 12
 _MAX_TOKENS = 40
 _SEQUENTIAL = "viridis"
 # The order of a sweep's figure by k, so that a kind has one colour throughout a report.
-_KINDS = ["dense", "top_k", "one_bit", "random_k", "compressed"]
+_KINDS = ["dense", "top_k", "one_bit", "random_k", "compressed", "trained"]
 
 
-def probe_figure(table: pd.DataFrame, note: str = "") -> "Figure":
+def probe_figure(table: pd.DataFrame, note: str = "", canvas: Canvas = NEW) -> "Figure":
     """Each block's `accuracy` and `control_accuracy`, above its `contrast`."""
     bounded = [name + end for name in ("accuracy", "contrast") for end in ("", "_low", "_high")]
     style.check_table(table, ["layer", "control_accuracy", *bounded])
-    figure, (top, bottom) = style.new_figure(2, size=(6.5, 5.2), sharex=True)
+    figure, (top, bottom) = canvas.open(2, size=(6.5, 5.2), sharex=True)
     accuracy = _banded(top, table, "accuracy", 0)
     (control,) = top.plot(table["layer"], table["control_accuracy"], "x--", color=style.MUTED)
     lowest = table[["accuracy_low", "control_accuracy"]].min(axis=None)
+    top.set_xlabel("block" * (len(canvas.given) == 1))
     top.set(ylabel="balanced accuracy", ylim=(min(0.4, lowest - 0.03), 1.03))
     _banded(bottom, table, "contrast", 1)
     if table["contrast"].max() > 30 * table["contrast"].min() > 0:
@@ -35,15 +37,17 @@ def probe_figure(table: pd.DataFrame, note: str = "") -> "Figure":
         bottom.set_ylim(bottom=0)
     bottom.set(xlabel="block", ylabel="contrast\n(‖difference‖ ÷ residual norm)")
     bottom.set_xticks(table["layer"].iloc[:: 1 + len(table) // 20])
-    style.add_legend(figure, [(accuracy, "probe"), (control, "shuffled labels")])
-    style.add_note(figure, note)
+    canvas.legend(figure, [(accuracy, "probe"), (control, "shuffled labels")])
+    canvas.note(figure, note)
     return figure
 
 
-def channels_figure(table: pd.DataFrame, rho: float, rho_within: float) -> "Figure":
+def channels_figure(
+    table: pd.DataFrame, rho: float, rho_within: float, canvas: Canvas = NEW
+) -> "Figure":
     """One block's |value| against each deviation, with the largest coordinates marked."""
     style.check_table(table, ["layer", "channel", "std", "within_class_std", "value", "value_rank"])
-    figure, axes = style.new_figure(1, 2, size=(8.5, 4.0), sharex=True, sharey=True)
+    figure, axes = canvas.open(1, 2, size=(8.5, 4.0), sharex=True, sharey=True)
     marked = table[table["value_rank"] <= _MARKED].sort_values("value_rank")
     panels = [("std", "over both sides", rho), ("within_class_std", "within class", rho_within)]
     for ax, (column, label, correlation) in zip(axes, panels, strict=True):
@@ -56,63 +60,72 @@ def channels_figure(table: pd.DataFrame, rho: float, rho_within: float) -> "Figu
         ax.set_xlabel(f"standard deviation {label}")
         ax.set_title(f"block {table['layer'].iloc[0]}, rho = {correlation:z.2f}", loc="left")
     axes[0].set_ylabel("|value| in the vector")
-    style.add_note(
-        figure, f"A dot per channel. Diamonds are the {len(marked)} largest coordinates."
-    )
+    canvas.note(figure, f"A dot per channel. Diamonds are the {len(marked)} largest coordinates.")
     return figure
 
 
-def energy_figure(energy: pd.DataFrame, overlap: pd.DataFrame, k: int) -> "Figure":
+def energy_figure(
+    energy: pd.DataFrame, overlap: pd.DataFrame, k: int, canvas: Canvas = NEW
+) -> "Figure":
     """Each block's energy curve, beside the overlap of the top `k` coordinates between blocks."""
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import Normalize
     from matplotlib.ticker import MaxNLocator
 
     style.check_table(energy, ["layer", "k", "energy"])
-    figure, (curves, grid) = style.new_figure(1, 2, size=(10.0, 4.0))
+    figure, (curves, grid) = canvas.open(1, 2, size=(10.0, 4.0))
     depth = ScalarMappable(Normalize(overlap.index[0] - 0.5, overlap.index[-1] + 0.5), _SEQUENTIAL)
     for layer, rows in energy.groupby("layer"):
         curves.plot(rows["k"], rows["energy"], color=depth.to_rgba(layer), linewidth=1.3)
     curves.axvline(k, color=style.MUTED, linewidth=0.8, linestyle=":")
     curves.set(xscale="log", xlabel="largest coordinates, k", ylabel="share of the squared norm")
     curves.set_ylim(0, 1.02)
-    figure.colorbar(depth, ax=curves, label="block", ticks=MaxNLocator(integer=True, min_n_ticks=1))
+    curves.figure.colorbar(
+        depth, ax=curves, label="block", ticks=MaxNLocator(integer=True, min_n_ticks=1)
+    )
     image = grid.imshow(overlap, "Blues", vmin=0, vmax=1)
     ticks = np.arange(0, len(overlap), 1 + len(overlap) // 14)
     grid.set_xticks(ticks, overlap.index[ticks])
     grid.set_yticks(ticks, overlap.index[ticks])
     grid.set(xlabel="block", ylabel="block")
     grid.grid(False)
-    figure.colorbar(image, ax=grid, label=f"overlap of the top {k}")
-    style.add_note(figure, f"Unrelated vectors overlap by about {k / energy['k'].max():.2f}.")
+    grid.figure.colorbar(image, ax=grid, label=f"overlap of the top {k}")
+    canvas.note(figure, f"Unrelated vectors overlap by about {k / energy['k'].max():.2f}.")
     return figure
 
 
-def tokens_figure(table: pd.DataFrame, title: str = "", note: str = "") -> "Figure":
+def tokens_figure(
+    table: pd.DataFrame, title: str = "", note: str = "", canvas: Canvas = NEW
+) -> "Figure":
     """For each `side`, a bar for each token's `shift` and a dot for its `measured` one."""
     style.check_table(table, ["side", "token", "shift", "measured"])
     longest = table["side"].value_counts().max()
-    figure, axes = style.new_figure(1, 2, size=(8.0, 1.6 + 0.2 * min(longest, _MAX_TOKENS)))
+    figure, axes = canvas.open(1, 2, size=(8.0, 1.6 + 0.2 * min(longest, _MAX_TOKENS)))
     sides = {"promoted": style.POSITIVE, "suppressed": style.NEGATIVE}
-    for ax, (side, colour) in zip(axes, sides.items(), strict=True):
-        rows = table[table["side"] == side].head(_MAX_TOKENS)
-        places = np.arange(len(rows))
-        ax.barh(places, rows["shift"], color=colour, alpha=0.55)
+    panels = [[side] for side in sides] if len(canvas.given) != 1 else [list(sides)]
+    for ax, own in zip(axes, panels, strict=False):
+        rows = table[table["side"].isin(own)].groupby("side").head(_MAX_TOKENS)
+        places, name = np.arange(len(rows)), " and ".join(own)
+        ax.barh(places, rows["shift"], color=rows["side"].map(sides), alpha=0.55)
         ax.scatter(rows["measured"], places, 14, "black", zorder=3)
         ax.axvline(0, color=style.MUTED, linewidth=0.8)
         ax.set_yticks(places, [style.plain(repr(token)) for token in rows["token"]])
         ax.set(xlabel="logit shift (bar: direct, dot: measured)", ylim=(len(rows) - 0.4, -0.6))
-        ax.set_title(style.plain(f"{side}, {title}" if title else side), loc="left")
+        ax.set_title(style.plain(f"{name}, {title}" if title else name), loc="left")
         ax.grid(False, axis="y")
     cut = f" The first {_MAX_TOKENS} of each side are drawn." if longest > _MAX_TOKENS else ""
-    style.add_note(figure, note + cut)
+    canvas.note(figure, note + cut)
     return figure
 
 
-def retention_figure(table: pd.DataFrame, slope: float, note: str = "") -> "Figure":
+def retention_figure(
+    table: pd.DataFrame, slope: float, note: str = "", canvas: Canvas = NEW
+) -> "Figure":
     """Each variant's `retained` share against its `cosine`, with the identity and the fit."""
-    style.check_table(table, ["kind", "cosine", "retained", "retained_low", "retained_high"])
-    figure, (ax,) = style.new_figure(size=(6.5, 4.8))
+    style.check_table(
+        table, ["kind", "cosine", "retained", "retained_low", "retained_high", "scorer"]
+    )
+    figure, (ax,) = canvas.open(size=(6.5, 4.8))
     known = table.dropna(subset=["retained"])
     kinds = list(dict.fromkeys([*_KINDS, *known["kind"]]))
     entries: list[tuple[Artist, object]] = []
@@ -127,32 +140,35 @@ def retention_figure(table: pd.DataFrame, slope: float, note: str = "") -> "Figu
     # A ratio's interval can be huge, and must not squash the points.
     shown = pd.concat([known["retained"], pd.Series(ends)])
     ax.set_ylim(shown.min() - 0.3, shown.max() + 0.3)
-    ax.set(xlabel="cosine with the dense vector", ylabel="effect ÷ dense effect")
-    style.add_legend(figure, entries)
-    style.add_note(figure, f"{note} Whiskers are 95 % intervals.")
+    ax.set(
+        xlabel="cosine with the dense vector",
+        ylabel=style.plain(f"effect ÷ dense effect ({table['scorer'].iloc[0]})", 40),
+    )
+    canvas.legend(figure, entries)
+    canvas.note(figure, f"{note} Whiskers are 95 % intervals.")
     return figure
 
 
-def claims_figure(checks: pd.DataFrame) -> "Figure":
+def claims_figure(checks: pd.DataFrame, scorer: str, canvas: Canvas = NEW) -> "Figure":
     """Each judged check's interval, over its accepted range."""
     needed = ["claim", "measure", "estimate", "low", "high", "accepted_low", "accepted_high"]
     style.check_table(checks, [*needed, "verdict"])
     rows = checks.dropna(subset=["verdict"]).reset_index(drop=True)
-    figure, (ax,) = style.new_figure(size=(9.5, 1.2 + 0.34 * len(rows)))
+    figure, (ax,) = canvas.open(size=(9.5, 1.2 + 0.34 * len(rows)))
     widths = rows["accepted_high"] - rows["accepted_low"]
     ax.barh(rows.index, widths, 0.7, rows["accepted_low"], color="#E3E3E3", edgecolor="#BBBBBB")
     ax.hlines(rows.index, rows["low"], rows["high"], style.POSITIVE, linewidth=1.8)
     ax.scatter(rows["estimate"], rows.index, 22, style.POSITIVE, zorder=3)
     names = [style.plain(f"{row.claim}. {row.measure}") for row in rows.itertuples()]
     ax.set_yticks(rows.index, names, fontsize="small")
-    ax.set(xlabel="our figure", ylim=(len(rows) - 0.4, -0.6))
+    ax.set(xlabel=style.plain(f"our figure (effects under {scorer})"), ylim=(len(rows) - 0.4, -0.6))
     ax.set_xlim(min(-0.4, rows["estimate"].min() - 0.1), max(1.4, rows["estimate"].max() + 0.1))
     ax.grid(False, axis="y")
     verdicts = ax.secondary_yaxis("right")
     verdicts.set_yticks(rows.index, [style.plain(v) for v in rows["verdict"]], fontsize="small")
     verdicts.tick_params(length=0)
     verdicts.spines["right"].set_visible(False)
-    style.add_note(figure, "Whiskers are 95 % intervals. Boxes are the accepted ranges.")
+    canvas.note(figure, "Whiskers are 95 % intervals. Boxes are the accepted ranges.")
     return figure
 
 

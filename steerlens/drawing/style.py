@@ -1,17 +1,16 @@
 """The look that every figure shares. Nothing here touches pyplot or rcParams."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from steerlens.errors import InputError
 
 if TYPE_CHECKING:
-    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 # Okabe and Ito's colour-blind-safe palette, without its yellow, which is faint on white.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -21,26 +20,6 @@ DIVERGING = "RdBu"
 BAND_ALPHA = 0.15
 # Eight markers against seven colours: 56 series before a pair repeats.
 _MARKERS = "osD^vPX*"
-
-
-def new_figure(
-    rows: int = 1,
-    columns: int = 1,
-    *,
-    size: tuple[float, float] = (7.0, 4.0),
-    sharex: bool = False,
-    sharey: bool = False,
-) -> tuple["Figure", list["Axes"]]:
-    """A figure of `size` inches and its axes, row by row."""
-    from steerlens.drawing.notebook_figure import NotebookFigure
-
-    figure = NotebookFigure(figsize=size, dpi=110, layout="constrained")
-    axes = list(figure.subplots(rows, columns, sharex=sharex, sharey=sharey, squeeze=False).flat)
-    for ax in axes:
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.grid(color=MUTED, alpha=0.15, linewidth=0.8)
-        ax.set_axisbelow(True)
-    return figure, axes
 
 
 def series_style(index: int) -> dict[str, Any]:
@@ -55,27 +34,20 @@ def plain(text: object, width: int = 70) -> str:
     return wrapped.replace("$", r"\$")
 
 
-def add_legend(figure: "Figure", entries: Sequence[tuple["Artist", object]]) -> None:
-    """List (artist, name) pairs beside the axes, and widen the figure to make room."""
-    labels = [plain(name, 32) for _, name in entries]
-    lines = sum(label.count("\n") + 1 for label in labels)
-    legend = figure.legend(
-        [artist for artist, _ in entries],
-        # Some matplotlib versions drop labels that start with "_", so the real ones are set below.
-        ["-"] * len(entries),
-        loc="outside right center",
-        frameon=False,
-        fontsize="small",
-        ncols=1 + lines // int(4.5 * figure.get_figheight()),
-    )
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)
-    figure.set_figwidth(figure.get_figwidth() + legend.get_window_extent().width / figure.dpi)
+def mark_repetitive(ax: "Axes", rows: pd.DataFrame, x: Any, y: Any) -> None:
+    """Cross out the points of rows whose text has collapsed into loops."""
+    if (marked := repetitive(rows)).any():
+        ax.scatter(
+            np.asarray(x)[marked], np.asarray(y)[marked], 130, "black", marker="x", lw=1, zorder=4
+        )
 
 
-def add_note(figure: "Figure", note: str) -> None:
-    """Put a line of small print under the axes."""
-    figure.supxlabel(plain(note, 100), fontsize="small", color=MUTED)
+def repetitive(rows: pd.DataFrame) -> np.ndarray:
+    return rows["repetitive"].to_numpy(bool) if "repetitive" in rows else np.zeros(len(rows), bool)
+
+
+def repetitive_note(rows: pd.DataFrame) -> str:
+    return " × marks repetitive text." * bool(repetitive(rows).any())
 
 
 def check_table(table: pd.DataFrame, columns: Iterable[str]) -> None:

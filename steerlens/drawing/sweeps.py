@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from steerlens.drawing import style
+from steerlens.drawing.canvas import NEW, Canvas
+from steerlens.drawing.responses import dose_figure
 from steerlens.errors import InputError, check_choice
 
 if TYPE_CHECKING:
@@ -14,26 +16,81 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-SweepView = Literal["auto", "strength", "grid", "k", "cost", "bars"]
+SweepView = Literal["auto", "strength", "dose", "block", "grid", "k", "cost", "bars"]
 _EFFECT = ["effect", "effect_low", "effect_high"]
-_NUMBERS = ["layer", "k", "strength", *_EFFECT, "nll_cost", "repetition"]
+_NUMBERS = ["layer", "k", "strength", *_EFFECT, "nll_cost", "nll_cost_low", "nll_cost_high"]
+_COSTS = {"nll_cost": "fluency cost (nats per token)", "kl": "KL divergence on neutral text (nats)"}
+_INTERVALS = "Bands and whiskers are 95 % intervals."
 _MAX_LINES = 12
 
 
-def sweep_figure(summary: pd.DataFrame, view: SweepView = "auto", *, scorer: str) -> "Figure":
-    """Draw a summary, which has a row per vector and strength. `scorer` names the effect's unit.
+def sweep_figure(summary: pd.DataFrame, view: SweepView = "auto", canvas: Canvas = NEW) -> "Figure":
+    """Draw a summary, which has a row per vector and strength, or for "dose" one per sign.
 
-    The views are effect against "strength", a block × strength "grid", effect against "k" for
-    each kind, effect against fluency "cost", and "bars" with an interval for each row.
+    The effect goes against "strength", "block", "k" for each kind, or fluency "cost". "grid" is
+    blocks × strengths, and "bars" has an interval for each row.
     """
     check_choice("view", view, get_args(SweepView))
+    style.check_table(summary, ["scorer"])
+    scorer = summary["scorer"].iloc[0]
+    if view == "dose":
+        return dose_figure(
+            summary, style.plain(f"shift from the baseline ({scorer})", 40), "", canvas
+        )
+    rows = _numeric(summary)
+    views = {"strength": _by_strength, "block": _by_block, "grid": _grid, "k": _by_k}
+    views |= {"cost": _by_cost, "bars": _bars}
+    draw = views[_fitting_view(rows) if view == "auto" else view]
+    return draw(rows, style.plain(f"effect ({scorer})", 40), canvas)
+
+
+def tune_figure(
+    table: pd.DataFrame, cost: str, budget: float, winner: int | None, canvas: Canvas = NEW
+) -> "Figure":
+    """Each vector's path through effect and `cost`, with the budget and the row that won."""
+    from matplotlib import colormaps
+
+    style.check_table(table, ["vector", "strength", *_EFFECT, cost, "scorer"])
+    figure, (ax,) = canvas.open(size=(6.0, 4.0))
+    names = table.sort_values("layer", kind="stable")["vector"].unique()
+    entries: list[tuple[Artist, object]] = []
+    for index, name in enumerate(names):
+        look, path = (
+            style.series_style(index),
+            table[table["vector"] == name].sort_values("strength"),
+        )
+        if len(names) > len(style.PALETTE):  # Many blocks read best as a gradient.
+            look["color"] = colormaps["viridis"](0.92 * index / (len(names) - 1))
+        entries.append((ax.plot(path[cost], path["effect"], markersize=4, lw=1, **look)[0], name))
+    style.mark_repetitive(ax, table, table[cost], table["effect"])
+    if math.isfinite(budget):
+        entries.append(
+            (ax.axvline(budget, color="black", linestyle="--", lw=1), f"budget, {budget:g}")
+        )
+    if winner is not None:
+        best = table.loc[[winner]]
+        _crosses(ax, best, cost, "black")
+        star = ax.scatter(
+            best[cost], best["effect"], 220, "gold", marker="*", edgecolors="black", zorder=5
+        )
+        entries.append((star, f"winner, {_label(next(best.itertuples()))}"))
+    # Most settings cost far more than the budget, and would squeeze the others together.
+    ax.set_xscale("symlog", linthresh=budget if 0 < budget < math.inf else 1)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.axhline(0, color=style.MUTED, linewidth=0.8)
+    ax.set(xlabel=_COSTS[cost], ylabel=style.plain(f"effect ({table['scorer'].iloc[0]})", 40))
+    canvas.legend(figure, entries)
+    note = "Lines follow strength. Costs past the budget are on a log scale."
+    canvas.note(figure, note + style.repetitive_note(table))
+    return figure
+
+
+def _numeric(summary: pd.DataFrame) -> pd.DataFrame:
     style.check_table(summary, ["vector", "kind", *_NUMBERS])
     rows = summary.reset_index(drop=True).astype(dict.fromkeys(_NUMBERS, float))
     # Vectors set to one strength differ from it, and from each other, by float32 rounding.
     rows["strength"] = [float(f"{strength:.5g}") for strength in rows["strength"]]
-    views = {"strength": _by_strength, "grid": _grid, "k": _by_k, "cost": _by_cost, "bars": _bars}
-    draw = views[_fitting_view(rows) if view == "auto" else view]
-    return draw(rows, style.plain(f"effect ({scorer})", 40))
+    return rows
 
 
 def _fitting_view(rows: pd.DataFrame) -> str:
@@ -47,29 +104,53 @@ def _fitting_view(rows: pd.DataFrame) -> str:
     return "strength" if rows["vector"].nunique() <= _MAX_LINES else "bars"
 
 
-def _by_strength(rows: pd.DataFrame, label: str) -> "Figure":
+def _by_strength(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     _placeable(rows, ["strength"], "strength")
-    figure, (ax,) = style.new_figure(size=(6.0, 4.0))
+    figure, (ax,) = canvas.open(size=(6.0, 4.0))
     entries = [
         (_series(ax, group, "strength", style.series_style(index)), name)
         for index, (name, group) in enumerate(rows.groupby("vector", sort=False, dropna=False))
     ]
     ax.axhline(0, color=style.MUTED, linewidth=0.8)
     ax.set(xlabel="strength", ylabel=label)
-    style.add_legend(figure, entries)
-    style.add_note(figure, "Bands and whiskers are 95 % intervals.")
+    canvas.legend(figure, entries)
+    canvas.note(figure, _INTERVALS + _marks(rows))
     return figure
 
 
-def _by_k(rows: pd.DataFrame, label: str) -> "Figure":
+def _by_block(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
+    """A line for each kind and strength. What spans several blocks, or none, is a level."""
+    placed = _placeable(rows, ["layer"], "block")
+    figure, (ax,) = canvas.open(size=(6.0, 4.0))
+    kinds = placed["kind"] if placed["kind"].nunique() > 1 else ""
+    own_scale = placed.groupby("strength", dropna=False)["layer"].nunique().max() == 1
+    sizes = placed["strength"].map(
+        lambda own: "as given" if own_scale or pd.isna(own) else f"strength {own:.2g}"
+    )
+    names = (kinds + " " + sizes).str.strip().reindex(rows.index).fillna(rows.apply(_label, axis=1))
+    entries = [
+        (_series(ax, group, "layer", style.series_style(index)), name)
+        for index, (name, group) in enumerate(rows.groupby(names, sort=False))
+    ]
+    ax.axhline(0, color=style.MUTED, linewidth=0.8)
+    ax.set(xlabel="block", ylabel=label)
+    ax.locator_params(axis="x", integer=True)
+    canvas.legend(figure, entries)
+    canvas.note(figure, _INTERVALS + _marks(rows))
+    return figure
+
+
+def _by_k(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     """A panel for each block and strength, so that a line joins only comparable vectors."""
     rows = rows.assign(k=rows["k"].where(rows["k"] > 0))
     sized = _placeable(rows, ["k"], "k")
     panels = list(sized.groupby(["layer", "strength"], dropna=False))
+    if 0 < len(canvas.given) < len(panels):
+        raise InputError(f"This view has {len(panels)} panels. Give ax= as many axes.")
     across = 2 if len(panels) == 4 else min(len(panels), 3)
     down = math.ceil(len(panels) / across)
     size = (2.5 + 3.5 * across, 0.8 + 3.2 * down)
-    figure, axes = style.new_figure(down, across, size=size, sharey=True)
+    figure, axes = canvas.open(down, across, size=size, sharey=True)
     entries: dict[str, Artist] = {}
     for ax, ((layer, strength), panel) in zip(axes, panels, strict=False):
         shown = pd.concat([panel, rows.drop(sized.index)])
@@ -85,8 +166,8 @@ def _by_k(rows: pd.DataFrame, label: str) -> "Figure":
         ax.set_ylabel(label)
     for ax in axes[len(panels) :]:
         ax.remove()
-    style.add_legend(figure, [(artist, name) for name, artist in entries.items()])
-    style.add_note(figure, "Bands and whiskers are 95 % intervals.")
+    canvas.legend(figure, [(artist, name) for name, artist in entries.items()])
+    canvas.note(figure, _INTERVALS + _marks(rows))
     return figure
 
 
@@ -101,10 +182,10 @@ def _label_k_panel(ax: "Axes", ks: list[float], layer: float, strength: float) -
     ax.minorticks_off()
     ax.set_xlabel("non-zero coordinates, k")
     known = {"block": layer, "strength": strength}
-    ax.set_title(", ".join(f"{n} {v:g}" for n, v in known.items() if pd.notna(v)), loc="left")
+    ax.set_title(", ".join(f"{n} {v:.3g}" for n, v in known.items() if pd.notna(v)), loc="left")
 
 
-def _grid(rows: pd.DataFrame, label: str) -> "Figure":
+def _grid(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     cells = _placeable(rows, ["layer", "strength"], "grid")
     if (shared := cells.duplicated(["layer", "strength"])).any():
         clash = cells[shared].iloc[0]
@@ -114,59 +195,62 @@ def _grid(rows: pd.DataFrame, label: str) -> "Figure":
         )
     effects = cells.pivot(index="layer", columns="strength", values="effect")
     down, across = effects.shape
-    figure, (ax,) = style.new_figure(size=(max(6.5, 2.0 + 0.9 * across), 1.8 + 0.42 * down))
+    figure, (ax,) = canvas.open(size=(max(6.5, 2.0 + 0.9 * across), 1.8 + 0.42 * down))
     limit = np.abs(cells["effect"].fillna(0)).max() or 1.0
     image = ax.imshow(effects, style.DIVERGING, vmin=-limit, vmax=limit, aspect="auto")
-    for cell in cells.itertuples():
+    for cell, loops in zip(cells.itertuples(), style.repetitive(cells), strict=True):
         ax.text(
             effects.columns.get_loc(cell.strength),
             effects.index.get_loc(cell.layer),
-            f"{cell.effect:z.2f}\n({cell.nll_cost:z.2f})",
+            f"{cell.effect:z.2f}{' ×' * bool(loops)}\n({cell.nll_cost:z.2f})",
             color="white" if abs(cell.effect) > 0.65 * limit else "black",
             ha="center",
             va="center",
             fontsize="small",
         )
-    ax.set_xticks(range(across), [f"{strength:g}" for strength in effects.columns])
+    ax.set_xticks(range(across), [f"{strength:.3g}" for strength in effects.columns])
     ax.set_yticks(range(down), [f"{layer:g}" for layer in effects.index])
     ax.set(xlabel="strength", ylabel="block")
     ax.grid(False)
     figure.colorbar(image, ax=ax, label=label)
-    style.add_note(figure, "Cells give the effect and (fluency cost)." + _left_out(rows, cells))
+    canvas.note(
+        figure,
+        "Cells give the effect and (fluency cost)."
+        + style.repetitive_note(rows)
+        + _left_out(rows, cells),
+    )
     return figure
 
 
-def _by_cost(rows: pd.DataFrame, label: str) -> "Figure":
+def _by_cost(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     costed = _placeable(rows, ["nll_cost"], "cost")
-    figure, (ax,) = style.new_figure(size=(6.0, 4.0))
+    figure, (ax,) = canvas.open(size=(6.0, 4.0))
     entries: list[tuple[Artist, object]] = []
     for index, (name, group) in enumerate(costed.groupby("vector", sort=False, dropna=False)):
         look, path = style.series_style(index), group.sort_values("strength")
-        x, colour = path["nll_cost"], look["color"]
-        entries.append((ax.plot(x, path["effect"], markersize=5, **look)[0], name))
-        ax.vlines(x, path["effect_low"], path["effect_high"], colour, alpha=0.5)
-        halos = 900 * path["repetition"].fillna(0).clip(0, 1)
-        ax.scatter(x, path["effect"], halos, colour, alpha=style.BAND_ALPHA, linewidths=0)
+        entries.append((ax.plot(path["nll_cost"], path["effect"], markersize=5, **look)[0], name))
+        _crosses(ax, path, "nll_cost", look["color"])
+    style.mark_repetitive(ax, costed, costed["nll_cost"], costed["effect"])
     ax.axhline(0, color=style.MUTED, linewidth=0.8)
-    ax.set(xlabel="fluency cost (nats per token)", ylabel=label)
-    style.add_legend(figure, entries)
-    note = "Lines follow strength. Whiskers are 95 % intervals; a halo's area shows repetition."
-    style.add_note(figure, note + _left_out(rows, costed))
+    ax.set(xlabel=_COSTS["nll_cost"], ylabel=label)
+    canvas.legend(figure, entries)
+    note = "Lines follow strength. Whiskers are 95 % intervals." + style.repetitive_note(rows)
+    canvas.note(figure, note + _left_out(rows, costed))
     return figure
 
 
-def _bars(rows: pd.DataFrame, label: str) -> "Figure":
-    names = [
-        style.plain(row.vector if pd.isna(row.strength) else f"{row.vector} @ {row.strength:g}", 36)
-        for row in rows.itertuples()
-    ]
+def _bars(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
+    names = [style.plain(_label(row), 36) for row in rows.itertuples()]
     lines = max(name.count("\n") + 1 for name in names)
-    figure, (ax,) = style.new_figure(size=(7.0, 1.3 + (0.14 + 0.17 * lines) * len(rows)))
+    figure, (ax,) = canvas.open(size=(7.0, 1.3 + (0.14 + 0.17 * lines) * len(rows)))
     kinds, _ = pd.factorize(rows["kind"], use_na_sentinel=False)
     colours = [style.series_style(kind)["color"] for kind in kinds]
     ax.barh(rows.index, rows["effect"], height=0.6, color=colours, alpha=0.35)
     ax.hlines(rows.index, rows["effect_low"], rows["effect_high"], colours, linewidth=1.8)
     ax.scatter(rows["effect"], rows.index, 22, colours, zorder=3)
+    style.mark_repetitive(ax, rows, rows["effect"], rows.index)
+    for end in ("effect_min", "effect_max") if "draws" in rows else ():
+        ax.scatter(rows[end], rows.index, 60, "black", marker="|", linewidths=1)
     ax.axvline(0, color=style.MUTED, linewidth=0.8)
     ax.set_yticks(rows.index, names)
     ax.set(xlabel=label, ylim=(len(rows) - 0.4, -0.6))
@@ -175,7 +259,9 @@ def _bars(rows: pd.DataFrame, label: str) -> "Figure":
     costs.set_yticks(rows.index, [f"cost {cost:z.2f}" for cost in rows["nll_cost"]])
     costs.tick_params(length=0, labelcolor=style.MUTED)
     costs.spines["right"].set_visible(False)
-    style.add_note(figure, "Whiskers are 95 % intervals. Fluency cost is in nats per token.")
+    canvas.note(
+        figure, "Whiskers are 95 % intervals. Fluency cost is in nats per token." + _marks(rows)
+    )
     return figure
 
 
@@ -184,18 +270,38 @@ def _series(ax: "Axes", rows: pd.DataFrame, x: str, look: dict[str, Any]) -> "Ar
     colour = look["color"]
     for row in rows[rows[x].isna()].itertuples():
         line = ax.axhline(row.effect, color=colour, linestyle="--", linewidth=1.2)
+        if getattr(row, "repetitive", False):
+            ax.plot(0.5, row.effect, "kx", markersize=11, transform=ax.get_yaxis_transform())
         if pd.notna(row.effect_low) and pd.notna(row.effect_high):
             ax.axhspan(row.effect_low, row.effect_high, color=colour, alpha=0.08, linewidth=0)
     points = rows.dropna(subset=[x]).sort_values(x)
     if points.empty:
         return line
     xs, effect, low, high = (points[name].to_numpy() for name in [x, *_EFFECT])
+    style.mark_repetitive(ax, points, xs, effect)
+    for end in ("effect_min", "effect_max") if "draws" in rows else ():
+        ax.scatter(xs, points[end], 60, colour, marker="_", linewidths=1)
     if len(points) > 1 and points[x].is_unique:
         ax.fill_between(xs, low, high, color=colour, alpha=style.BAND_ALPHA, linewidth=0)
         return ax.plot(xs, effect, markersize=5, **look)[0]
     # Repeats at one x, such as several random supports, are not averaged into a line.
     ax.vlines(xs, low, high, colour, alpha=0.5)
     return ax.plot(xs, effect, markersize=5, linestyle="none", **look)[0]
+
+
+def _crosses(ax: "Axes", rows: pd.DataFrame, cost: str, colour: str) -> None:
+    """The intervals of both the effect and the cost."""
+    ax.vlines(rows[cost], rows["effect_low"], rows["effect_high"], colour, alpha=0.5)
+    ax.hlines(rows["effect"], rows[f"{cost}_low"], rows[f"{cost}_high"], colour, alpha=0.5)
+
+
+def _label(row: Any) -> str:
+    return str(row.vector) if pd.isna(row.strength) else f"{row.vector} @ {row.strength:.2g}"
+
+
+def _marks(rows: pd.DataFrame) -> str:
+    spread = " Ticks are a control's least and greatest draw." * ("draws" in rows)
+    return spread + style.repetitive_note(rows)
 
 
 def _placeable(rows: pd.DataFrame, columns: list[str], view: str) -> pd.DataFrame:

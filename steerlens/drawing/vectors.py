@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from steerlens.drawing import style
+from steerlens.drawing.canvas import NEW, Canvas
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -14,10 +15,10 @@ if TYPE_CHECKING:
 _LABELLED = 12
 
 
-def coordinates_figure(table: pd.DataFrame, title: str = "") -> "Figure":
+def coordinates_figure(table: pd.DataFrame, title: str = "", canvas: Canvas = NEW) -> "Figure":
     """A stem for each row of (coordinate, value), with the largest ones numbered."""
     style.check_table(table, ["coordinate", "value"])
-    figure, (ax,) = style.new_figure(size=(8.0, 3.4))
+    figure, (ax,) = canvas.open(size=(8.0, 3.4))
     stems = table[table["value"] != 0]
     colours = np.where(stems["value"] > 0, style.POSITIVE, style.NEGATIVE).tolist()
     ax.vlines(stems["coordinate"], 0, stems["value"], colours, lw=1.8 if len(stems) < 100 else 0.7)
@@ -31,11 +32,11 @@ def coordinates_figure(table: pd.DataFrame, title: str = "") -> "Figure":
     return figure
 
 
-def contrast_figure(table: pd.DataFrame, title: str = "") -> "Figure":
+def contrast_figure(table: pd.DataFrame, title: str = "", canvas: Canvas = NEW) -> "Figure":
     """Each block's `strength`, or `norm` if one is unknown, above any `split_half` cosines."""
     style.check_table(table, ["layer", "norm", "strength", "split_half"])
     has_halves = bool(table["split_half"].notna().any())
-    figure, axes = style.new_figure(1 + has_halves, size=(7.0, 3.4 + 1.6 * has_halves), sharex=True)
+    figure, axes = canvas.open(1 + has_halves, size=(7.0, 3.4 + 1.6 * has_halves), sharex=True)
     relative = table["strength"].notna().all()
     axes[0].bar(table["layer"], table["strength" if relative else "norm"], color=style.POSITIVE)
     axes[0].set_ylabel("norm ÷ residual norm" if relative else "norm")
@@ -44,8 +45,9 @@ def contrast_figure(table: pd.DataFrame, title: str = "") -> "Figure":
         axes[1].plot(table["layer"], table["split_half"], **style.series_style(2))
         axes[1].set_ylabel("split-half cosine")
         axes[1].set_ylim(min(0, table["split_half"].min()) - 0.08, 1.08)
-    axes[-1].set_xlabel("block")
-    axes[-1].set_xticks(table["layer"].iloc[:: 1 + len(table) // 20])
+    lowest = axes[0 if len(canvas.given) == 1 else -1]
+    lowest.set_xlabel("block")
+    lowest.set_xticks(table["layer"].iloc[:: 1 + len(table) // 20])
     return figure
 
 

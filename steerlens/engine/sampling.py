@@ -1,4 +1,4 @@
-"""Exact nucleus sampling, with noise that is a pure function of a row's key, step and token.
+"""Exact sampling, with noise that is a pure function of a row's key, step and token.
 
 Every token in the nucleus draws an exponential waiting time, divided by its probability, and the
 shortest wins. That picks each token with its renormalised probability. Two conditions with the
@@ -7,27 +7,58 @@ same key see the same times, so they pick the same token unless steering gives t
 
 import hashlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any, Self, TypedDict
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from steerlens.engine.vocabulary import tiles
 from steerlens.errors import InputError, ModelError, check_count
+from steerlens.models.tokenizing import Ids
 
 _SHORTLISTS = (64, 1024)  # Most nuclei fit the first; the rest are retried, at last on all tokens.
-_TILE = 32  # rows whose probabilities fit in a CPU's cache
 _GROUP = 16
+
+
+class SamplingOptions(TypedDict, total=False):
+    """`Sampling`'s fields, as the keywords of any function that samples."""
+
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    repetition_penalty: float
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How continuations are drawn. Temperature 0 is greedy."""
+    """How continuations are drawn. Temperature 0 is greedy.
+
+    As in transformers, the penalty comes first, then the temperature, `top_k` and `top_p`.
+    """
 
     max_new_tokens: int = 24
     temperature: float = 0.8
     top_p: float = 0.9
+    top_k: int | None = None
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        if unknown := options.keys() - SamplingOptions.__annotations__:
+            raise InputError(
+                f"There is no option {min(unknown)!r}. The sampling options are "
+                f"{', '.join(SamplingOptions.__annotations__)}."
+            )
+        return cls(**options)
+
+    @property
+    def penalises(self) -> bool:
+        return self.repetition_penalty != 1
 
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens)
@@ -35,6 +66,11 @@ class Sampling:
             raise InputError(f"temperature must be 0 (greedy) or more, not {self.temperature!r}.")
         if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+        if self.top_k is not None:
+            check_count("top_k", self.top_k, 0)  # As in transformers, 0 turns it off.
+        penalty = self.repetition_penalty
+        if not (isinstance(penalty, Real) and 0 < penalty < math.inf):
+            raise InputError(f"repetition_penalty must be above 0 (1 is none), not {penalty!r}.")
 
 
 def noise_key(seed: int, prompt: str, sample: int) -> int:
@@ -54,53 +90,72 @@ def waiting_times(
 
 
 def sample(
-    logits: Float[Tensor, "row d_vocab"], keys: Int[Tensor, " row"], step: int, how: Sampling
+    logits: Float[Tensor, "any d_vocab"],
+    rows: Int[Tensor, " row"],
+    keys: Int[Tensor, " row"],
+    step: int,
+    how: Sampling,
+    seen: Sequence[Ids] = (),
 ) -> Int[Tensor, " row"]:
-    """Draw one token a row."""
-    if how.temperature == 0:
-        best, tokens = logits.max(-1)
-        _check_finite(best)
-        return tokens
-    tokens = torch.empty_like(keys)
-    pending = torch.arange(len(logits), device=logits.device)
-    d_vocab = logits.shape[1]
-    sizes = [size for size in _SHORTLISTS if size < d_vocab and how.top_p < 1] + [d_vocab]
-    tile = _TILE if logits.is_cpu else len(logits)
-    for size in sizes:
-        draws = [
-            _draw(logits.index_select(0, rows), keys[rows], step, how, size)
-            for rows in pending.split(tile)
-        ]
-        drawn, settled, best = (torch.cat(part) for part in zip(*draws, strict=True))
-        _check_finite(best)
-        tokens[pending] = drawn
-        pending = pending[~settled]
-        if not len(pending):
+    """Draw a token from each of `logits[rows]`. The penalty needs the tokens `seen` in each."""
+    tokens, d_vocab = [], logits.shape[1]
+    for tile in tiles(len(rows), d_vocab, logits.device):
+        own = logits.index_select(0, rows[tile]).float()
+        if how.penalises:
+            _penalise(own, seen[tile], how.repetition_penalty)
+        if how.temperature == 0:
+            best, chosen = own.max(-1)
+            check_finite(best)
+            tokens.append(chosen)
+            continue
+        own.div_(how.temperature)
+        if how.top_k and how.top_k < d_vocab:
+            own.masked_fill_(own < _likeliest(own, how.top_k)[0][:, -1:], -math.inf)
+        tokens.append(_from_nucleus(own.softmax(-1), keys[tile], step, how))
+    return torch.cat(tokens)
+
+
+def _penalise(logits: Float[Tensor, "row d_vocab"], seen: Sequence[Ids], penalty: float) -> None:
+    width = max(map(len, seen))
+    tokens = torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in seen]).to(logits.device)
+    own = logits.gather(1, tokens)
+    logits.scatter_(1, tokens, torch.where(own < 0, own * penalty, own / penalty))
+
+
+def _from_nucleus(
+    probs: Float[Tensor, "row d_vocab"], keys: Int[Tensor, " row"], step: int, how: Sampling
+) -> Int[Tensor, " row"]:
+    d_vocab, tokens = probs.shape[1], torch.empty_like(keys)
+    pending = torch.arange(len(probs), device=probs.device)
+    sizes = [size for size in _SHORTLISTS if size < d_vocab and (how.top_p < 1 or how.top_k)]
+    for size in (*sizes, d_vocab):
+        tokens[pending], unsettled = _draw(probs, keys, step, how.top_p, size)
+        if not len(again := unsettled.cpu().nonzero()[:, 0].to(probs.device)):
             break
+        pending, probs, keys = pending[again], probs[again], keys[again]
     return tokens
 
 
 def _draw(
-    logits: Float[Tensor, "row d_vocab"],
+    probs: Float[Tensor, "row d_vocab"],
     keys: Int[Tensor, " row"],
     step: int,
-    how: Sampling,
+    top_p: float,
     size: int,
-) -> tuple[Int[Tensor, " row"], Bool[Tensor, " row"], Float[Tensor, " row"]]:
-    """Draw among the `size` likeliest tokens. Also say whether those held the whole nucleus."""
-    probs = logits.float().div_(how.temperature).softmax(-1)
-    settled = torch.ones_like(keys, dtype=torch.bool)
-    if how.top_p == 1:
+) -> tuple[Int[Tensor, " row"], Bool[Tensor, " row"]]:
+    """Draw among the `size` likeliest tokens. Also say where the nucleus may go beyond them."""
+    whole = size == probs.shape[1]
+    if whole and top_p == 1:
         tokens = torch.arange(size, device=probs.device).expand_as(probs)
     else:
-        whole = size == probs.shape[1]
         probs, tokens = _likeliest(probs, size)
-        cut = (probs.cumsum(-1) < how.top_p).sum(-1, keepdim=True).clamp(max=size - 1)
+    if top_p < 1:
+        cut = (probs.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=size - 1)
         probs = probs * (probs >= probs.gather(1, cut))  # Ties with the last token stay in.
-        settled = settled if whole else probs[:, -1] == 0
     speed = probs / waiting_times(keys, step, tokens).clamp(min=1e-30)
     best, winner = speed.max(-1, keepdim=True)
-    return tokens.gather(1, winner)[:, 0], settled, best[:, 0]
+    check_finite(best)
+    return tokens.gather(1, winner)[:, 0], probs[:, -1] > (math.inf if whole else 0)
 
 
 def _likeliest(
@@ -120,8 +175,8 @@ def _likeliest(
     return top, candidates.gather(1, order)
 
 
-def _check_finite(values: Tensor) -> None:
-    if not values.isfinite().all():
+def check_finite(values: Tensor) -> None:
+    if not values.cpu().isfinite().all():
         raise ModelError(
             "The model's logits are NaN or infinite. Lower the strength, or use float32."
         )

@@ -1,18 +1,10 @@
-"""Sweeps, their scores and their error bars."""
+"""Measuring interventions: by sampling with `sweep`, and exactly with `evaluate`."""
 
 from steerlens.evaluation.controls import Controls
-from steerlens.evaluation.result import SweepResult
-from steerlens.evaluation.scorers import Scorer, Scorers, classifier, vader, word_list
-from steerlens.evaluation.sweeps import SweepInterrupted, sweep
+from steerlens.evaluation.evaluate import evaluate
+from steerlens.evaluation.evaluate_result import Evaluation
+from steerlens.evaluation.running import SweepInterrupted
+from steerlens.evaluation.sweep import sweep
+from steerlens.evaluation.sweep_result import SweepResult
 
-__all__ = [
-    "Controls",
-    "Scorer",
-    "Scorers",
-    "SweepInterrupted",
-    "SweepResult",
-    "classifier",
-    "sweep",
-    "vader",
-    "word_list",
-]
+__all__ = ["Controls", "Evaluation", "SweepInterrupted", "SweepResult", "evaluate", "sweep"]

@@ -1,83 +1,129 @@
 """Control conditions: what an effect should be read against."""
 
-import random
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal, get_args
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from steerlens.errors import InputError, check_choice
-from steerlens.evaluation.scorers import shared_concept
-from steerlens.extraction import Pool, extract
-from steerlens.models import Model
-from steerlens.pairs import CONCEPTS, Pairs, builtin_prefixes
+from steerlens.chat import chat_pairs, instructed
+from steerlens.engine import noise_key
+from steerlens.errors import InputError, check_choice, check_count
+from steerlens.extraction import Pool, activations
+from steerlens.models import Adapter
+from steerlens.pairs import CONCEPTS, Pairs, builtin_prefixes, check_pairs
+from steerlens.scoring import shared_concept
+from steerlens.sites import Place, Site
+from steerlens.steering import Intervention
+from steerlens.texts import Text, as_texts, is_templated
 from steerlens.vectors import SteeringVector
 
 Kind = Literal["random", "shuffled", "random_support", "prefix"]
+Features = Float[Tensor, "text d_model"]
 
 
 @dataclass(frozen=True)
 class Controls:
-    """Which controls a sweep adds. `controls=True` is `Controls()`.
+    """Which controls a run adds. `controls=True` is `Controls()`.
 
     Attributes:
         pairs: The pairs behind the vectors. By default, those of the vectors' built-in concept.
         kinds: A "random" direction, the mean difference under "shuffled" labels, and the vector's
             own values on a "random_support", each at its norm; and a prompt "prefix".
-        prefixes: The positive and the negative text to put before each prompt. By default, the
-            built-in concept's, or else the first pair.
-        pool: Where the shuffled-label vector is read, as for `extract`.
+        prefixes: The positive and the negative text to put before each prompt, or to make its
+            system prompt in a chat. By default, the concept's or the pairs' own.
+        pool: Where the shuffled-label vector is read. By default, where the vector was.
+        draws: How many of each random control are drawn for each vector.
     """
 
     pairs: Pairs | None = None
     kinds: Sequence[Kind] = get_args(Kind)
     prefixes: tuple[str, str] | None = None
-    pool: Pool = "last"
+    pool: Pool | None = None
+    draws: int = 5
 
     def __post_init__(self) -> None:
         for kind in self.kinds:
             check_choice("A control", kind, get_args(Kind))
+        check_count("draws", self.draws, 1, 1000)
+        if self.pairs is not None:
+            check_pairs(self.pairs)
+        if self.prefixes is not None and len(as_texts(self.prefixes, "prefix")) != 2:
+            raise InputError("prefixes must be two texts: the positive one and the negative one.")
 
-    def vectors(
-        self, model: Model, named: Mapping[str, SteeringVector], seed: int
-    ) -> dict[str, SteeringVector]:
-        """Return the control vectors for each of `named`."""
-        if "shuffled" in self.kinds:
-            layers = [vec.layer for vec in named.values()]
-            shuffled = extract(
-                model, _shuffled(self._pairs(named), seed), layers=layers, pool=self.pool
+    def interventions(
+        self, adapter: Adapter, named: Mapping[str, Intervention], seed: int
+    ) -> dict[str, list[Intervention]]:
+        """The draws of each control of each of `named`: the same edits, with other vectors."""
+        vectors = [vec for own in named.values() for vec in own.vectors]
+
+        @cache
+        def features(site: Site, pool: Pool, chat: str) -> dict[Place, Features]:
+            pairs, options = self._pairs(vectors), json.loads(chat)
+            if options is not None and not is_templated(pairs.positive[0]):
+                pairs = chat_pairs(adapter.model, pairs, **options)
+            layers = {vec.layer for vec in vectors if vec.site == site}
+            read = activations(adapter.model, pairs, layers=layers, site=site, pool=pool)
+            return dict(zip(read.places, read.values.unbind(1), strict=True))
+
+        def control(vec: SteeringVector, kind: str, key: int) -> SteeringVector:
+            rng = torch.Generator().manual_seed(key % 2**32)
+            if kind == "shuffled":
+                pool = next(own for own in (self.pool, vec.pool, "last") if own is not None)
+                read = features(vec.site, pool, json.dumps(vec.chat))[vec.place]
+                values = _shuffled_difference(read, self._pairs(vectors), rng)
+            elif kind == "random":
+                values = torch.randn(vec.d_model, generator=rng)
+            else:
+                values = vec.values[torch.randperm(vec.d_model, generator=rng)]
+            if vec.norm and not values.any():
+                raise InputError("These pairs give no shuffled-label vector. Give more pairs.")
+            return vec.replace(
+                values=values * (vec.norm and vec.norm / values.norm()),
+                kind="mixed" if kind == "random_support" else kind,
+                **dict.fromkeys(("method", "split_half", "fingerprint")),
             )
-        controls = {}
-        for name, vec in named.items():
-            rng = torch.Generator().manual_seed(seed)
-            made = {
-                "random": torch.randn(vec.d_model, generator=rng),
-                "random_support": vec.values[torch.randperm(vec.d_model, generator=rng)],
-            }
-            if "shuffled" in self.kinds:
-                made["shuffled"] = shuffled[vec.layer].with_strength(1).values
-            for kind in filter(made.__contains__, self.kinds):
-                controls[f"{name}: {kind}"] = vec.replace(
-                    values=made[kind] * (vec.norm / made[kind].norm()),
-                    kind="mixed" if kind == "random_support" else kind,
-                    method=None,
-                    split_half=None,
-                )
-        return controls
 
-    def prompt_prefixes(self, named: Mapping[str, SteeringVector]) -> tuple[str, str] | None:
-        if "prefix" not in self.kinds or self.prefixes is not None:
-            return self.prefixes if "prefix" in self.kinds else None
-        pairs = self._pairs(named)
+        def draw(own: Intervention, kind: str, name: str, number: int) -> Intervention:
+            # One shuffle of the labels serves a whole band, as one labelling made the real one.
+            places = [0 if kind == "shuffled" else own.vectors.index(vec) for vec in own.vectors]
+            keys = [noise_key(seed, f"{name}:{kind}:{place}", number) for place in places]
+            return own.with_vectors(list(map(control, own.vectors, [kind] * len(keys), keys)))
+
+        return {
+            f"{name}: {kind}": [draw(own, kind, name, number) for number in range(self.draws)]
+            for name, own in named.items()
+            for kind in self.kinds
+            if kind != "prefix"
+        }
+
+    def prompt_prefixes(
+        self, vectors: Sequence[SteeringVector], chat: bool
+    ) -> tuple[str, str] | None:
+        if "prefix" not in self.kinds:
+            return None
+        if self.prefixes is not None:
+            return self.prefixes[0], self.prefixes[1]
+        pairs = self._pairs(vectors)
         if pairs.concept in CONCEPTS:
-            return builtin_prefixes(pairs.concept)
-        return pairs.positive[0], pairs.negative[0]
+            return builtin_prefixes(pairs.concept, chat=chat)
+        first = Text.of(pairs.positive[0]), Text.of(pairs.negative[0])
+        plus, minus = (text.system for text in first)
+        if not (plus and minus and plus != minus):
+            lead = "Answer in the manner of this example: " * chat
+            plus, minus = (
+                lead + (t.response.strip() or t.question if chat or t.chat else t) for t in first
+            )
+        return plus, minus
 
-    def _pairs(self, named: Mapping[str, SteeringVector]) -> Pairs:
+    def _pairs(self, vectors: Sequence[SteeringVector]) -> Pairs:
         if self.pairs is not None:
             return self.pairs
-        if (concept := shared_concept(named.values())) is None:
+        if (concept := shared_concept(vectors)) is None:
             raise InputError(
                 "The shuffled-label and prefix controls need the pairs behind the vectors. "
                 "Pass controls=steerlens.Controls(pairs)."
@@ -85,18 +131,19 @@ class Controls:
         return Pairs.builtin(concept)
 
 
-def _shuffled(pairs: Pairs, seed: int) -> Pairs:
+def prefixed(adapter: Adapter, text: str, prefix: str) -> Text:
+    """`text` under the prompting control."""
+    own = Text.of(text)
+    if own.chat is not None:
+        return instructed(adapter, own, prefix)
+    return Text(f"{prefix} {own}", f"{prefix} {own.prompt}" * bool(own.prompt))
+
+
+def _shuffled_difference(features: Features, pairs: Pairs, rng: torch.Generator) -> Tensor:
     """Swap the labels of a random half of the texts, so that the concept cancels."""
-    positive, negative, rng = list(pairs.positive), list(pairs.negative), random.Random(seed)
-    count = round(len(positive) * len(negative) / (len(positive) + len(negative)))
-    ours = rng.sample(range(len(positive)), count)
-    theirs = ours if pairs.paired else rng.sample(range(len(negative)), count)
-    for i, j in zip(ours, theirs, strict=True):
-        positive[i], negative[j] = negative[j], positive[i]
-    return Pairs(
-        positive,
-        negative,
-        paired=pairs.paired,
-        prompts=pairs.prompts,
-        unread_suffix=pairs.unread_suffix,
-    )
+    plus, minus = features.clone().split([len(pairs.positive), len(pairs.negative)])
+    count = round(len(plus) * len(minus) / len(features))
+    ours = torch.randperm(len(plus), generator=rng)[:count]
+    theirs = ours if pairs.paired else torch.randperm(len(minus), generator=rng)[:count]
+    plus[ours], minus[theirs] = minus[theirs], plus[ours]
+    return plus.mean(0) - minus.mean(0)

@@ -1,165 +1,158 @@
-"""Everything that a sweep's numbers depend on, as it is stored beside them."""
+"""Everything that a run's numbers depend on, as it is stored beside them."""
 
+import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 
-from steerlens.engine import Sampling
-from steerlens.errors import FileError
-from steerlens.evaluation.grid import Condition, Grid, check_size
-from steerlens.hooks import Mode
-from steerlens.hooks.edits import Span
-from steerlens.models import Adapter
-from steerlens.models.soundness import trial_tokens
-from steerlens.models.text import encode
+from steerlens.errors import check_version
+from steerlens.evaluation.conditions import Condition, Grid
+from steerlens.models.identity import ModelRecord
+from steerlens.scoring.identity import ScorerRecord
+from steerlens.steering import Edit, Intervention
 from steerlens.vectors import SteeringVector
 
-FORMAT, VERSION = "steerlens.sweep", 1
+VERSION = 2
 _LIBRARIES = ("steerlens", "torch", "transformer-lens", "transformers", "vaderSentiment")
 
 
 @dataclass(frozen=True)
-class ModelRecord:
-    """A model's name, and what it computes on fixed input, which tells look-alikes apart."""
-
-    name: str | None
-    architecture: str | None
-    dtype: str
-    token_ids: list[int]
-    log_probs: list[float]
-
-    @classmethod
-    def of(cls, adapter: Adapter) -> Self:
-        tokens = trial_tokens(adapter)
-        with torch.no_grad():
-            logits = adapter.logits(tokens, torch.ones_like(tokens), keep=2)
-        log_probs = logits.float().log_softmax(-1)[0, :, :16].flatten().tolist()
-        ids = list(encode(adapter, ["It's a test."])[0])
-        return cls(adapter.name, adapter.architecture, str(adapter.dtype), ids, log_probs)
-
-    def matches(self, other: "ModelRecord") -> bool:
-        tolerance = 1e-3 if self.dtype in ("torch.float32", "torch.float64") else 0.25
-        alike = (self.dtype, self.token_ids) == (other.dtype, other.token_ids)
-        return alike and np.allclose(self.log_probs, other.log_probs, rtol=0, atol=tolerance)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How every row of a sweep is generated."""
-
-    sampling: Sampling
-    seed: int
-    mode: Mode
-    positions: Span | tuple[int, ...]
-
-    def flat(self) -> dict[str, Any]:
-        return asdict(self.sampling) | {
-            "seed": self.seed,
-            "mode": self.mode,
-            "positions": self.positions,
-        }
-
-
-@dataclass(frozen=True)
 class Manifest:
-    """A sweep's model, vectors, settings and library versions, and the grids asked for."""
-
+    kind: Literal["sweep", "evaluation"]
     model: ModelRecord
-    settings: Settings
-    vectors: Mapping[str, SteeringVector]
-    prefixes: tuple[str, str] | None
-    scorers: tuple[str, ...]
-    fluency_model: ModelRecord | None
+    settings: Mapping[str, Any]
+    interventions: Mapping[str, Intervention]
     grids: tuple[Grid, ...]
+    """Each grid that was asked for."""
+    draws: Mapping[str, str] = field(default_factory=dict)
+    """For each draw of a random control, the name under which tables pool it."""
+    prefixes: tuple[str, str] | None = None
+    facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What tables need to know of a prompt or pair, such as the question inside its template."""
+    scorers: Mapping[str, ScorerRecord] = field(default_factory=dict)
+    fluency_model: ModelRecord | None = None
+    path: str = ""
+    """Which of the engine's paths the model took, and why."""
     libraries: Mapping[str, str] = field(
         default_factory=lambda: {name: version(name) for name in _LIBRARIES}
     )
+    identity: str | None = field(default_factory=lambda: uuid.uuid4().hex)
+    """Ties a folder's parts to it. Version 1 has none."""
+    adopted: Mapping[str, str] = field(default_factory=dict)
+    """The checksums of the parts that version 1 wrote, by file name."""
 
     def differences(self, other: "Manifest") -> list[str]:
         """Say why the rows of `other` could not share a table with these."""
-        ours = self.settings.flat() | {"scorers": sorted(self.scorers)}
-        theirs = other.settings.flat() | {"scorers": sorted(other.scorers)}
+        if self.kind != other.kind:
+            return [f"the rows of a{'n' * (self.kind == 'evaluation')} {self.kind}"]
         found = [
-            f"{key} {ours[key]!r}, not {theirs[key]!r}" for key in ours if ours[key] != theirs[key]
+            f"{key} {own!r}, not {other.settings[key]!r}"
+            for key, own in self.settings.items()
+            if own != other.settings[key]
         ]
-        if not self.model.matches(other.model):
-            found.append(
-                f"another model, dtype or set of hooks ({self.model.name}, {self.model.dtype})"
-            )
+        if changed := self.model.differences(other.model):
+            found.append(f"another model (it differs in its {' and '.join(changed)})")
         first, second = self.fluency_model, other.fluency_model
-        if not (first.matches(second) if first and second else first is second):
+        if first and second and first.differences(second):
             found.append("another fluency_model")
         if self.prefixes and other.prefixes and self.prefixes != other.prefixes:
             found.append("other prefixes")
-        shared = self.vectors.keys() & other.vectors.keys()
-        changed = sorted(
-            name for name in shared if not _same(self.vectors[name], other.vectors[name])
-        )
-        return found + [f"another vector under the name {name!r}" for name in changed[:3]]
+        for name, ours in self.interventions.items():
+            theirs = other.interventions.get(name, ours)
+            if ours.description != theirs.description:
+                found.append(f"{name!r} as {ours.description}, not {theirs.description}")
+            elif len(ours.edits) != len(theirs.edits) or not all(
+                map(_same, ours.edits, theirs.edits)
+            ):
+                found.append(f"another vector under the name {name!r}")
+        return found[:5]
 
     def joined(self, other: "Manifest") -> "Manifest":
         """This manifest, with what `other` adds. Stored vectors win over their rounded twins."""
-        added = {name: vec for name, vec in other.vectors.items() if name not in self.vectors}
         return replace(
             self,
-            vectors={**self.vectors, **added},
-            prefixes=self.prefixes or other.prefixes,
+            model=other.model,
+            interventions={**self.interventions, **other.interventions, **self.interventions},
             grids=self.grids + tuple(grid for grid in other.grids if grid not in self.grids),
+            draws={**self.draws, **other.draws},
+            prefixes=self.prefixes or other.prefixes,
+            facts={**self.facts, **other.facts},
+            scorers={**other.scorers, **self.scorers, **other.scorers},
+            fluency_model=other.fluency_model or self.fluency_model,
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "version": VERSION,
-            "model": asdict(self.model),
-            "settings": self.settings.flat(),
-            "scorers": self.scorers,
-            "fluency_model": self.fluency_model and asdict(self.fluency_model),
-            "prefixes": self.prefixes,
-            "libraries": self.libraries,
-            "grids": [
-                {"conditions": grid.conditions, "prompts": dict(grid.prompts)}
-                for grid in self.grids
-            ],
-            "vectors": {name: vec.to_dict() for name, vec in self.vectors.items()},
-        }
+        fields = dict(vars(self))
+        return (
+            {"format": f"steerlens.{fields.pop('kind')}", "version": VERSION}
+            | fields
+            | {
+                "model": asdict(self.model),
+                "fluency_model": self.fluency_model and asdict(self.fluency_model),
+                "scorers": {name: asdict(own) for name, own in self.scorers.items()},
+                "grids": [vars(grid) for grid in self.grids],
+                "interventions": {name: own.to_dict() for name, own in self.interventions.items()},
+            }
+        )
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        if data["format"] != FORMAT:
-            raise ValueError("not a sweep")
-        if data["version"] != VERSION:
-            raise FileError(
-                f"This sweep is in format version {data['version']!r}, and this steerlens reads "
-                f"version {VERSION}. Upgrade steerlens."
-            )
-        flat = dict(data["settings"])
-        seed, mode, positions = flat.pop("seed"), flat.pop("mode"), flat.pop("positions")
-        positions = tuple(positions) if isinstance(positions, list) else positions
-        for grid in data["grids"]:
-            check_size(len(grid["conditions"]) * sum(grid["prompts"].values()))
-        return cls(
-            model=ModelRecord(**data["model"]),
-            settings=Settings(Sampling(**flat), seed, mode, positions),
-            vectors={name: SteeringVector.from_dict(vec) for name, vec in data["vectors"].items()},
-            prefixes=data["prefixes"] and tuple(data["prefixes"]),
-            scorers=tuple(data["scorers"]),
-            fluency_model=data["fluency_model"] and ModelRecord(**data["fluency_model"]),
-            grids=tuple(
+        fields = dict(data)
+        kind = {"steerlens.sweep": "sweep", "steerlens.evaluation": "evaluation"}[
+            fields.pop("format")
+        ]
+        check_version(f"This {kind}", stored := fields.pop("version"), VERSION)
+        fields = _from_version_1(fields) if stored == 1 else fields
+        fields |= {
+            "kind": kind,
+            "model": ModelRecord(**fields["model"]),
+            "fluency_model": fields["fluency_model"] and ModelRecord(**fields["fluency_model"]),
+            "scorers": {name: ScorerRecord(**own) for name, own in fields["scorers"].items()},
+            "prefixes": fields["prefixes"] and tuple(fields["prefixes"]),
+            "interventions": {
+                n: Intervention.from_dict(i) for n, i in fields["interventions"].items()
+            },
+            "grids": tuple(
                 Grid(tuple(Condition(*own) for own in grid["conditions"]), grid["prompts"])
-                for grid in data["grids"]
+                for grid in fields["grids"]
             ),
-            libraries=data["libraries"],
-        )
+        }
+        return cls(**fields)
 
 
-def _same(a: SteeringVector, b: SteeringVector) -> bool:
-    """Equal but for the rounding by which two runs of `extract` may differ."""
-    if (a.layer, a.d_model, a.resid_norm is None) != (b.layer, b.d_model, b.resid_norm is None):
-        return False
-    scales = np.isclose(a.resid_norm or 0, b.resid_norm or 0, rtol=1e-4)
-    return bool(scales and (a.values - b.values).norm() <= 1e-3 * a.norm)
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It had plain vectors, with one mode and one choice of positions for them all."""
+    settings = fields["settings"] | {"top_k": None, "repetition_penalty": 1.0}
+    mode, positions = settings.pop("mode"), settings.pop("positions")
+    if not isinstance(positions, str):
+        positions = list(dict.fromkeys(positions))
+    interventions = {
+        name: Intervention(SteeringVector.from_dict(own), mode=mode, positions=positions).to_dict()
+        for name, own in fields.pop("vectors").items()
+    }
+    scorers: dict[str, Any] = {name: {} for name in fields["scorers"]}
+    return fields | {
+        "settings": settings,
+        "interventions": interventions,
+        "scorers": scorers,
+        "identity": None,
+    }
+
+
+def _same(a: Edit, b: Edit) -> bool:
+    """Equal but for the rounding by which two runs of `extract` or `probe` may differ."""
+
+    def close(x: Any, y: Any) -> bool:
+        if x is None or y is None or np.shape(x) != np.shape(y):
+            return x is y
+        return bool(np.linalg.norm(np.subtract(x, y)) <= 1e-3 * np.linalg.norm(x))
+
+    probes = [
+        None if own.when is None else [*own.when.weights, own.when.intercept] for own in (a, b)
+    ]
+    sizes = not a.rule.scales or close(a.vector.resid_norm, b.vector.resid_norm)
+    values = close(a.vector.values.numpy(), b.vector.values.numpy())
+    return a.places == b.places and sizes and values and close(a.limit, b.limit) and close(*probes)

@@ -1,37 +1,55 @@
-"""Run texts through a model and pool each block's output."""
+"""Run texts through a model, and pool what is at one site of each block."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from steerlens.errors import InputError, ModelError, check_count
-from steerlens.extraction.reading import Pool, Reading, pair_readings
-from steerlens.hooks import set_aside
-from steerlens.models import Adapter, Model, adapt
-from steerlens.models.batching import by_length, halving
-from steerlens.models.text import pad
+from steerlens.errors import InputError, ModelError, check_choice
+from steerlens.extraction.reading import Pool, Reading, origin, pair_readings
+from steerlens.models import Adapter, Model, adapt, check_place
+from steerlens.models.batching import Batch, padded_batches, pass_bytes
+from steerlens.models.products import quick_products
+from steerlens.models.tokenizing import pad
 from steerlens.pairs import Pairs
 from steerlens.progress import progress
+from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 
-Features = Float[Tensor, "text layer d_model"]
-Norms = Float[Tensor, "text layer"]
+Features = Float[Tensor, "text place d_model"]
 Layers = int | Iterable[int] | None
 
-_BATCH_TOKENS = 768
+
+class Pooled(NamedTuple):
+    """What one batch of texts gives, in float32 on the CPU."""
+
+    indices: list[int]
+    values: Features
+    token_norms: list[Float[Tensor, "token place"]]
+    """The residual stream's norm at every token of each text."""
 
 
 @dataclass(frozen=True)
 class Activations:
-    """Every text's pooled residual, in float32: the positive texts first, then the negative."""
+    """Every text's pooled activation: the positive texts first, then the negative."""
 
-    layers: list[int]
+    places: list[Place]
     values: Features
-    norms: Norms
+    block_norms: list[float]
+    read_norms: Float[Tensor, " place"]
+    """The residual stream's mean norm at the tokens read, which is the study's block norm."""
     positive: Bool[Tensor, " text"]
     readings: list[Reading]
+    origin: dict[str, Any]
+    """The fields for a vector that is made from these."""
+    n_layers: int
+
+    @property
+    def layers(self) -> list[int]:
+        return [place.layer for place in self.places]
 
 
 def activations(
@@ -39,60 +57,79 @@ def activations(
     pairs: Pairs,
     *,
     layers: Layers = None,
+    site: Site = DEFAULT_SITE,
     pool: Pool = "last",
     batch_size: int | None = None,
 ) -> Activations:
-    """Return the residuals that `extract` averages, with attachments set aside."""
+    """Return the activations that `extract` averages."""
     adapter = adapt(model)
-    blocks, read = resolve_layers(adapter, layers), pair_readings(adapter, pairs, pool)
-    values = torch.empty(len(read), len(blocks), adapter.d_model)
-    norms = torch.empty(len(read), len(blocks))
-    with set_aside(adapter):
-        for indices, pooled, lengths in pooled_batches(adapter, read, blocks, batch_size):
-            values[indices], norms[indices] = pooled, lengths
-    return Activations(blocks, values, norms, torch.arange(len(read)) < len(pairs.positive), read)
+    places, read = resolve_places(adapter, layers, site), pair_readings(adapter, pairs, pool)
+    values = torch.empty(len(read), len(places), adapter.d_model)
+    norms: dict[int, Tensor] = {}
+    for batch in pooled_batches(adapter, read, places, batch_size):
+        values[batch.indices] = batch.values
+        norms |= dict(zip(batch.indices, batch.token_norms, strict=True))
+    return Activations(
+        places,
+        values,
+        block_norms(list(norms.values())),
+        torch.stack([own[read[i].span].mean(0) for i, own in norms.items()]).double().mean(0),
+        torch.arange(len(read)) < len(pairs.positive),
+        read,
+        origin(adapter, pairs, read, pool),
+        adapter.n_layers,
+    )
 
 
-def resolve_layers(adapter: Adapter, layers: Layers) -> list[int]:
-    """Return the wanted blocks in order; None means all of them."""
+def resolve_places(adapter: Adapter, layers: Layers, site: Site) -> list[Place]:
+    """Return `site` of the wanted blocks, in order; None means all of them."""
+    check_choice("site", site, SITES)
     wanted = range(adapter.n_layers) if layers is None else layers
     listed = wanted if isinstance(wanted, Iterable) else [wanted]
-    if not (blocks := sorted({adapter.resolve_layer(layer) for layer in listed})):
+    if not (places := sorted({Place(adapter.resolve_layer(layer), site) for layer in listed})):
         raise InputError("layers is empty. Give at least one block, or None for all.")
-    return blocks
+    for place in places:
+        check_place(adapter, place)
+    return places
+
+
+def block_norms(token_norms: Sequence[Float[Tensor, "token place"]]) -> list[float]:
+    """The norm that defines strength: the median over all tokens of the texts but the first.
+
+    Most models park huge activations on the first token, and some on a period or a line break.
+    """
+    later = torch.cat([own[1:] for own in token_norms])
+    return np.median((later if len(later) else torch.cat(list(token_norms))).numpy(), 0).tolist()
 
 
 def pooled_batches(
-    adapter: Adapter, read: Sequence[Reading], layers: Sequence[int], batch_size: int | None
-) -> Iterator[tuple[list[int], Features, Norms]]:
-    """Yield batches of text indices, their pooled residuals and their mean residual norms."""
+    adapter: Adapter, read: Sequence[Reading], places: Sequence[Place], batch_size: int | None
+) -> Iterator[Pooled]:
+    wanted = {*places, *(place.stream for place in places)}
 
     @torch.no_grad()
-    def pool(indices: Sequence[int]) -> tuple[Features, Norms]:
-        tokens, mask = pad(adapter, [read[i].ids[: read[i].span.stop] for i in indices])
-        starts = torch.tensor([[read[i].span.start] for i in indices], device=mask.device)
-        inside = mask.bool() & (torch.arange(mask.shape[1], device=mask.device) >= starts)
-        resids = adapter.residuals(tokens, mask, layers)
-        picked = torch.stack([resids[layer][inside].float().cpu() for layer in layers], 1)
-        if not picked.isfinite().all():
+    def pool(indices: Batch) -> Pooled:
+        tokens, mask = pad(adapter, [read[i].ids for i in indices])
+        with quick_products(adapter.device, adapter.dtype):
+            found = adapter.activations(tokens, mask, wanted)
+        spans = [read[i].span for i in indices]
+        rows = tokens.new_tensor([row for row, span in enumerate(spans) for _ in span])
+        columns = tokens.new_tensor([position for span in spans for position in span])
+        picked = torch.stack([found[place][rows, columns].float().cpu() for place in places], 1)
+        norms = torch.stack([found[p.stream].float().norm(dim=-1) for p in places], -1).cpu()
+        own = [row[: len(read[i].ids)] for i, row in zip(indices, norms, strict=True)]
+        if not (picked.isfinite().all() and torch.cat(own).isfinite().all()):
             raise ModelError("The model's activations are NaN or infinite. Load it in float32.")
-        texts = picked.split([len(read[i].span) for i in indices])
-        return torch.stack([t.mean(0) for t in texts]), torch.stack(
-            [t.norm(dim=-1).mean(0) for t in texts]
-        )
+        means = [text.mean(0) for text in picked.split([len(span) for span in spans])]
+        return Pooled(list(indices), torch.stack(means), own)
 
+    def token_bytes(length: int) -> int:
+        return pass_bytes(adapter, length) + 8 * len(wanted) * adapter.d_model
+
+    lengths = [len(reading.ids) for reading in read]
     with progress(len(read), "Reading") as bar:
-        for batch in text_batches(adapter, read, batch_size, _BATCH_TOKENS):
-            for indices, (pooled, norms) in halving(pool, batch, len(batch)):
-                yield list(indices), pooled, norms
-                bar.update(len(indices))
-
-
-def text_batches(
-    adapter: Adapter, read: Sequence[Reading], batch_size: int | None, cpu_tokens: int
-) -> Iterator[list[int]]:
-    """Group texts of like length: `batch_size` of them, or as many as suit the device."""
-    rows = [reading.ids for reading in read]
-    if batch_size is not None:
-        return by_length(rows, check_count("batch_size", batch_size) * adapter.n_ctx, batch_size)
-    return by_length(rows, cpu_tokens * (1 if adapter.device.type == "cpu" else 8))
+        for indices, found in padded_batches(
+            pool, lengths, token_bytes, adapter.devices, batch_size
+        ):
+            yield found
+            bar.update(len(indices))

@@ -1,6 +1,5 @@
 """Running sums by side and by half, so that memory does not grow with the number of texts."""
 
-import random
 from collections.abc import Sequence
 
 import torch
@@ -14,17 +13,11 @@ PerBlock = Float[Tensor, "layer d_model"]
 
 
 def halves(pairs: Pairs) -> Int[Tensor, " text"]:
-    """Assign each text to half 0 or 1 at random. A pair, and its duplicates, stay together."""
-
-    def deal(items: Sequence[object]) -> list[int]:
-        distinct = list(dict.fromkeys(items))
-        random.Random(0).shuffle(distinct)
-        half = {item: place % 2 for place, item in enumerate(distinct)}
-        return [half[item] for item in items]
-
-    if pairs.paired:
-        return torch.tensor(deal(list(zip(pairs.positive, pairs.negative, strict=True))) * 2)
-    return torch.tensor(deal(pairs.positive) + deal(pairs.negative))
+    """Assign each text to half 0 or 1, which share no pair, twin or group, or to neither (2)."""
+    half = torch.full((len(pairs.positive) + len(pairs.negative),), 2)
+    for number, part in enumerate(pairs.divide(0.5) or ()):
+        half[part] = number
+    return half
 
 
 class Moments:
@@ -34,8 +27,8 @@ class Moments:
         self, positive: Bool[Tensor, " text"], half: Int[Tensor, " text"], shape: tuple[int, int]
     ) -> None:
         self._cells = half * 2 + positive
-        self._counts = self._cells.bincount(minlength=4).view(2, 2, 1, 1)
-        self._sums = torch.zeros(2, 2, *shape, dtype=torch.float64)
+        self._counts = self._cells.bincount(minlength=6).view(3, 2, 1, 1)
+        self._sums = torch.zeros(3, 2, *shape, dtype=torch.float64)
         self._squares = torch.zeros(shape, dtype=torch.float64)
 
     def add(self, indices: Sequence[int], features: Features) -> None:
@@ -58,4 +51,4 @@ class Moments:
     @property
     def splits(self) -> bool:
         """Whether both halves hold texts of both sides."""
-        return bool(self._counts.all())
+        return bool(self._counts[:2].all())

@@ -1,18 +1,18 @@
 """Which tokens of each text are read."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
-from operator import eq
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
-from steerlens.errors import InputError, check_choice, check_count
+from steerlens.errors import InputError, SteerlensWarning, brief, check_choice, check_count
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.text import Ids, encode, excerpt
-from steerlens.pairs import Pairs
+from steerlens.models.tokenizing import Ids, encode, prompt_lengths, unknown_count
+from steerlens.pairs import Pairs, check_pairs
+from steerlens.texts import Text
 
 Pool = Literal["last", "response"] | int
 
@@ -21,7 +21,6 @@ Pool = Literal["last", "response"] | int
 class Reading:
     """One text's tokens, and the positions whose residuals are averaged."""
 
-    text: str
     ids: Ids
     span: range
 
@@ -30,53 +29,54 @@ class Reading:
         return self.ids[self.span.start : self.span.stop]
 
 
-def check_pairs(pairs: object) -> None:
-    if not isinstance(pairs, Pairs):
-        raise InputError(
-            f"Expected Pairs, not {type(pairs).__name__}. Use Pairs(positive, negative), "
-            "Pairs.read(path) or Pairs.builtin(name)."
-        )
-
-
 def pair_readings(adapter: Adapter, pairs: Pairs, pool: Pool) -> list[Reading]:
     """Return the readings of the positive texts, then of the negative ones."""
     check_pairs(pairs)
-    texts = [text.removesuffix(pairs.unread_suffix) for text in pairs.positive + pairs.negative]
-    return readings(adapter, texts, pool, pairs.prompts and pairs.prompts * 2)
+    texts = [text.without(pairs.unread_suffix) for text in pairs.texts]
+    read = readings(adapter, texts, pool)
+    _check_known(adapter, texts, read, len(pairs.positive))
+    return read
 
 
-def readings(
-    adapter: Adapter, texts: Sequence[str], pool: Pool, prompts: Sequence[str] | None = None
-) -> list[Reading]:
+def readings(adapter: Adapter, texts: Sequence[Text], pool: Pool) -> list[Reading]:
     """Tokenize texts and find what `pool` reads in each."""
+    rows = encode(adapter, texts)
+    starts = prompt_lengths(adapter, texts, rows) if pool == "response" else [0] * len(rows)
+    return [reading(adapter, *own, pool) for own in zip(texts, rows, starts, strict=True)]
+
+
+def reading(adapter: Adapter, text: str, ids: Ids, prompt_length: int, pool: Pool) -> Reading:
+    """What `pool` reads among a text's tokens."""
     if isinstance(pool, str):
         check_choice("pool", pool, ("last", "response"))
-    encoded = encode(adapter, texts)
-    result = []
-    for number, (text, ids) in enumerate(zip(texts, encoded, strict=True)):
-        if pool == "response":
-            span = _response(adapter, ids, prompts[number] if prompts else "")
-        else:
-            index = -1 if pool == "last" else pool
-            index = check_count(f"For {excerpt(text)}, pool", index, -len(ids), len(ids) - 1)
-            span = range(index % len(ids), index % len(ids) + 1)
-        if span.start == 0 and not adapter.post_norm:
-            raise InputError(
-                f"{excerpt(text)} would be read at position 0, where this model's activations are "
-                "far larger than elsewhere. Put a word before the text, or read a later token."
-            )
-        result.append(Reading(text, ids, span))
-    return result
+    if pool == "response":  # never the first position, and at least the last one
+        bare = isinstance(text, Text) and not text.response
+        if bare and Text.of(text).chat is not None:
+            raise InputError(f"{brief(text)} has no response to read. Use pool='last'.")
+        span = range(min(max(0 if bare else prompt_length, 1), len(ids) - 1), len(ids))
+    else:
+        index = -1 if pool == "last" else pool
+        index = check_count(f"For {brief(text)}, pool", index, -len(ids), len(ids) - 1)
+        span = range(index % len(ids), index % len(ids) + 1)
+    if span.start == 0 and not adapter.post_norm:
+        raise InputError(
+            f"{brief(text)} would be read at position 0, where this model's activations are "
+            "far larger than elsewhere. Put a word before the text, or read a later token."
+        )
+    return Reading(ids, span)
 
 
-def describe(adapter: Adapter, read: Sequence[Reading], pool: Pool) -> str:
-    """Say in a few words what was read."""
-    if pool == "response":
-        return "mean over the response"
-    counts = Counter(reading.tokens for reading in read)
-    shown = ", ".join(repr(adapter.tokenizer.decode(list(ids))) for ids, _ in counts.most_common(3))
-    more = f" and {len(counts) - 3} more" if len(counts) > 3 else ""
-    return f"{'last token' if pool == 'last' else f'token {pool}'}: {shown}{more}"
+def origin(adapter: Adapter, pairs: Pairs, read: Sequence[Reading], pool: Pool) -> dict[str, Any]:
+    """The fields of a vector that say what it was read from, and how."""
+    return {
+        "model": adapter.name,
+        "architecture": adapter.architecture,
+        "concept": pairs.concept,
+        "read_at": _describe(adapter, read, pool),
+        "pool": pool,
+        "chat": Text.of(pairs.positive[0]).chat,
+        "fingerprint": pairs.fingerprint,
+    }
 
 
 def tokens_read(model: Model, pairs: Pairs, *, pool: Pool = "last") -> pd.DataFrame:
@@ -93,8 +93,34 @@ def tokens_read(model: Model, pairs: Pairs, *, pool: Pool = "last") -> pd.DataFr
     )
 
 
-def _response(adapter: Adapter, ids: Ids, prompt: str) -> range:
-    """The tokens after the prompt's, never the first position, and at least the last one."""
-    head = encode(adapter, [prompt])[0] if prompt.strip() else ()
-    shared = sum(takewhile(bool, map(eq, head, ids)))
-    return range(min(max(shared, 1), len(ids) - 1), len(ids))
+def _describe(adapter: Adapter, read: Sequence[Reading], pool: Pool) -> str:
+    if pool == "response":
+        return "mean over the response"
+    counts = Counter(reading.tokens for reading in read)
+    shown = ", ".join(repr(adapter.tokenizer.decode(list(ids))) for ids, _ in counts.most_common(3))
+    more = f" and {len(counts) - 3} more" if len(counts) > 3 else ""
+    return f"{'last token' if pool == 'last' else f'token {pool}'}: {shown}{more}"
+
+
+def _check_known(
+    adapter: Adapter, texts: Sequence[str], read: Sequence[Reading], count: int
+) -> None:
+    """Raise if what sets the sides apart is lost in unknown tokens, and warn of any others."""
+    unclear = [i for i, text in enumerate(texts) if unknown_count(adapter, text, read[i].ids) > 0]
+    if not unclear:
+        return
+    unknown = adapter.tokenizer.unk_token_id
+    known = [tuple(token for token in own.ids if token != unknown) for own in read]
+    others = set(known[:count]), set(known[count:])
+    for index in unclear:
+        if known[index] in others[index < count]:
+            raise InputError(
+                f"{brief(texts[index])} differs from a text on the other side only in unknown "
+                "tokens: this model cannot read those characters. Use words, or another model."
+            )
+    warnings.warn(
+        f"{len(unclear):,} of the texts, such as {brief(texts[unclear[0]])}, have characters "
+        "that this model reads as unknown tokens.",
+        SteerlensWarning,
+        stacklevel=4,
+    )

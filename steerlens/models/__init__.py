@@ -1,7 +1,7 @@
-"""Loading models, and the one place that knows a HookedTransformer from a TransformerBridge."""
+"""Loading and running models, whether they are HookedTransformers or TransformerBridges."""
 
 from steerlens.models.adapter import Adapter, Model
+from steerlens.models.first_use import Abilities, abilities, adapt, check_place
 from steerlens.models.loading import load_model
-from steerlens.models.soundness import Abilities, abilities, adapt
 
-__all__ = ["Abilities", "Adapter", "Model", "abilities", "adapt", "load_model"]
+__all__ = ["Abilities", "Adapter", "Model", "abilities", "adapt", "check_place", "load_model"]

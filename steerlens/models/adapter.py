@@ -1,30 +1,41 @@
 """One interface over TransformerLens's two kinds of model."""
 
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property, partial
+from operator import is_
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError, ModelError, check_count
+from steerlens.models.copies import Copy
+from steerlens.sites import Place
 
 Model: TypeAlias = Any  # TransformerLens's model classes share no base but nn.Module.
-Resid = Float[Tensor, "batch pos d_model"]
+Resid = Float[Tensor, "*token d_model"]
 Tokens = Int[Tensor, "batch pos"]
 Mask = Int[Tensor, "batch past_and_pos"]
-Logits = Float[Tensor, "batch kept d_vocab"]
-Observer = Callable[[Tokens | None, Mask | None, int | None], None]
-"""Told of each forward pass: its tokens, its full mask, and the cached length (None: no cache)."""
+Logits = Float[Tensor, "*token d_vocab"]
+Tap = Callable[[Resid], Resid]
+"""Reads the activation at one place, and returns what the model goes on with."""
+Taps = Mapping[Place, Tap]
+
+own_pass: ContextVar[bool] = ContextVar("own_pass", default=False)
+"""Whether steerlens itself is running the model in this thread. Attachments then stand aside."""
+
+_locks: WeakKeyDictionary[Model, "threading.RLock"] = WeakKeyDictionary()
 
 
-class _Enough(Exception):
+class Enough(Exception):
     """Ends a forward pass once it has given what was wanted."""
 
 
@@ -33,6 +44,23 @@ def short_name(name: str) -> str:
     name = re.sub(r"[/\\]snapshots[/\\][0-9a-f]+[/\\]?$", "", name)  # a folder in the Hub's cache
     name = re.split(r"[/\\]|--", name.rstrip("/\\"))[-1].lower()
     return {"openai-gpt": "gpt1", "gpt2-small": "gpt2"}.get(name, name)
+
+
+def tapped(place: Place, tap: Tap, resid: Resid) -> Resid:
+    """Apply `tap` to what a hook at `place` was given."""
+    if place.site != "resid_mid":
+        return tap(resid)
+    # A bridge's hook here sits on the MLP's input, after the block has set that tensor aside for
+    # its skip connection. Only a change in place reaches the residual stream.
+    given = resid.clone()
+    return resid if (result := tap(given)) is given else resid.copy_(result)
+
+
+def remove_hooks(point: HookPoint, chosen: Callable[[Any], object]) -> None:
+    """Take the `chosen` hook functions off a point. `add_hook` returns no handle to do it with."""
+    for handle in [own for own in point.fwd_hooks if chosen(own.user_hook)]:
+        handle.hook.remove()
+        point.fwd_hooks.remove(handle)
 
 
 class Adapter(ABC):
@@ -46,6 +74,8 @@ class Adapter(ABC):
         parameter = next(model.parameters())
         self.device: torch.device = parameter.device
         self.dtype: torch.dtype = parameter.dtype
+        self.lock = _locks.setdefault(model, threading.RLock())
+        """Held while the model's hooks are changed, and while steerlens runs it."""
 
     @property
     def name(self) -> str | None:
@@ -70,13 +100,21 @@ class Adapter(ABC):
         return frozenset({self.tokenizer.eos_token_id} - {None})
 
     @cached_property
-    def resid_posts(self) -> list[HookPoint]:
-        """Each block's `hook_resid_post`."""
-        points = self.model.hook_dict
-        names = [f"blocks.{layer}.hook_resid_post" for layer in range(self.n_layers)]
-        if missing := [name for name in names if name not in points]:
-            raise ModelError(f"This model has no {missing[0]}. Use a decoder-only language model.")
-        return [points[name] for name in names]
+    def devices(self) -> list[torch.device]:
+        """Every device that holds some of the weights."""
+        return list(dict.fromkeys(parameter.device for parameter in self.model.parameters()))
+
+    @cached_property
+    def points(self) -> dict[str, HookPoint]:
+        return self.model.hook_dict
+
+    def point(self, place: Place) -> HookPoint:
+        if place.hook not in self.points:
+            raise ModelError(
+                f"This model has no {place.hook}. Choose another site, or use a decoder-only "
+                "language model."
+            )
+        return self.points[place.hook]
 
     def resolve_layer(self, layer: int) -> int:
         """Return a block's index, counting negative ones from the end."""
@@ -85,73 +123,89 @@ class Adapter(ABC):
         except InputError as error:
             raise InputError(f"{error} This model has {self.n_layers} blocks.") from None
 
-    @contextmanager
-    def editing(self, edits: Mapping[int, Callable[[Resid], Resid]]) -> Iterator[None]:
-        """Pass some blocks' outputs through functions, ahead of any other hook on them."""
-        with self._hooked(edits, prepend=True):
-            yield
+    def logits(
+        self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None, taps: Taps | None = None
+    ) -> Logits:
+        """Return the logits at the last `keep` positions, on the tokens' device.
 
-    def residuals(self, tokens: Tokens, mask: Mask, layers: Iterable[int]) -> dict[int, Resid]:
-        """Return the output of each of `layers`, running no block past the last of them."""
-        wanted, found = set(layers), {}
+        The pass has the user's own hooks, and `taps` ahead of them, but no attachments and no
+        dropout. `mask` covers the cache too.
+        """
+        with self._running(), self._tapping(taps or {}, prepend=True):
+            return self._forward(tokens, mask, keep, cache).to(tokens.device)
 
-        def keep(layer: int) -> Callable[[Resid], Resid]:
-            def hook(resid: Resid) -> Resid:
-                found[layer] = resid
-                if found.keys() == wanted:
-                    raise _Enough
-                return resid
+    def activations(
+        self, tokens: Tokens, mask: Mask, places: Iterable[Place], taps: Taps | None = None
+    ) -> dict[Place, Resid]:
+        """Return what is at each of `places`, on the tokens' device, and run nothing further."""
+        wanted, found = set(places), {}
 
-            return hook
+        def keep(place: Place, resid: Resid) -> Resid:
+            found[place] = resid.to(tokens.device)
+            if found.keys() == wanted:
+                raise Enough
+            return resid
 
-        hooks = {layer: keep(layer) for layer in wanted}
-        with suppress(_Enough), self._hooked(hooks, prepend=False):
-            self.logits(tokens, mask, keep=1)
+        readers = {place: partial(keep, place) for place in wanted}
+        with self.lock, suppress(Enough), self._tapping(readers, prepend=False):
+            self.logits(tokens, mask, keep=1, taps=taps)
         return found
 
-    def hidden_from(self, tokens: Tokens, mask: Mask, layer: int, resid: Resid) -> Resid:
-        """Return what reaches the unembedding if the output of block `layer` is `resid`."""
-        found = []
-
-        def keep(_module: nn.Module, args: tuple[Resid]) -> None:
-            found.append(args[0])
-            raise _Enough
-
-        with self.model.unembed.register_forward_pre_hook(keep), suppress(_Enough):
-            self._run_from(tokens, mask, layer, resid)
-        return found[0]
-
-    def _run_from(self, tokens: Tokens, mask: Mask, layer: int, resid: Resid) -> None:
-        with self.editing({layer: lambda _: resid}):
-            self.logits(tokens, mask, keep=tokens.shape[1])
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self.lock:
+            training = [vars(module) for module in self.modules if module.training]
+            token = own_pass.set(True)
+            try:
+                for state in training:
+                    state["training"] = False
+                yield
+            finally:
+                own_pass.reset(token)
+                for state in training:
+                    state["training"] = True
 
     @contextmanager
-    def _hooked(
-        self, hooks: Mapping[int, Callable[[Resid], Resid]], prepend: bool
-    ) -> Iterator[None]:
-        silent = set(hooks)
+    def _tapping(self, taps: Taps, prepend: bool) -> Iterator[None]:
+        silent, thread = set(taps), threading.get_ident()
 
-        def wrap(layer: int) -> Callable[[nn.Module, object, Resid], Resid]:
-            def hook(_point: nn.Module, _inputs: object, resid: Resid) -> Resid:
-                silent.discard(layer)
-                return hooks[layer](resid)
+        def apply(place: Place, resid: Resid, hook: HookPoint) -> Resid:
+            if threading.get_ident() != thread:  # The user is running the model too.
+                return resid
+            silent.discard(place)
+            return tapped(place, taps[place], resid)
 
-            return hook
-
-        handles = [
-            self.resid_posts[layer].register_forward_hook(wrap(layer), prepend=prepend)
-            for layer in hooks
-        ]
-        try:
+        with ExitStack() as handles:
+            for place in taps:
+                own = partial(apply, place)
+                self.point(place).add_hook(own, prepend=prepend)
+                handles.callback(remove_hooks, self.point(place), partial(is_, own))
             yield
-        finally:
-            for handle in handles:
-                handle.remove()
         if silent:
             raise ModelError(
-                f"blocks.{min(silent)}.hook_resid_post never fired, so this model cannot be read "
-                "or steered there. Load it with steerlens.load_model, or upgrade TransformerLens."
+                f"{min(silent).hook} never fired, so this model cannot be read or steered there. "
+                "Load it with steerlens.load_model, or upgrade TransformerLens."
             )
+
+    @cached_property
+    def modules(self) -> dict[nn.Module, str]:
+        """Every module that a forward pass may call, with its name."""
+        return {module: name for name, module in self.model.named_modules()}
+
+    def plain_copy(self) -> Copy:
+        """The model's own layers around the same weights, with no hook and no bridge."""
+        return Copy(self.model)
+
+    def departure(self) -> str | None:
+        """Why `plain_copy` would not compute what the model does, hooks apart."""
+        for module, name in self.modules.items():
+            if "forward" in vars(module) and getattr(module.forward, "__self__", 0) is not module:
+                return f"the forward method of {name or 'the model'} has been replaced"
+        return None
+
+    def mend_cache(self) -> object:
+        """Keep the KV cache working for as long as the result is held."""
+        return None
 
     @property
     @abstractmethod
@@ -159,17 +213,12 @@ class Adapter(ABC):
         """transformers' `model_type`, such as "gpt2" or "llama"."""
 
     @abstractmethod
-    def modules(self) -> Iterator[nn.Module]:
-        """Every module that a forward pass may call."""
-
-    @abstractmethod
     def new_cache(self, batch: int) -> Any:
         """An empty KV cache for `logits`."""
 
     @abstractmethod
-    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
-        """Return the logits at the last `keep` positions. `mask` covers the cache too."""
+    def keep_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
+        """Drop the other rows from a KV cache."""
 
     @abstractmethod
-    def observe(self, observer: Observer) -> list[RemovableHandle]:
-        """Tell `observer` about every forward pass, those inside `model.generate` included."""
+    def _forward(self, tokens: Tokens, mask: Mask, keep: int, cache: Any) -> Logits: ...

@@ -1,17 +1,24 @@
-"""How much work goes into a batch."""
+"""The one policy that sizes every batch: by device and free memory, and halved on running out."""
 
-from collections.abc import Callable, Iterator, Sequence, Sized
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import TypeVar
 
 import psutil
 import torch
 
-from steerlens.errors import ModelError
+from steerlens.errors import ModelError, check_count
+from steerlens.models.adapter import Adapter
+from steerlens.models.first_use import abilities
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
+Batch = Sequence[int]
+"""Indices into the caller's own list."""
 
-_CPU_BUDGET = 2 * 2**30  # Larger batches are no faster on a CPU.
+_CPU_BYTES = 3 * 2**29  # Larger batches are no faster on a CPU,
+_CPU_ROWS, _CPU_TOKENS = 512, 1024  # and these keep a padded pass within its cache.
+_DEVICE_ROWS = 4096
 
 
 def memory_budget(device: torch.device) -> int:
@@ -19,50 +26,71 @@ def memory_budget(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + idle) // 2
-    return min(psutil.virtual_memory().available // 3, _CPU_BUDGET)
+    return min(psutil.virtual_memory().available // 3, _CPU_BYTES)
 
 
-def by_length(
-    rows: Sequence[Sized], max_tokens: int, max_rows: int | None = None
-) -> Iterator[list[int]]:
-    """Group indices so that each batch has rows of like length, and at most `max_tokens` padded."""
-    batch: list[int] = []
-    for index in sorted(range(len(rows)), key=lambda i: len(rows[i])):
-        if batch and (len(batch) == max_rows or (len(batch) + 1) * len(rows[index]) > max_tokens):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def in_batches(
+    work: Callable[[Batch], Result],
+    items: Batch,
+    size: Callable[[Batch], int],
+    devices: Sequence[torch.device],
+    batch_size: int | None = None,
+) -> Iterator[tuple[Batch, Result]]:
+    """Do `work` on runs of `items`, each as long as fits. `size` gives the bytes that one takes.
 
-
-def halving(
-    work: Callable[[Sequence[Item]], Result], items: Sequence[Item], size: int
-) -> Iterator[tuple[Sequence[Item], Result]]:
-    """Do `work` on even batches of at most `size` items, and on half that if memory runs out."""
-    done = 0
-    while left := len(items) - done:
-        batches = -(-left // size)
-        batch = items[done : done - (-left // batches)]
+    A `batch_size` overrules the estimate, but is halved like any other if memory runs out.
+    """
+    most = _CPU_ROWS if devices[0].type == "cpu" else _DEVICE_ROWS
+    most = most if batch_size is None else check_count("batch_size", batch_size)
+    while items:
+        count = min(most, len(items))
+        if batch_size is None and size(items[:count]) > (room := min(map(memory_budget, devices))):
+            count = max(1, bisect_right(range(1, count), room, key=lambda n: size(items[:n])))
+        batch = items[: -(-len(items) // -(-len(items) // count))]  # Leave no small one for last.
         try:
             result = work(batch)
         except (RuntimeError, MemoryError) as error:
-            if not _out_of_memory(error):
+            if not out_of_memory(error):
                 raise
             if len(batch) == 1:
                 raise ModelError(
                     "Out of memory with a single text in the batch. Free some memory, shorten "
                     "the texts, or load the model in bfloat16."
                 ) from error
-            size = len(batch) // 2
+            most = len(batch) // 2
             continue
         yield batch, result
-        done += len(batch)
+        items = items[len(batch) :]
 
 
-def _out_of_memory(error: Exception) -> bool:
+def padded_batches(
+    work: Callable[[Batch], Result],
+    lengths: Sequence[int],
+    token_bytes: Callable[[int], int],
+    devices: Sequence[torch.device],
+    batch_size: int | None = None,
+) -> Iterator[tuple[Batch, Result]]:
+    """`in_batches` for rows that are padded to one length, at which a token takes `token_bytes`."""
+    floor = _CPU_BYTES // _CPU_TOKENS * (devices[0].type == "cpu")
+
+    def size(batch: Batch) -> int:
+        width = lengths[batch[-1]]
+        return len(batch) * width * max(token_bytes(width), floor)
+
+    order = sorted(range(len(lengths)), key=lengths.__getitem__)
+    for _, alike in groupby(order, lambda index: (lengths[index] // 32).bit_length()):
+        yield from in_batches(work, list(alike), size, devices, batch_size)
+
+
+def pass_bytes(adapter: Adapter, length: int, *, blocks: int = 1, logits: bool = False) -> int:
+    """What a token takes in a forward pass. A backward pass keeps several `blocks` at once."""
+    block = 40 * adapter.d_model * adapter.dtype.itemsize + 10 * adapter.model.cfg.n_heads * length
+    return blocks * block + logits * (8 + adapter.dtype.itemsize) * abilities(adapter).d_vocab
+
+
+def out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
-    phrases = ("can't allocate memory", "out of memory", "not enough memory")
+    phrases = ("can't allocate memory", "cannot allocate memory", "out of memory", "enough memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        p in str(error) for p in phrases
+        phrase in str(error).lower() for phrase in phrases
     )

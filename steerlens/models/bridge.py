@@ -1,25 +1,29 @@
 """The adapter for a TransformerBridge."""
 
 import inspect
-from collections.abc import Iterator
+from functools import cached_property, partial
+from importlib.metadata import version
 from typing import Any
+from weakref import WeakValueDictionary
 
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
 
-from steerlens.models.adapter import Adapter, Logits, Mask, Model, Observer, Tokens
+from steerlens.errors import ModelError
+from steerlens.models.adapter import Adapter, Logits, Mask, Tokens
+from steerlens.models.copies import Copy, unwrapped
+
+_OLD_BRIDGE = version("transformer-lens").startswith("3.")
+_UPDATE = "_update_kv_cache"
+# A bridge computes with its own parts of a fused matrix, and transformers with the whole.
+_SPLIT = {"split_qkv_matrix": ("q", "k", "v"), "split_gate_up_matrix": ("gate", "in")}
+
+_mends: WeakValueDictionary[int, "_CacheMend"] = WeakValueDictionary()
 
 
 class BridgeAdapter(Adapter):
     """A TransformerBridge, which delegates to a transformers model."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model)
-        self._accepted = set(inspect.signature(model.original_model.forward).parameters)
-        if "cache" in self._accepted and "past_key_values" not in self._accepted:
-            # transformers 5.27 renamed this argument, and the bridge's own `generate` then
-            # forgets the prompt after one token. Without a cache it is slower, but right.
-            model.adapter.supports_kv_cache = False
 
     @property
     def architecture(self) -> str | None:
@@ -33,41 +37,88 @@ class BridgeAdapter(Adapter):
         # The bridge invents an EOS for GPT-1, which has none; it would be `<unk>`.
         return listed if self.post_norm else listed | super().stop_ids
 
-    def modules(self) -> Iterator[nn.Module]:
-        yield from self.model.modules()
-        yield from self.model.original_model.modules()
+    @cached_property
+    def modules(self) -> dict[nn.Module, str]:
+        roots = self.model.original_model, self.model
+        return {module: name for root in roots for name, module in root.named_modules()}
+
+    def plain_copy(self) -> Copy:
+        return Copy(self.model.original_model)
+
+    def departure(self) -> str | None:
+        if self.model.compatibility_mode or self.model._weights_processed:
+            return "TransformerLens has processed its weights"
+        for module, name in self.modules.items():
+            for method, parts in _SPLIT.items():
+                if method in vars(module) and not _same_as_fused(module, parts, name):
+                    return f"the parts of {name} differ from the matrix that they were split from"
+        return super().departure()
 
     def new_cache(self, batch: int) -> Any:
         from transformers import DynamicCache
 
         return DynamicCache(config=self.model.original_model.config)
 
-    def logits(self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None) -> Logits:
+    def keep_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
+        cache.reorder_cache(rows)
+
+    def mend_cache(self) -> object:
+        if not (_OLD_BRIDGE and "cache" in self._accepted):
+            return None
+        return _mends.get(id(self.model)) or _mends.setdefault(id(self.model), _CacheMend(self))
+
+    @cached_property
+    def _accepted(self) -> set[str]:
+        return set(inspect.signature(self.model.original_model.forward).parameters)
+
+    def _forward(self, tokens: Tokens, mask: Mask, keep: int, cache: Any) -> Logits:
         offered = {
             "logits_to_keep": keep,
             "use_cache": cache is not None,
-            "past_key_values": cache,
+            "cache" if "cache" in self._accepted else "past_key_values": cache,
             "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
         }
         options = {name: value for name, value in offered.items() if name in self._accepted}
-        inner = self.model.original_model
-        training = inner.training
-        if training:  # Dropout would make every figure random.
-            inner.eval()
-        try:
-            return self.model(tokens, attention_mask=mask, **options)[:, -keep:]
-        finally:
-            if training:
-                inner.train()
+        _held_for_this_pass = None if cache is None else self.mend_cache()
+        return self.model(tokens, attention_mask=mask, **options)[:, -keep:]
 
-    def observe(self, observer: Observer) -> list[RemovableHandle]:
-        def on_forward(_module: nn.Module, args: tuple[Tokens], kwargs: dict[str, Any]) -> None:
-            cache = kwargs.get("past_key_values")
-            past = cache.get_seq_length() if cache is not None else None
-            if past is None and kwargs.get("use_cache"):
-                past = 0
-            observer(
-                args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask"), past
-            )
 
-        return [self.model.original_model.register_forward_pre_hook(on_forward, with_kwargs=True)]
+class _CacheMend:
+    """transformers 5.24 renamed the cache's argument, and version 3's attention then misses it."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._layers = [module for module in adapter.modules if hasattr(type(module), _UPDATE)]
+        for layer in self._layers:
+            vars(layer)[_UPDATE] = partial(_update_cache, layer)
+
+    def __del__(self) -> None:
+        for layer in self._layers:
+            vars(layer).pop(_UPDATE, None)
+
+
+def _update_cache(attention: Any, keys: Tensor, values: Tensor, **kwargs: Any) -> Any:
+    renamed = {"past_key_values": kwargs.get("cache")} | kwargs
+    return getattr(type(attention), _UPDATE)(attention, keys, values, **renamed)
+
+
+def _same_as_fused(component: Any, names: tuple[str, ...], where: str) -> bool:
+    """Whether the parts hold exactly the fused layer's numbers, in whatever order."""
+    parts = [unwrapped(component._modules[name]) for name in names]
+    if any(type(part) is not nn.Linear for part in parts):
+        return False
+    size = sum(part.weight.numel() for part in parts if isinstance(part, nn.Linear))
+    for fused in map(unwrapped, unwrapped(component).children()):
+        if isinstance(weight := getattr(fused, "weight", None), Tensor) and weight.numel() == size:
+            if any(fused.children()):
+                raise ModelError(
+                    f"TransformerLens splits the fused matrix in {where}, and so ignores the "
+                    "adapter on it. Merge the adapter first, with peft's merge_and_unload()."
+                )
+            return _checksum([fused]) == _checksum(parts)
+    return True
+
+
+def _checksum(modules: list[nn.Module]) -> int:
+    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+    tensors = (own.detach() for module in modules for own in module.parameters())
+    return sum(int(own.view(bits[own.itemsize]).sum(dtype=torch.int32)) for own in tensors) % 2**32

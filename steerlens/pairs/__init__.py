@@ -1,8 +1,8 @@
 """Contrasting texts and prompts: the built-in ones, and readers for your own files."""
 
 from steerlens.pairs.concepts import CONCEPTS, builtin_prefixes, builtin_prompts, builtin_words
-from steerlens.pairs.core import Pairs
-from steerlens.pairs.lists import read_prompts
+from steerlens.pairs.pairs import Pairs, check_pairs
+from steerlens.pairs.text_lists import read_prompts
 
 __all__ = [
     "CONCEPTS",
@@ -10,5 +10,6 @@ __all__ = [
     "builtin_prefixes",
     "builtin_prompts",
     "builtin_words",
+    "check_pairs",
     "read_prompts",
 ]

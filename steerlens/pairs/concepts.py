@@ -23,10 +23,15 @@ def builtin_words(name: str) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(words["positive"].split()), frozenset(words["negative"].split())
 
 
-def builtin_prefixes(name: str) -> tuple[str, str]:
-    """A positive and a negative sentence to put before a prompt, as a prompting control."""
-    prefixes = _concept(name)["prefixes"]
+def builtin_prefixes(name: str, *, chat: bool = False) -> tuple[str, str]:
+    """A positive and a negative sentence to put before a prompt, or to be its system prompt."""
+    prefixes = _concept(name)["system_prompts" if chat else "prefixes"]
     return prefixes["positive"], prefixes["negative"]
+
+
+def neutral_texts() -> list[str]:
+    """16 plain statements."""
+    return list(_load("prompts")["neutral"])
 
 
 def fill_templates(name: str) -> tuple[list[str], list[str], list[tuple[str, str]]]:

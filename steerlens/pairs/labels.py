@@ -2,46 +2,30 @@
 
 import math
 
-from steerlens.errors import FileError
-from steerlens.pairs.table import Table, brief, option
+from steerlens.errors import FileError, brief
+from steerlens.pairs.table import Table, option
 
 _POSITIVE: set[str | float] = {1.0, "true", "positive", "pos"}
 
 
-def positive_rows(table: Table, column: int, positive_label: object) -> list[bool]:
-    """For each row, whether it is on the positive side."""
-    labels = []
-    first_seen: dict[str | float, str] = {}
-    for row in table.rows:
-        value = row.cells[column]
-        text = str(value) if isinstance(value, bool) else table.cell(row, column).text
-        labels.append(_label_key(text))
-        if labels[-1] not in first_seen:
-            first_seen[labels[-1]] = f"{brief(text, 30)} (first in {row.place})"
-
-    shown = ", ".join(list(first_seen.values())[:5]) + ", …" * (len(first_seen) > 5)
-    found = f"{table.file}: column {brief(table.columns[column])} holds {shown}"
-    if len(first_seen) != 2:
+def positive_rows(table: Table, column: int, wanted: object) -> list[bool]:
+    """For each row, whether it has the `wanted` label, or by default a plainly positive one."""
+    labels = [_label_key(table.text(row, column)) for row in table.rows]
+    firsts = [table.rows[labels.index(label)] for label in [*dict.fromkeys(labels)][:5]]
+    shown = ", ".join(f"{brief(row.cells[column], 30)} (first in {row.place})" for row in firsts)
+    found = f"{table.source}: column {brief(table.columns[column])} holds {shown}"
+    if len(values := set(labels)) != 2:
         raise FileError(
-            f"{found}, but it needs exactly two values, not {len(first_seen):,}. Keep the rows of "
+            f"{found}, but it needs exactly two values, not {len(values):,}. Keep the rows of "
             f"two labels, or name another column with {option('label')}."
         )
-    chosen = _choose(set(first_seen), positive_label)
-    if chosen is None:
-        missing = "" if positive_label is None else f", but not {brief(positive_label)}"
-        raise FileError(f"{found}{missing}. Say which is positive with {option('positive_label')}.")
-    return [label == chosen for label in labels]
-
-
-def _choose(labels: set[str | float], positive_label: object) -> str | float | None:
-    if positive_label is not None:
-        wanted = _label_key(str(positive_label))
-        return wanted if wanted in labels else None
     # Beside 2 or 5, a 1 is usually the worst rating, so it proves nothing.
-    if any(isinstance(label, float) and label not in (-1, 0, 1) for label in labels):
-        return None
-    positive = labels & _POSITIVE
-    return positive.pop() if len(positive) == 1 else None
+    rated = any(isinstance(label, float) and label not in (-1, 0, 1) for label in values)
+    chosen = values & (_POSITIVE if wanted is None else {_label_key(str(wanted))})
+    if len(chosen) != 1 or (rated and wanted is None):
+        missing = "" if wanted is None else f", but not {brief(wanted)}"
+        raise FileError(f"{found}{missing}. Say which is positive with {option('positive_label')}.")
+    return [label in chosen for label in labels]
 
 
 def _label_key(text: str) -> str | float:

@@ -7,16 +7,14 @@ from itertools import islice
 import torch
 
 from steerlens.errors import InputError, check_count
-from steerlens.extraction.reading import check_pairs
-from steerlens.hooks import set_aside
-from steerlens.hooks.edits import block_of
 from steerlens.models import Model, adapt
-from steerlens.pairs import Pairs
+from steerlens.pairs import Pairs, check_pairs
 from steerlens.progress import progress
-from steerlens.search.bench import Bench, Outcome
+from steerlens.search.objective import Objective, Outcome
 from steerlens.search.samples import own_samples
 from steerlens.search.signs import Vector, fitted_values, greedy_signs, swap_signs
 from steerlens.vectors import SteeringVector
+from steerlens.vectors.fitting import fitted
 
 _SHRINK = 0.2  # F rests on few samples, so its off-diagonal entries are trusted this much less.
 _RESCALINGS = 4
@@ -51,11 +49,11 @@ def compress(
         raise InputError(
             f"The vector is for {vec.concept}, not {pairs.concept}. Give its own pairs."
         )
-    layer, k = block_of(adapter, vec), check_count("k", k, 1, adapter.d_model)
+    vec, k = fitted(adapter, vec), check_count("k", k, 1, adapter.d_model)
     tries, seed = check_count("steps", steps, 0) + 1, check_count("seed", seed, 0)
     dense = vec.values.to(adapter.device)
-    with set_aside(adapter), progress(tries + 2, "Compressing") as bar:
-        bench = Bench(adapter, layer, own_samples(adapter, layer, pairs, seed), dense)
+    with progress(tries + 2, "Compressing") as bar:
+        bench = Objective(adapter, vec.place, own_samples(adapter, pairs, seed), dense)
         target = bench.outcome(dense)
         if not (target.gain > 0 and 1e-5 < target.cost < math.inf):
             raise InputError(
@@ -69,11 +67,11 @@ def compress(
             bar.update()
         values = _scaled_like(bench, max(tried, key=lambda found: found[0])[1], target)
         bar.update()
-    return vec.replace(values=values.cpu(), layer=layer, kind="compressed", split_half=None)
+    return vec.replace(values=values.cpu(), kind="compressed", split_half=None)
 
 
 def _candidates(
-    bench: Bench, dense: Vector, budget: float, k: int, one_bit: bool, seed: int
+    bench: Objective, dense: Vector, budget: float, k: int, one_bit: bool, seed: int
 ) -> Iterator[tuple[float, Vector]]:
     """Yield vectors that cost about `budget`, each with its gain at that cost.
 
@@ -100,7 +98,7 @@ def _candidates(
         size, price = size * rescale**2, max(rescale * outcome.gain, 0) / (2 * budget)
 
 
-def _scaled_like(bench: Bench, values: Vector, target: Outcome) -> Vector:
+def _scaled_like(bench: Objective, values: Vector, target: Outcome) -> Vector:
     """Rescale to the target's rise in NLL, which is what a sweep reports, but stay near its cost.
 
     Both are only roughly quadratic in the scale, so this repeats until it is within 2 %.

@@ -1,157 +1,159 @@
-"""`tune`: the block and strength with the largest effect within a fluency budget."""
+"""`tune`: the blocks and strength with the largest effect within a budget."""
 
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import pandas as pd
 
-from steerlens.drawing import samples_html, sweep_figure, table_html
 from steerlens.engine import Sampling
-from steerlens.errors import InputError, NoEffectError, check_count
-from steerlens.evaluation import Scorers, SweepResult, sweep
-from steerlens.evaluation.grid import Named, check_size, check_strengths, name_vectors
-from steerlens.evaluation.intervals import Interval
+from steerlens.engine.sampling import SamplingOptions
+from steerlens.errors import InputError, check_count
+from steerlens.evaluation import SweepResult, evaluate, sweep
+from steerlens.evaluation.conditions import Named, check_size, check_strengths, name_interventions
 from steerlens.evaluation.manifest import Manifest
-from steerlens.evaluation.scorers import scorers_for
-from steerlens.evaluation.store import sole_writer
-from steerlens.files import PathLike
-from steerlens.hooks import Positions
+from steerlens.files import PathLike, sole_writer
 from steerlens.models import Model, adapt
-from steerlens.models.text import as_texts, encode
-from steerlens.pairs import builtin_prompts
-from steerlens.vectors import SteeringVector
+from steerlens.models.tokenizing import encode
+from steerlens.pairs import Pairs, builtin_prompts
+from steerlens.scoring import Scorers, scorers_for
+from steerlens.search.tune_result import TuneResult, standings
+from steerlens.steering import Intervention, Positions
+from steerlens.texts import as_texts
 
 if TYPE_CHECKING:
     from distributed import Client
-    from matplotlib.figure import Figure
 
 STRENGTHS = (0.06, 0.12, 0.25, 0.5, 1.0)
 _MIN_PROMPTS = 6
 _SHARES = (1 / 4, 1 / 2, 1)  # of the search prompts, by the end of each round
 _SURVIVORS = (1 / 4, 1 / 12)  # of the grid, after each round but the last
-_EXTRA_REPETITION = 0.1
 
-
-@dataclass(frozen=True, repr=False, eq=False)
-class TuneResult:
-    """The search's table, and its winner as measured on prompts that the search never saw."""
-
-    table: pd.DataFrame
-    """A row per setting, measured on the search prompts until it was dropped."""
-    held_out: SweepResult | None
-    generations: int
-    scorer: str
-    winner: SteeringVector | None
-
-    @property
-    def effect(self) -> Interval | None:
-        """The winner's held-out effect."""
-        if self.held_out is None:
-            return None
-        return Interval(*self.held_out.summary().loc[0, ["effect", "effect_low", "effect_high"]])
-
-    @property
-    def steers(self) -> bool:
-        return self.effect is not None and self.effect.low > 0
-
-    @property
-    def vector(self) -> SteeringVector:
-        """The winner at its strength, ready to attach. Raises if nothing steers."""
-        if self.winner is None or not self.steers:
-            raise NoEffectError(
-                f"{self.verdict} Try more prompts, other vectors, or a larger budget."
-            )
-        return self.winner
-
-    @property
-    def verdict(self) -> str:
-        if self.winner is None or self.held_out is None:
-            return "Nothing steers: every setting is over the fluency budget, or repetitive."
-        row = self.held_out.summary().iloc[0]
-        found = (
-            f"block {self.winner.layer} at strength {row['strength']:g}, with a held-out effect of "
-            f"{row['effect']:.2f} [{row['effect_low']:.2f}, {row['effect_high']:.2f}]"
-            f" at an NLL cost of {row['nll_cost']:.2f}."
-        )
-        return (
-            f"Best: {found}" if self.steers else f"Nothing steers detectably. The best was {found}"
-        )
-
-    def plot(self) -> "Figure":
-        """Draw every setting's effect against its fluency cost."""
-        return sweep_figure(self.table, "cost", scorer=self.scorer)
-
-    def __repr__(self) -> str:
-        return f"TuneResult({self.verdict})"
-
-    def _repr_html_(self) -> str:
-        samples = "" if self.held_out is None else samples_html(self.held_out.samples())
-        return table_html(self.table.head(8), title=self.verdict) + samples
+Measure = Callable[[Sequence[str], Any, str], Any]
+"""Runs the named settings on some data, and stores that in the named folder."""
 
 
 def tune(
     model: Model,
     vectors: Named,
-    prompts: Iterable[str] | None = None,
+    prompts: Iterable[str] | Pairs | None = None,
     *,
     max_nll_cost: float = 0.3,
-    strengths: Iterable[float] = STRENGTHS,
+    max_kl: float | None = None,
+    strengths: Iterable[float] | None = None,
+    widths: Iterable[int] = (1,),
     samples: int = 1,
     scorers: Scorers | None = None,
     positions: Positions = "all",
-    max_new_tokens: int = Sampling.max_new_tokens,
-    temperature: float = Sampling.temperature,
-    top_p: float = Sampling.top_p,
     seed: int = 0,
     batch_size: int | None = None,
     out: PathLike | None = None,
     client: "Client | None" = None,
+    **sampling: Unpack[SamplingOptions],
 ) -> TuneResult:
-    """Search vectors × `strengths` for the largest effect that costs at most `max_nll_cost`.
+    """Search vectors × `strengths` for the largest effect whose positive sign is within budget.
 
-    A third of the prompts is held out to measure the winner. The first scorer decides, and the
-    other arguments are as for `sweep`.
+    With prompts, the effect is a sweep's, under the first scorer, and the budget `max_nll_cost`.
+    With `Pairs`, it is `evaluate`'s shift in margin, and the budget `max_kl` (0.1 by default).
+    A third of either is held out to measure the winner. The other arguments are as for `sweep`.
+
+    Args:
+        strengths: By default 0.06, 0.12, 0.25, 0.5 and 1, each divided by a band's width.
+        widths: Try every band of this many neighbouring blocks, for each of these numbers.
     """
-    named, levels = name_vectors(vectors), check_strengths(strengths)
-    if not isinstance(max_nll_cost, Real) or math.isnan(max_nll_cost):
-        raise InputError(f"max_nll_cost must be a number of nats, not {max_nll_cost!r}.")
-    search, held_out = _split(prompts, check_count("seed", seed, 0))
-    encode(adapt(model), search + held_out, room=check_count("max_new_tokens", max_new_tokens))
-    check_size(len(named) * len(levels) * 2 * len(search) * check_count("samples", samples))
-    # A block where the two sides do not differ at all has no direction to try.
-    grid = {f"{n} at {s:g}": v.with_strength(s) for n, v in named.items() if v.norm for s in levels}
-    options: dict[str, Any] = {
-        "scorers": scorers_for(named.values(), scorers),
-        "samples": samples,
-        "positions": positions,
-        "max_new_tokens": max_new_tokens,
-        "temperature": temperature,
-        "top_p": top_p,
-        "seed": seed,
-        "batch_size": batch_size,
-        "client": client,
-    }
+    named, seed = name_interventions(vectors, positions), check_count("seed", seed, 0)
+    grid = _grid(named, widths, strengths)
+    options: dict[str, Any] = {"seed": seed, "batch_size": batch_size, "client": client}
+    search: Any
+    held_out: Any
+    if isinstance(prompts, Pairs):
+        if scorers is not None or sampling or samples != 1:
+            raise InputError(
+                "With Pairs, tune samples nothing. Leave the scoring and sampling out."
+            )
+        function: Any = evaluate
+        cost, budget, (search, held_out) = (
+            "kl",
+            0.1 if max_kl is None else max_kl,
+            prompts.split(1 / 3, seed),
+        )
+    else:
+        if max_kl is not None:
+            raise InputError("max_kl is the budget for Pairs. With prompts, give max_nll_cost.")
+        function, cost, budget, (search, held_out) = (
+            sweep,
+            "nll_cost",
+            max_nll_cost,
+            _split(prompts, seed),
+        )
+        encode(adapt(model), search + held_out, room=Sampling.of(sampling).max_new_tokens)
+        check_size(len(grid) * 2 * len(search) * check_count("samples", samples))
+        chosen = scorers_for([vec for own in named.values() for vec in own.vectors], scorers)
+        options |= {"scorers": chosen, "samples": samples, **sampling}
+    if not isinstance(budget, Real) or math.isnan(budget):
+        raise InputError(f"max_{cost} must be a number of nats, not {budget!r}.")
 
-    def run(names: Sequence[str], texts: Sequence[str], folder: str) -> SweepResult:
+    def measure(names: Sequence[str], data: Any, folder: str) -> Any:
         path = None if out is None else Path(out) / folder
-        return sweep(model, {name: grid[name] for name in names}, texts, out=path, **options)
+        return function(model, {name: grid[name][1] for name in names}, data, out=path, **options)
 
     with nullcontext() if out is None else sole_writer(out):
-        table, searched = _search(
-            list(grid), search, max_nll_cost, lambda n, t: run(n, t, "search")
+        searched = (
+            [measure(list(grid), search, "search")]
+            if cost == "kl"
+            else _halving(list(grid), search, budget, measure)
         )
-        best = table.iloc[0]
-        final = run([best["vector"]], held_out, "held_out") if best["eligible"] else None
-    winner = None if final is None else final.vectors[best["vector"]]
-    count = searched + (0 if final is None else len(final.generations))
-    return TuneResult(table, final, count, options["scorers"][0].name, winner)
+        table = _ranked(searched, cost, budget)
+        table, final, tried = _confirmed(
+            table, searched, partial(measure, data=held_out, folder="held_out"), cost, budget
+        )
+    table = table.assign(
+        setting=table["vector"], vector=[grid[name][0] for name in table["vector"]]
+    )
+    count = sum(len(own.rows) for own in (*searched, *tried)) * (cost != "kl")
+    return TuneResult(table, final, count, cost, float(budget))
+
+
+def _grid(
+    named: Mapping[str, Intervention], widths: Iterable[int], strengths: Iterable[float] | None
+) -> dict[str, tuple[str, Intervention]]:
+    """Each setting by its name, with the name of the vector or band that it scales."""
+    levels = check_strengths(STRENGTHS if strengths is None else strengths)
+    # A block where the two sides do not differ at all has no direction to try.
+    usable = {name: own for name, own in named.items() if all(vec.norm for vec in own.vectors)}
+    grid = {}
+    for width in widths if isinstance(widths, Iterable) else [widths]:
+        wide = check_count("A width", width) > 1
+        for name, own in (_bands(usable, width) if wide else usable).items():
+            for level in levels if own.scales else ():
+                strength = level / width if strengths is None else level
+                grid[f"{name} at {strength:g}"] = name, own.with_strength(strength)
+            if not own.scales:
+                grid[name] = name, own
+    if not grid:
+        raise InputError(
+            "There is nothing to search. Give non-zero vectors, and a width that fits."
+        )
+    return grid
+
+
+def _bands(named: Mapping[str, Intervention], width: int) -> dict[str, Intervention]:
+    by_block = {own.vectors[0].layer: own for own in named.values() if len(own.edits) == 1}
+    if len(by_block) < len(named):
+        raise InputError("widths needs one vector for each block, as extract returns them.")
+    spans = (range(first, first + width) for first in sorted(by_block))
+    return {
+        f"blocks {span[0]} to {span[-1]}": Intervention.of(
+            by_block[block].edits[0] for block in span
+        )
+        for span in spans
+        if by_block.keys() >= set(span)
+    }
 
 
 def _split(prompts: Iterable[str] | None, seed: int) -> tuple[list[str], list[str]]:
@@ -165,45 +167,63 @@ def _split(prompts: Iterable[str] | None, seed: int) -> tuple[list[str], list[st
     return texts[len(texts) // 3 :], texts[: len(texts) // 3]
 
 
-def _search(
-    names: list[str],
-    prompts: Sequence[str],
-    budget: float,
-    run: Callable[[Sequence[str], Sequence[str]], SweepResult],
-) -> tuple[pd.DataFrame, int]:
-    """Successive halving. Return the table, with the winner first, and the generations used."""
-    parts: list[SweepResult] = []
+def _halving(
+    names: list[str], prompts: Sequence[str], budget: float, measure: Measure
+) -> list[SweepResult]:
+    """Run ever fewer settings on ever more prompts."""
+    rounds: list[SweepResult] = []
     alive, seen = names, 0
     for share, survivors in zip(_SHARES, (*_SURVIVORS, 0), strict=True):
         upto = max(math.ceil(share * len(prompts)), seen + 1, 2)
-        parts.append(run(alive, prompts[seen:upto]))
-        seen, table = upto, _standings(parts, budget)
+        rounds.append(measure(alive, prompts[seen:upto], "search"))
+        seen, table = upto, standings(_joined(rounds))
         # Early on, a setting is given the benefit of the doubt about its cost.
         doubt = (table["nll_cost"] - table["nll_cost_low"]) / 2
         hopeful = table["vector"].isin(alive) & (table["nll_cost"] - doubt <= budget)
         ranked = table[hopeful & ~table["repetitive"]].sort_values(
             "effect", ascending=False, kind="stable"
         )
-        alive = _keep(ranked, max(math.ceil(survivors * len(names)), 2))
-        if not alive:
+        # Keep the best, and the best that is surely affordable, in case the others are not.
+        count, safe = (
+            max(math.ceil(survivors * len(names)), 2),
+            ranked[ranked["nll_cost_high"] <= budget],
+        )
+        if not (alive := list(dict.fromkeys([*ranked["vector"][:count], *safe["vector"][:1]]))):
             break
-    table["eligible"] &= table["samples"] == table["samples"].max()
-    order = table.sort_values(["eligible", "samples", "effect"], ascending=False, kind="stable")
-    return order.reset_index(drop=True), sum(len(part.generations) for part in parts)
+    return rounds
 
 
-def _keep(ranked: pd.DataFrame, count: int) -> list[str]:
-    """The best `count`, and the best one that is surely affordable, in case the others are not."""
-    safe = ranked[ranked["eligible"]]
-    return list(dict.fromkeys([*ranked["vector"][:count], *safe["vector"][:1]]))
+def _ranked(searched: Sequence[Any], cost: str, budget: float) -> pd.DataFrame:
+    """The settings that went all the way within the budget come first, the best of them on top."""
+    table = standings(_joined(searched))
+    finalists = table["samples"] == table["samples"].max()
+    table["eligible"] = finalists & (table[cost] <= budget) & ~table["repetitive"]
+    order = ["eligible", "samples", "effect"]
+    return table.sort_values(order, ascending=False, kind="stable", ignore_index=True)
 
 
-def _standings(parts: Sequence[SweepResult], budget: float) -> pd.DataFrame:
-    manifest = reduce(Manifest.joined, (part.manifest for part in parts))
-    result = SweepResult([part.generations for part in parts], manifest)
-    table, rows = result.summary(), result.generations
-    usual = rows.loc[rows["sign"] == 0, "repetition"].mean()
-    worst = rows.groupby(["vector", "sign"])["repetition"].mean().groupby("vector").max()
-    table["repetitive"] = table["vector"].map(worst) > usual + _EXTRA_REPETITION
-    table["eligible"] = (table["nll_cost"] <= budget) & ~table["repetitive"]
-    return table
+def _confirmed(
+    table: pd.DataFrame,
+    searched: Sequence[Any],
+    hold_out: Callable[..., Any],
+    cost: str,
+    budget: float,
+) -> tuple[pd.DataFrame, Any, list[Any]]:
+    """Go down the finalists until one is within the budget on all the data, held out or not."""
+    tried = []
+    for row, name in table.loc[table["eligible"], "vector"].items():
+        tried.append(hold_out([name]))
+        whole = standings(_joined([*searched, tried[-1]])).set_index("vector")
+        if whole.loc[name, cost] <= budget and not whole.loc[name, "repetitive"]:
+            return (
+                pd.concat([table.loc[[row]], table.drop(row)], ignore_index=True),
+                tried[-1],
+                tried,
+            )
+        table.loc[row, "eligible"] = False
+    return table, None, tried
+
+
+def _joined(results: Sequence[Any]) -> Any:
+    manifest = reduce(Manifest.joined, (own.manifest for own in results))
+    return type(results[0])([own.rows for own in results], manifest)

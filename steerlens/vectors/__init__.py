@@ -1,7 +1,8 @@
 """Steering vectors, sets of them, and their files."""
 
 from steerlens.vectors.loading import load_vectors
+from steerlens.vectors.sae import load_sae_feature
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import MissingBlockError, VectorSet
 
-__all__ = ["MissingBlockError", "SteeringVector", "VectorSet", "load_vectors"]
+__all__ = ["MissingBlockError", "SteeringVector", "VectorSet", "load_sae_feature", "load_vectors"]

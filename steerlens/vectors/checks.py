@@ -1,6 +1,8 @@
 """Checks on the fields of a vector."""
 
+import json
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
@@ -71,12 +73,25 @@ def check_text(name: str, value: object) -> str | None:
     raise InputError(f"{name} must be a string or None, not {type(value).__name__}.")
 
 
+def check_pool(value: object) -> str | int | None:
+    """Return `extract`'s `pool`, or None if it is unknown."""
+    return int(value) if isinstance(value, Integral) else check_text("pool", value)
+
+
+def as_json(name: str, value: Mapping[str, Any] | None) -> str:
+    """Return options as JSON, which cannot be edited in place and compares by value."""
+    try:
+        return json.dumps(None if value is None else dict(value), sort_keys=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a dict of values that JSON can hold, or None.") from error
+
+
 def check_resid_norm(value: object) -> float | None:
-    """Return a mean residual norm as a positive float, or None if it is unknown."""
+    """Return a residual norm as a positive float, or None if it is unknown."""
     if value is None:
         return None
     if (norm := check_number("resid_norm", value)) <= 0:
-        raise InputError(f"resid_norm is a mean norm and must be above 0, not {norm}.")
+        raise InputError(f"resid_norm is a norm and must be above 0, not {norm}.")
     return norm
 
 

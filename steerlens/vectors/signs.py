@@ -2,19 +2,21 @@
 
 import math
 import re
+from typing import cast
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.errors import InputError, check_count
+from steerlens.errors import InputError, check_count, check_version
+from steerlens.sites import DEFAULT_SITE, Place, Site
 from steerlens.vectors.checks import MAX_WIDTH
 from steerlens.vectors.sparsity import is_one_bit
 
-VERSION = 1
+VERSION = 2  # adds the site. A vector for a block's output needs none, and prints as version 1.
 MAX_CHARACTERS = 2**24
-EXAMPLE = f"steerlens/{VERSION} block=9 width=768 scale=1.25 k=3 [+12 -45 +301]"
+EXAMPLE = "steerlens/1 block=9 width=768 scale=1.25 k=3 [+12 -45 +301]"
 
 # Typesetting turns "-" into a minus or a dash, and adds soft hyphens and zero-width spaces.
 _UNDO_TYPESETTING = str.maketrans(
@@ -22,25 +24,27 @@ _UNDO_TYPESETTING = str.maketrans(
 )
 _HEADER = re.compile(r"steerlens/(\d{1,9})block", re.ASCII)
 _FORM = re.compile(
-    r"steerlens/\d+block=(?P<block>-?\d{1,9})width=(?P<width>\d{1,9})"
+    r"steerlens/\d+block=(?P<block>-?\d{1,9})(?:site=(?P<site>[a-z_]+))?"
+    r"width=(?P<width>\d{1,9})"
     r"scale=(?P<scale>\d+(?:\.\d+)?(?:e[+-]\d+)?)k=(?P<k>\d{1,9})"
     r"\[(?P<signs>(?:[+-]\d{1,9})+)\]\.?",
     re.ASCII,
 )
 
 
-def to_text(values: Float[Tensor, "d_model"], layer: int) -> str:
+def to_text(values: Float[Tensor, "d_model"], place: Place) -> str:
     """Print a vector whose non-zero values share one magnitude."""
     _check_one_bit(values)
     signs = [f"{'+' if v > 0 else '-'}{index}" for index, v in enumerate(values.tolist()) if v]
+    version, site = (1, "") if place.site == DEFAULT_SITE else (VERSION, f" site={place.site}")
     return (
-        f"steerlens/{VERSION} block={layer} width={len(values)} "
+        f"steerlens/{version} block={place.layer}{site} width={len(values)} "
         f"scale={_shortest(float(values.abs().max()))} k={len(signs)} [{' '.join(signs)}]"
     )
 
 
-def from_text(text: str) -> tuple[Float[Tensor, "d_model"], int]:
-    """Return the values and the layer that `to_text` printed."""
+def from_text(text: str) -> tuple[Float[Tensor, "d_model"], Place]:
+    """Return the values and the place that `to_text` printed."""
     form = _match(text)
     width = check_count("width", int(form["width"]), 1, MAX_WIDTH)
     scale = float(torch.tensor(float(form["scale"]), dtype=torch.float32, device="cpu"))
@@ -57,7 +61,7 @@ def from_text(text: str) -> tuple[Float[Tensor, "d_model"], int]:
         raise InputError(f"Index {max(signed)} is outside width={width}. Copy the text again.")
     values = torch.zeros(width, dtype=torch.float32, device="cpu")
     values[list(signed)] = values.new_tensor(list(signed.values()))
-    return values, int(form["block"])
+    return values, Place(int(form["block"]), cast(Site, form["site"] or DEFAULT_SITE))
 
 
 def bits(values: Float[Tensor, "d_model"]) -> int:
@@ -72,11 +76,8 @@ def _match(text: str) -> re.Match[str]:
         raise InputError(f"Give a string of at most {MAX_CHARACTERS:,} characters, like {EXAMPLE}")
     # A line can break anywhere, so spaces carry no meaning; k and the bracket reveal any loss.
     compact = "".join(text.translate(_UNDO_TYPESETTING).split())
-    if (header := _HEADER.match(compact)) and int(header[1]) != VERSION:
-        raise InputError(
-            f"The text is in format version {header[1]}, and this steerlens reads version "
-            f"{VERSION}. Upgrade steerlens."
-        )
+    if header := _HEADER.match(compact):
+        check_version("The text", int(header[1]), VERSION)
     if not (form := _FORM.fullmatch(compact)):
         raise InputError(
             "The text is not a complete one-bit vector. Copy all of it, from the first word to "

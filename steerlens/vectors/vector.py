@@ -1,5 +1,6 @@
 """SteeringVector: exactly what gets added to one block's output, and where it came from."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,20 +13,23 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from steerlens.drawing import coordinates_figure, table_html
-from steerlens.errors import InputError, check_choice, check_count
+from steerlens.drawing import Canvas, coordinates_figure, table_html
+from steerlens.errors import InputError, check_choice, check_count, check_version
 from steerlens.files import PathLike
+from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.vectors import checks, formats, signs, sparsity
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 FULL_WIDTH_KINDS = ("dense", "random", "shuffled")
-KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "mixed")
-DICT_VERSION = 1
+KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "trained", "mixed")
 
-_LABELS = ("model", "architecture", "method", "concept", "read_at")
-_FIELDS = ("values", "layer", "resid_norm", "std", "kind", "k", "split_half", *_LABELS)
+_ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
+_PLACE = ("layer", "site", "model")
+_MEASURED_THERE = ("resid_norm", "std")
+_FIELDS = ("values", *_PLACE, "architecture", *_MEASURED_THERE, "kind", "k", "split_half", *_ORIGIN)
 # Residual norms measured on two sets of texts differ a little. Past this, neither fits a sum.
 _RESID_NORM_TOLERANCE = 0.1
 _COORDINATES_SHOWN = 12
@@ -33,18 +37,21 @@ _COORDINATES_SHOWN = 12
 
 @dataclass(frozen=True, init=False, repr=False)
 class SteeringVector:
-    """An immutable vector for the output of block `layer`; a negative one counts from the end.
+    """An immutable vector for one `site` of block `layer`; a negative one counts from the end.
 
-    `resid_norm` is that block's mean residual norm and `std` its per-coordinate deviation.
+    `resid_norm` is that block's typical residual norm and `std` its per-coordinate deviation.
     `model` is the model's name and `architecture` its transformers `model_type`. `split_half` is
-    the cosine between vectors from two halves of the data, and `read_at` the tokens read.
+    the cosine between vectors from two halves of the data. `read_at` shows the tokens read,
+    `pool` and `chat` say how to read others alike, and `fingerprint` recognises the texts.
     `k` follows from `kind` and the values; if given, it is checked against them.
     """
 
     # Bytes, unlike tensors, cannot be edited in place, and they compare and hash by value.
     _values: bytes
     _std: bytes | None
+    _chat: str
     layer: int
+    site: Site
     resid_norm: float | None
     model: str | None
     architecture: str | None
@@ -54,6 +61,8 @@ class SteeringVector:
     concept: str | None
     split_half: float | None
     read_at: str | None
+    pool: str | int | None
+    fingerprint: str | None
 
     # Makes `np.float32(2) * vec` call __rmul__ instead of building an object array.
     __array_ufunc__ = None
@@ -63,6 +72,7 @@ class SteeringVector:
         values: Float[Tensor, "d_model"] | ArrayLike,
         layer: int,
         *,
+        site: Site = DEFAULT_SITE,
         resid_norm: float | None = None,
         std: Float[Tensor, "d_model"] | ArrayLike | None = None,
         model: str | None = None,
@@ -73,12 +83,18 @@ class SteeringVector:
         concept: str | None = None,
         split_half: float | None = None,
         read_at: str | None = None,
+        pool: str | int | None = None,
+        chat: Mapping[str, Any] | None = None,
+        fingerprint: str | None = None,
     ) -> None:
+        check_choice("site", site, SITES)
         tensor = checks.check_coordinates("values", values)
         vars(self).update(
             _values=_freeze(tensor),
             _std=None if std is None else _freeze(checks.check_std(std, len(tensor))),
+            _chat=checks.as_json("chat", chat),
             layer=checks.check_layer(layer),
+            site=site,
             resid_norm=checks.check_resid_norm(resid_norm),
             model=checks.check_text("model", model),
             architecture=checks.check_text("architecture", architecture),
@@ -88,6 +104,8 @@ class SteeringVector:
             concept=checks.check_text("concept", concept),
             split_half=checks.check_split_half(split_half),
             read_at=checks.check_text("read_at", read_at),
+            pool=checks.check_pool(pool),
+            fingerprint=checks.check_text("fingerprint", fingerprint),
         )
 
     @property
@@ -101,9 +119,18 @@ class SteeringVector:
         return None if self._std is None else _thaw(self._std)
 
     @property
+    def chat(self) -> dict[str, Any] | None:
+        """The options of `chat_pairs` with which its texts were templated, if they were."""
+        return json.loads(self._chat)
+
+    @property
     def d_model(self) -> int:
         """The width."""
         return len(self._values) // torch.float32.itemsize
+
+    @property
+    def place(self) -> Place:
+        return Place(self.layer, self.site)
 
     @property
     def hook(self) -> str:
@@ -111,9 +138,9 @@ class SteeringVector:
         if self.layer < 0:
             raise InputError(
                 f"Layer {self.layer} has no hook name until the model's depth is known. "
-                "Use vec.replace(layer=model.cfg.n_layers + vec.layer).hook."
+                "Use VectorSet([vec], model.cfg.n_layers)[vec.layer].hook."
             )
-        return f"blocks.{self.layer}.hook_resid_post"
+        return self.place.hook
 
     @property
     def norm(self) -> float:
@@ -122,10 +149,10 @@ class SteeringVector:
 
     @property
     def strength(self) -> float:
-        """The norm divided by the block's mean residual norm."""
+        """The norm divided by the block's residual norm."""
         if self.resid_norm is None:
             raise InputError(
-                f"The vector for block {self.layer} has no strength, because the block's mean "
+                f"The vector for block {self.layer} has no strength, because the block's "
                 "residual norm is unknown. Measure it with vec = steerlens.calibrate(model, vec)."
             )
         return self.norm / self.resid_norm
@@ -138,12 +165,20 @@ class SteeringVector:
     def replace(self, **fields: Any) -> "SteeringVector":
         """A copy with only these constructor arguments changed, except that `k` is recounted.
 
-        `resid_norm` and `std` belong to a block: after a move to another, calibrate again.
+        `resid_norm` and `std` belong to one place in one model, so a vector that is moved loses
+        them, and has no strength until it is calibrated.
         """
         _check_names(fields)
-        current = {name: getattr(self, name) for name in _FIELDS}
-        current["k"] = None
-        return SteeringVector(**(current | fields))
+        current = {name: getattr(self, name) for name in _FIELDS if name != "k"}
+        moved = any(current[n] not in (None, fields.get(n, current[n])) for n in _PLACE)
+        current.update(dict.fromkeys(_MEASURED_THERE * moved))
+        return SteeringVector(**current | fields)
+
+    def counted_from_start(self, n_layers: int) -> "SteeringVector":
+        """The same vector, with a negative block resolved for a model of this depth."""
+        if self.layer >= 0:
+            return self
+        return self.replace(layer=self.layer + n_layers, resid_norm=self.resid_norm, std=self.std)
 
     def top_k(self, k: int) -> "SteeringVector":
         """Keep the k largest coordinates, at the same norm. Ties go to the lower index."""
@@ -206,18 +241,19 @@ class SteeringVector:
 
     def to_text(self) -> str:
         """The block, width, scale and signed indices of a one-bit vector, for pasting."""
-        return signs.to_text(self.values, self.layer)
+        return signs.to_text(self.values, self.place)
 
     @classmethod
     def from_text(cls, text: str) -> "SteeringVector":
         """Read `to_text`'s form back, exactly. Line breaks and typeset minus signs are fine."""
-        return cls(*signs.from_text(text), kind="one_bit")
+        values, place = signs.from_text(text)
+        return cls(values, place.layer, site=place.site, kind="one_bit")
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, exactly, in types that JSON can hold."""
         fields = {name: getattr(self, name) for name in _FIELDS}
         plain = {name: v.tolist() if isinstance(v, Tensor) else v for name, v in fields.items()}
-        return {"version": DICT_VERSION, **plain}
+        return {"version": formats.VERSION, **plain}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "SteeringVector":
@@ -225,11 +261,7 @@ class SteeringVector:
         if not isinstance(data, Mapping) or not {"version", "values", "layer"} <= data.keys():
             raise InputError("from_dict needs to_dict's result, with version, values and layer.")
         fields = dict(data)
-        if (version := fields.pop("version")) != DICT_VERSION:
-            raise InputError(
-                f"The vector is in format version {version!r}, and this steerlens reads version "
-                f"{DICT_VERSION}. Upgrade steerlens."
-            )
+        check_version("The vector", fields.pop("version"), formats.VERSION)
         _check_names(fields)
         return cls(**fields)
 
@@ -237,10 +269,11 @@ class SteeringVector:
         """Write safetensors, or a GGUF control vector if `path` ends in .gguf, atomically."""
         formats.write(path, formats.Contents([self.to_dict()]), drop_block_0)
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw the coordinates, with the largest ones numbered."""
         table = pd.DataFrame({"coordinate": range(self.d_model), "value": self.values.numpy()})
-        return coordinates_figure(table, f"{caption([self])}, {self.kind}, k = {self.k}")
+        title = f"{summarise([self])}, {self.kind}, k = {self.k}" * caption
+        return coordinates_figure(table, title, Canvas(ax))
 
     def _repr_html_(self) -> str:
         facts = {name: getattr(self, name) for name in ("kind", "k", "d_model", "norm")}
@@ -251,12 +284,13 @@ class SteeringVector:
         listed = ", ".join(f"{i} ({values[i]:+.3g})" for i in largest if values[i])
         return table_html(
             pd.DataFrame([facts]).dropna(axis="columns"),
-            title=f"SteeringVector: {caption([self])}",
+            title=f"SteeringVector: {summarise([self])}",
             note=f"Largest coordinates: {listed}." if listed else "Every coordinate is zero.",
         )
 
     def __repr__(self) -> str:
-        parts = [f"layer={self.layer}", f"kind={self.kind!r}", f"k={self.k}"]
+        parts = [f"layer={self.layer}", *[f"site={self.site!r}"] * (self.site != DEFAULT_SITE)]
+        parts += [f"kind={self.kind!r}", f"k={self.k}"]
         parts += [f"d_model={self.d_model}", f"norm={self.norm:.4g}"]
         if self.resid_norm is not None:
             parts.append(f"strength={self.strength:.3g}")
@@ -271,6 +305,7 @@ def check_shared(vectors: list[SteeringVector], name: str, action: str) -> Any:
         remedy = {
             "d_model": "Use vectors from one model.",
             "layer": "To steer at both blocks, attach VectorSet([a, b]).",
+            "site": "To steer at both sites, attach [a, b].",
         }.get(name, f"If they are the same, relabel one with vec.replace({name}=...).")
         noun = "width" if name == "d_model" else name
         raise InputError(
@@ -280,11 +315,15 @@ def check_shared(vectors: list[SteeringVector], name: str, action: str) -> Any:
     return known[0] if known else None
 
 
-def caption(vectors: list[SteeringVector]) -> str:
+def summarise(vectors: list[SteeringVector]) -> str:
     """The concept and model that the vectors share, if any, and their blocks."""
     labels = ({getattr(vector, name) for vector in vectors} for name in ("concept", "model"))
     shared = [label.pop() for label in labels if len(label) == 1]
-    return ", ".join([*filter(None, shared), describe_blocks([v.layer for v in vectors])])
+    places = [
+        describe_blocks([v.layer for v in vectors]),
+        *{v.site for v in vectors} - {DEFAULT_SITE},
+    ]
+    return ", ".join([*filter(None, shared), *places])
 
 
 def describe_blocks(blocks: list[int]) -> str:
@@ -296,21 +335,17 @@ def describe_blocks(blocks: list[int]) -> str:
 
 def _add(a: SteeringVector, b: SteeringVector) -> SteeringVector:
     """The sum, with only the metadata that is still true of it."""
-    _, model, architecture, layer = (
-        check_shared([a, b], name, "add or subtract")
-        for name in ("d_model", "model", "architecture", "layer")
-    )
+    check_shared([a, b], "d_model", "add or subtract")
+    where = {n: check_shared([a, b], n, "add or subtract") for n in ("architecture", *_PLACE)}
+    origin = {name: getattr(a, name) for name in _ORIGIN if getattr(a, name) == getattr(b, name)}
+    origin["fingerprint"] = " ".join(dict.fromkeys(filter(None, (a.fingerprint, b.fingerprint))))
     return SteeringVector(
         a.values + b.values,
-        layer,
         resid_norm=_common_resid_norm(a, b),
         std=a.std if a._std == b._std else None,
-        model=model,
-        architecture=architecture,
-        method=a.method if a.method == b.method else None,
         kind="dense" if a.kind == b.kind == "dense" else "mixed",
-        concept=a.concept if a.concept == b.concept else None,
-        read_at=a.read_at if a.read_at == b.read_at else None,
+        **where,
+        **{name: value for name, value in origin.items() if value != ""},
     )
 
 

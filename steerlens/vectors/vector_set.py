@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, overload
 
 import pandas as pd
 
-from steerlens.drawing import contrast_figure, table_html
+from steerlens.drawing import Canvas, contrast_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats
-from steerlens.vectors.vector import SteeringVector, caption, check_shared, describe_blocks
+from steerlens.vectors.vector import SteeringVector, check_shared, describe_blocks, summarise
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -78,11 +79,17 @@ class VectorSet(Mapping[int, SteeringVector]):
         contents = formats.Contents([vector.to_dict() for vector in self.values()], self.n_layers)
         formats.write(path, contents, drop_block_0)
 
-    def plot(self) -> "Figure":
+    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw each block's contrast (its vector's strength) and split-half cosine."""
-        return contrast_figure(self.table, caption(list(self.values())))
+        return contrast_figure(self.table, summarise(list(self.values())) * caption, Canvas(ax))
 
-    def __getitem__(self, block: int) -> SteeringVector:
+    @overload
+    def __getitem__(self, block: int) -> SteeringVector: ...
+    @overload
+    def __getitem__(self, block: slice) -> "VectorSet": ...
+    def __getitem__(self, block: int | slice) -> "SteeringVector | VectorSet":
+        if isinstance(block, slice):
+            return self._band(block)
         held = f"The set has {describe_blocks(list(self))}."
         if not isinstance(block, Integral) or isinstance(block, bool):
             raise MissingBlockError(f"Index the set with one block number, not {block!r}. {held}")
@@ -101,6 +108,19 @@ class VectorSet(Mapping[int, SteeringVector]):
                 f"{self.n_layers} blocks. {held}"
             )
         return self._vectors[block + self.n_layers]
+
+    def _band(self, blocks: slice) -> "VectorSet":
+        """An open end stops where the set does. Every block within the ends must be there."""
+        start, stop = (
+            end if end is None or end >= 0 else self[end].layer
+            for end in (blocks.start, blocks.stop)
+        )
+        wanted = range(
+            min(self) if start is None else start,
+            max(self) + 1 if stop is None else stop,
+            blocks.step or 1,
+        )
+        return VectorSet([self[block] for block in wanted], self.n_layers)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._vectors)
@@ -121,13 +141,23 @@ class VectorSet(Mapping[int, SteeringVector]):
             return NotImplemented
         return VectorSet((vector / divisor for vector in self.values()), self.n_layers)
 
+    def __add__(self, other: "VectorSet") -> "VectorSet":
+        """The sum, block by block. A block that only one set has keeps its vector."""
+        if not isinstance(other, VectorSet):
+            return NotImplemented
+        sums = {block: self[block] + other[block] for block in {*self} & {*other}}
+        return VectorSet({**self, **other, **sums}.values(), self.n_layers or other.n_layers)
+
+    def __sub__(self, other: "VectorSet") -> "VectorSet":
+        return self + -other if isinstance(other, VectorSet) else NotImplemented
+
     def __neg__(self) -> "VectorSet":
         return self * -1
 
     def __repr__(self) -> str:
         members = list(self.values())
         # repr escapes any control characters that a file's labels hold.
-        return f"VectorSet({repr(caption(members))[1:-1]}, d_model={members[0].d_model})"
+        return f"VectorSet({repr(summarise(members))[1:-1]}, d_model={members[0].d_model})"
 
     def _repr_html_(self) -> str:
         members = list(self.values())
@@ -136,7 +166,7 @@ class VectorSet(Mapping[int, SteeringVector]):
             if known := dict.fromkeys(filter(None, (getattr(v, name) for v in members))):
                 facts.append(f"{label}: {'; '.join(known)}.")
         table = self.table.dropna(axis="columns", how="all")
-        return table_html(table, title=f"VectorSet: {caption(members)}", note=" ".join(facts))
+        return table_html(table, title=f"VectorSet: {summarise(members)}", note=" ".join(facts))
 
 
 def _check_members(vectors: Iterable[SteeringVector]) -> list[SteeringVector]:
@@ -154,7 +184,7 @@ def _check_members(vectors: Iterable[SteeringVector]) -> list[SteeringVector]:
                 f"A VectorSet holds SteeringVectors, not {type(member).__name__}. "
                 "Wrap a tensor as SteeringVector(values, layer)."
             )
-    for name in ("d_model", "model", "architecture"):
+    for name in ("d_model", "model", "architecture", "site"):
         check_shared(members, name, "make a set of")
     return members
 
@@ -164,7 +194,7 @@ def _resolve(vector: SteeringVector, n_layers: int) -> SteeringVector:
         raise InputError(
             f"A model of {n_layers} blocks has no block {vector.layer}. Check layer and n_layers."
         )
-    return vector if vector.layer >= 0 else vector.replace(layer=vector.layer + n_layers)
+    return vector.counted_from_start(n_layers)
 
 
 def _by_block(members: list[SteeringVector]) -> dict[int, SteeringVector]:

@@ -3,7 +3,7 @@ import torch
 
 import steerlens as sl
 from steerlens.models import adapt
-from steerlens.models.text import encode
+from steerlens.models.tokenizing import encode
 from tests import tiny
 
 PROMPT = "we sat down for dinner and then"
@@ -31,27 +31,34 @@ def run_plain(plain, ids, vec):
         return plain(torch.tensor([ids])).logits[0], seen[0][0]
 
 
-def direct_path(family, plain, resid, values):
+def direct_path(family, plain, resid, values, logits):
     """From each family's own parameters."""
-    unembedding = plain.get_output_embeddings().weight.detach()
+    unembedding, config = plain.get_output_embeddings().weight.detach(), plain.config
     if family.endswith("gpt1"):
         return unembedding @ values
+    if family == "opt350":
+        return unembedding @ plain.model.decoder.project_out.weight.detach() @ values
     names = ("ln_f", "norm", "final_layer_norm")
     norm = next(getattr(plain.base_model, n) for n in names if hasattr(plain.base_model, n))
-    if isinstance(norm, torch.nn.LayerNorm):
+    if isinstance(norm, torch.nn.LayerNorm) or family == "cohere":
         resid, values = centred(resid), centred(values)
     gain = norm.weight.detach() + (family == "gemma2")
-    return unembedding @ (gain * values) * resid.square().mean(-1).rsqrt().mean()
+    slope = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
+    if family == "gemma2":
+        slope = (1 - (logits / config.final_logit_softcapping).square()).mean(0)
+    return slope * (unembedding @ (gain * values)) * resid.square().mean(-1).rsqrt().mean()
 
 
 @pytest.mark.parametrize("layer", [1, 2])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [*tiny.FAMILIES, "granite", "opt350", *["cohere"] * (not tiny.TL3)]
+)
 def test_matches_plain_transformers(tiny_model, family, layer):
     model, plain, vec = tiny_model(family), tiny.reference(family), tiny.vector(layer)
     (ids,), first = encode(adapt(model), [PROMPT]), 0 if family.endswith("gpt1") else 1
     (before, resid), (after, _) = run_plain(plain, ids, 0 * vec), run_plain(plain, ids, vec)
     change = centred(after - before)[first:]
-    bias = centred(direct_path(family, plain, resid[first:], vec.values))
+    bias = centred(direct_path(family, plain, resid[first:], vec.values, before[first:]))
     with sl.attach(model, tiny.vector(0, seed=5)):
         result = sl.logit_lens(model, vec, PROMPT, top=3)
         assert sl.attached(model)
@@ -66,7 +73,8 @@ def test_matches_plain_transformers(tiny_model, family, layer):
     assert result.table["measured"].tolist() == pytest.approx(
         change.mean(0)[top].tolist(), abs=1e-3
     )
-    assert (result.max_error < 1e-4) == (first == 0 and layer == 2)
+    no_final_norm = family.endswith(("gpt1", "opt350"))
+    assert (result.max_error < 1e-4) == (no_final_norm and layer == 2)
 
 
 def test_padding_is_not_measured(tiny_model):

@@ -36,7 +36,9 @@ def test_tokens_stay_text():
 
 
 def test_retention_draws_the_known_points_the_identity_and_the_fit():
-    table = pd.DataFrame({"kind": "top_k", "cosine": [0.5, 0.7]} | bounded("retained", [0.4, None]))
+    table = pd.DataFrame(
+        {"kind": "top_k", "scorer": "s", "cosine": [0.5, 0.7]} | bounded("retained", [0.4, None])
+    )
     lines = drawing.retention_figure(table, 0.8).axes[0].lines
     assert [list(line.get_ydata()) for line in lines] == [[0.4], [0, 1], [0, 0.8]]
 

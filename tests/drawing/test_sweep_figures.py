@@ -1,3 +1,5 @@
+from io import BytesIO
+
 import matplotlib.text
 import numpy as np
 import pandas as pd
@@ -6,7 +8,7 @@ import pytest
 from steerlens.drawing import sweep_figure
 from steerlens.errors import InputError
 
-VIEWS = ["strength", "grid", "k", "cost", "bars"]
+VIEWS = ["strength", "grid", "k", "cost", "bars", "block"]
 
 
 def row(vector="dense", layer=9, kind="dense", k=768, strength=0.25, effect=0.5, cost=0.2):
@@ -20,7 +22,10 @@ def row(vector="dense", layer=9, kind="dense", k=768, strength=0.25, effect=0.5,
         "effect_low": effect - 0.125,
         "effect_high": effect + 0.25,
         "nll_cost": cost,
-        "repetition": 0.1,
+        "nll_cost_low": cost - 0.125,
+        "nll_cost_high": cost + 0.125,
+        "repetitive": False,
+        "scorer": "vader",
     }
 
 
@@ -31,7 +36,7 @@ GRID = [row(f"b{n}", n, strength=s, effect=n * s) for n in (11, 1, 5) for s in (
 
 
 def draw(rows, view="auto"):
-    return sweep_figure(pd.DataFrame(rows), view, scorer="vader")
+    return sweep_figure(pd.DataFrame(rows), view)
 
 
 def texts(figure):
@@ -85,6 +90,31 @@ def test_k_view_joins_only_comparable_vectors():
 
 def test_cost_view():
     assert marked_lines(draw(STRENGTHS, "cost").axes[0]) == [[[0.2, 0.5], [0.4, 1.0]]]
+    costs = draw([row(cost=0.25)], "cost").axes[0].collections[1].get_segments()[0]
+    assert costs.tolist() == [[0.125, 0.5], [0.375, 0.5]]
+
+
+def test_block_view_has_a_line_for_each_strength():
+    assert marked_lines(draw(GRID, "block").axes[0]) == [
+        [[n, n * s] for n in (1, 5, 11)] for s in (0.5, 0.25)
+    ]
+
+
+def test_dose_view_runs_through_the_origin():
+    shifts = pd.DataFrame([row(effect=-0.25) | {"sign": -1}, row() | {"sign": 1}])
+    figure = sweep_figure(shifts.rename(columns=lambda own: own.replace("effect", "shift")), "dose")
+    assert marked_lines(figure.axes[0]) == [[[-0.25, -0.25], [0, 0], [0.25, 0.5]]]
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_repetitive_rows_are_marked_and_labels_are_short(view):
+    found = " ".join(texts(draw([row(strength=0.065436) | {"repetitive": True}], view)))
+    assert ("× marks repetitive" in found.replace("\n", " "), "0.065436" in found) == (True, False)
+
+
+def test_a_pdf_embeds_real_fonts():
+    draw(STRENGTHS).savefig(pdf := BytesIO(), format="pdf")
+    assert (b"/Type3" in pdf.getvalue(), b"/FontFile2" in pdf.getvalue()) == (False, True)
 
 
 def test_bars_pair_each_name_with_its_interval():
@@ -101,10 +131,10 @@ def test_bars_pair_each_name_with_its_interval():
 def test_every_view_renders_awkward_rows_and_accounts_for_controls(view):
     no_interval = {"effect_low": np.nan, "effect_high": np.nan}
     name = r"_$\nocommand$" + "\x1b"
-    summary = pd.DataFrame([row(name) | no_interval, PREFIX]).convert_dtypes()
+    summary = pd.DataFrame([row(name) | no_interval, PREFIX]).assign(scorer=name).convert_dtypes()
     summary.index = [0, 0]
     before, settings = summary.copy(), dict(dict.items(matplotlib.rcParams))
-    figure = sweep_figure(summary, view, scorer=name)
+    figure = sweep_figure(summary, view)
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert any("my prefix" in text for text in texts(figure))
     assert any(r"_\$\nocommand\$\x1b" in text for text in texts(figure))

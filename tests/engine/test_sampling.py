@@ -5,8 +5,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import steerlens as sl
-from steerlens.engine.sampling import Sampling, noise_key, sample, waiting_times
+from steerlens.engine import sampling
+from steerlens.engine.sampling import Sampling, noise_key, waiting_times
 from tests import naive
+
+
+def sample(logits, *rest):
+    return sampling.sample(logits, torch.arange(len(logits)), *rest)
 
 
 def keys(count, prompt="p"):
@@ -57,3 +62,22 @@ def test_tokens_that_tie_at_the_edge_are_all_in():
 def test_nan_logits_are_an_error(temperature):
     with pytest.raises(sl.ModelError, match="NaN"):
         sample(torch.full((2, 100), torch.nan), keys(2), 0, Sampling(1, temperature))
+
+
+@given(
+    seed=st.integers(0, 1000),
+    top_k=st.sampled_from([None, 1, 5, 200, 9000]),
+    top_p=st.sampled_from([0.5, 1.0]),
+    penalty=st.sampled_from([0.7, 1.0, 3.0]),
+)
+def test_top_k_and_the_penalty_mean_what_they_do_in_transformers(seed, top_k, top_p, penalty):
+    import transformers as hf
+
+    logits = 2 * torch.randn(20, 5000, generator=torch.Generator().manual_seed(seed))
+    seen = torch.cat([logits.topk(3).indices, logits.topk(2, largest=False).indices], 1)
+    steps = [hf.RepetitionPenaltyLogitsProcessor(penalty), hf.TemperatureLogitsWarper(0.8)]
+    steps += [hf.TopKLogitsWarper(top_k or 5000), hf.TopPLogitsWarper(top_p)]
+    probs = hf.LogitsProcessorList(steps)(seen, logits.clone()).softmax(-1)
+    expected = (probs / waiting_times(keys(20), 0, torch.arange(5000).expand(20, -1))).argmax(-1)
+    how = Sampling(1, 0.8, top_p, top_k, penalty)
+    assert torch.equal(sample(logits, keys(20), 0, how, [*map(tuple, seen.tolist())]), expected)

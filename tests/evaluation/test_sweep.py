@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import steerlens as sl
-from steerlens.evaluation.jobs import repetition
+from steerlens.evaluation.generating import repetition
 from tests import tiny
 
 
@@ -90,22 +90,108 @@ def test_ablation_is_measured_against_the_baseline(run):
     assert expected != 0
 
 
+def test_any_intervention_is_one_condition(run, tiny_model):
+    model, band = tiny_model("llama"), sl.VectorSet([tiny.vector(0), tiny.vector(1, seed=1)])
+    named = {
+        "band": band,
+        "kept": sl.Intervention(band[1], keep_norm=True, positions="response"),
+        "gone": sl.Intervention(band[1], mode="ablate", layers="all"),
+    }
+    result = run(
+        model=model, vectors=named, samples=1, controls=sl.Controls(kinds=["random"], draws=2)
+    )
+    summary = result.summary()[:5]
+    assert summary["strength"].fillna(0).tolist() == [0.5, 1, 0.5, 1, 0]
+    assert summary["layer"].fillna(-1).tolist() == [-1, -1, 1, 1, -1]
+    assert summary["steering"][0] == "add at blocks 0, 1"
+    for name, strength, sign in (("band", 1, -1), ("kept", 1, -1), ("gone", None, 1)):
+        expected = sl.generate(model, tiny.PROMPTS, named[name], strength=-1, max_new_tokens=5)
+        assert rows(result, name, strength, sign)["text"].tolist() == expected
+    assert result.interventions["gone: random #2"].description == "ablate at blocks 0 to 2"
+    for view in ("auto", "dose", "block", "cost", "bars"):
+        assert result.plot(view).axes
+
+
+def planted(result, **columns):
+    """The same sweep, with columns that are functions of the sign, strength and prompt's length."""
+    table = result.rows
+    known = table["sign"], table["strength"], table["prompt"].str.len()
+    return sl.SweepResult(
+        [table.assign(**{n: f(*known) for n, f in columns.items()})], result.manifest
+    )
+
+
+def test_at_cost_interpolates_and_never_extrapolates(run):
+    result = run()
+    double = 1 + (result.rows["vector"] == "b")
+    result = planted(
+        result,
+        vowels=lambda sign, size, length: sign * size * length * double,
+        nll=lambda sign, size, length: 3 + size**2,
+        repetition=lambda *_: 0.0,
+    )
+    usual = sum(map(len, tiny.PROMPTS)) / 4
+    table = result.at_cost(0.625, versus="a").set_index("vector")  # half way from 0.25 to 1
+    assert table["strength"].tolist() == pytest.approx([0.75] * 2)
+    assert table["effect"].tolist() == pytest.approx([1.5 * usual, 3 * usual])
+    assert (table["effect_low"] < table["effect"]).all()
+    assert table.loc["b", ["ratio", "ratio_low", "ratio_high"]].tolist() == pytest.approx([2] * 3)
+    assert result.at_cost(0.125)["effect"][0] == pytest.approx(usual / 2)
+    assert result.at_cost(1.1)["effect"].isna().all()
+    looping = planted(result, repetition=lambda sign, size, _: 0.3 * (sign * size == -1))
+    assert looping.summary()["repetitive"].tolist() == [False, True] * 2
+    assert looping.at_cost(0.625)["effect"].isna().all()
+    assert "loops" in looping._repr_html_()
+
+
+def test_scores_made_elsewhere_get_intervals(run):
+    result = run()
+    lengths = result.generations["text"].str.len()
+    expected = result.rescore({"n": len}).summary()
+    for values in (lengths.tolist(), lengths[::-1]):
+        pd.testing.assert_frame_equal(result.with_scores("n", values).summary(), expected)
+    with pytest.raises(sl.InputError, match="one number for each of the 72"):
+        result.with_scores("n", lengths[1:])
+
+
+def test_a_scorer_may_see_the_prompt_and_every_table_names_its_scorer(run):
+    result = run(scorers={"both": lambda prompt, text: len(prompt) + len(text)})
+    table = result.generations
+    assert table["both"].tolist() == (table["prompt"] + table["text"]).str.len().tolist()
+    assert {own["scorer"][0] for own in (result.summary(), result.shifts(), result.at_cost(1))} == {
+        "both"
+    }
+
+
 def test_controls(run, tiny_model):
     model = tiny_model()
     vec = sl.extract(model, sl.Pairs.builtin())[1].one_bit(4).with_strength(0.5)
     result = run(vectors={"v": vec}, strengths=None, controls=True, samples=1)
-    assert result.summary()["vector"].tolist() == [
+    summary = result.summary().set_index("vector")
+    assert summary.index.tolist() == [
         "v",
         "v: random",
         "v: shuffled",
         "v: random_support",
         "prefix",
     ]
-    for control in list(result.vectors.values())[1:]:
-        assert control.norm == pytest.approx(vec.norm)
-        assert abs(control.cosine(vec)) < 0.7
-    moved = result.vectors["v: random_support"].values
+    controls = list(result.vectors.values())[1:]
+    assert [own.norm for own in controls] == pytest.approx([vec.norm] * 15)
+    assert len(set(controls)) == 15
+    moved = result.vectors["v: random_support #2"].values
     torch.testing.assert_close(moved.sort().values, vec.values.sort().values)
+    means = result.generations.groupby(["vector", "sign"])["vowels"].mean()
+    draws = pd.Series(
+        [means[f"v: random #{n}", 1] - means[f"v: random #{n}", -1] for n in range(1, 6)]
+    )
+    spread = summary.loc["v: random", ["draws", "effect_min", "effect", "effect_max"]]
+    assert spread.tolist() == pytest.approx([5, draws.min(), draws.mean(), draws.max()])
+    assert result.compare("v", "v: random").estimate == pytest.approx(
+        summary["effect"]["v"] - draws.mean()
+    )
+    assert result.plot().axes
+    two = run(controls=sl.Controls(kinds=["random"], draws=1)).vectors
+    assert abs(two["a: random #1"].cosine(two["b: random #1"])) < 0.7
     with pytest.raises(sl.InputError, match=r"Controls\(pairs\)"):
         run(controls=True)
 
@@ -175,6 +261,11 @@ def test_text_stays_text_in_csv_and_html(run, tmp_path):
             },
             "different concepts",
         ),
+        (
+            {"vectors": [tiny.vector().replace(concept="food"), tiny.vector()], "scorers": None},
+            "scorers=pairs",
+        ),
+        ({"scorers": None}, "scorers=pairs"),
         ({"strengths": [-1]}, "Both signs"),
         ({"samples": 0}, "samples"),
         ({"samples": 10**9}, "past the limit"),
@@ -195,7 +286,14 @@ def test_bad_input_is_refused_before_anything_is_written(run, tmp_path, changes,
 )
 def test_the_studys_dense_effects(gpt1, study_vectors, study_prompts, layer, strength, low, high):
     row = (
-        sl.sweep(gpt1, study_vectors[layer], study_prompts, strengths=strength, samples=4)
+        sl.sweep(
+            gpt1,
+            study_vectors[layer],
+            study_prompts,
+            strengths=strength,
+            samples=4,
+            scorers="vader",
+        )
         .summary()
         .iloc[0]
     )

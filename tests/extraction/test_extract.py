@@ -11,22 +11,35 @@ import steerlens as sl
 from steerlens.extraction import activations
 from steerlens.extraction.directions import fit
 from steerlens.models import adapt
-from steerlens.models.text import encode
+from steerlens.models.tokenizing import encode
+from steerlens.sites import SITES
 from tests import naive, tiny
 
 BUILTIN = sl.Pairs.builtin()
 PAIRS = sl.Pairs(BUILTIN.positive[::17], BUILTIN.negative[::17])
 
 
-@torch.no_grad()
-def naive_residuals(model, family, texts, layer):
-    plain, found = tiny.reference(family), []
-    with tiny.blocks(plain)[layer].register_forward_hook(
-        lambda _m, _i, out: found.append((out if isinstance(out, torch.Tensor) else out[0])[0])
-    ):
-        for ids in encode(adapt(model), texts):
-            plain(torch.tensor([ids]))
-    return found
+def naive_residuals(model, family, texts, layer, site="resid_post"):
+    plain = tiny.reference(family)
+    return [naive.activations(plain, ids, layer, site) for ids in encode(adapt(model), texts)]
+
+
+def median_norm(residuals):
+    return pytest.approx(
+        torch.cat([own[1:] for own in residuals]).norm(dim=-1).quantile(0.5).item()
+    )
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama", "gemma2"])
+@pytest.mark.parametrize("site", SITES)
+def test_each_site_is_read_where_transformers_has_it(tiny_model, family, site):
+    model = tiny_model(family)
+    vec = sl.extract(model, PAIRS, site=site)[1]
+    last = torch.stack([own[-1] for own in naive_residuals(model, family, PAIRS.texts, 1, site)])
+    torch.testing.assert_close(vec.values, last[:12].mean(0) - last[12:].mean(0), atol=1e-4, rtol=0)
+    stream = site if "resid" in site else "resid_post"
+    assert vec.resid_norm == median_norm(naive_residuals(model, family, PAIRS.texts, 1, stream))
+    assert vec.hook == f"blocks.1.hook_{site}"
 
 
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "hooked-gpt2"])
@@ -41,15 +54,14 @@ def test_statistics_match_transformers_at_any_batch_size(tiny_model, family, poo
         1: slice(1, 2),
         -2: slice(-2, -1),
     }[pool]
-    read = [r[where] for r in naive_residuals(model, family, PAIRS.positive + PAIRS.negative, 2)]
+    whole = naive_residuals(model, family, PAIRS.texts, 2)
+    read = [own[where] for own in whole]
     pooled = torch.stack([r.mean(0) for r in read])
     torch.testing.assert_close(
         vec.values, pooled[:12].mean(0) - pooled[12:].mean(0), atol=1e-4, rtol=0
     )
     torch.testing.assert_close(vec.std, pooled.std(0), atol=1e-4, rtol=0)
-    assert vec.resid_norm == pytest.approx(
-        sum(r.norm(dim=-1).mean().item() for r in read) / 24, rel=1e-5
-    )
+    assert vec.resid_norm == median_norm(whole)
 
 
 def test_unequal_sides_weigh_the_same(tiny_model):
@@ -79,6 +91,17 @@ def test_split_half_tells_a_concept_from_noise(tiny_model):
     signal = sl.Pairs([f"{t} X" for t in texts], [f"{t} Y" for t in texts])
     assert sl.extract(model, signal)[2].split_half > 0.95
     assert abs(sl.extract(model, sl.Pairs(texts[::2], texts[1::2]))[2].split_half) < 0.7
+
+
+def test_split_half_is_not_flattered_by_a_template(tiny_model):
+    """These contrasts have nothing in common, so halves can agree only by sharing them."""
+    words, contexts = "abcdefghijklmnop", sl.builtin_prompts()[:12]
+    sides = [[f"{text} {word}" for text in contexts for word in words[n::2]] for n in (0, 1)]
+    model = tiny_model()
+    held, shared = (sl.Pairs(*sides, groups=own) for own in (None, range(96)))
+    assert (
+        abs(sl.extract(model, held)[0].split_half) < 0.5 < sl.extract(model, shared)[0].split_half
+    )
 
 
 @pytest.fixture

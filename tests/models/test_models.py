@@ -1,13 +1,16 @@
+import subprocess
+from unittest.mock import Mock
+
 import huggingface_hub
 import pytest
 import torch
+import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import steerlens as sl
-from steerlens.engine.api import encode_continuations
 from steerlens.models import adapt
 from steerlens.models.adapter import short_name
-from steerlens.models.text import decode, encode
+from steerlens.models.tokenizing import decode, encode, encode_continuations
 from tests import naive, tiny
 
 
@@ -50,27 +53,26 @@ def test_trying_a_model_does_not_run_the_users_hooks():
     assert len(calls) == 1
 
 
-def test_a_bridge_that_would_lose_its_cache_generates_without_one():
-    """A stand-in for transformers 5.27, whose `forward` takes `cache` for `past_key_values`."""
-    model, how = tiny.build("gpt2"), {"do_sample": False, "verbose": False}
-    expected, own = model.generate("the room was", **how), model.original_model.forward
-
-    def forward(input_ids, cache=None, **kwargs):
-        kept = {name: kwargs[name] for name in kwargs.keys() & {"position_ids"}}
-        return own(input_ids, **kept, use_cache=True)
-
-    model.original_model.forward = forward
-    assert model.generate("the room was", **how) != expected
-    with sl.attach(model, 0 * tiny.vector()):
-        assert model.generate("the room was", **how) == expected
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_general_path_keeps_its_cache_and_leaves_the_model_alone(family):
+    """transformers 5.24 renamed the cache's argument. `make test-newest` runs this under it."""
+    model, widths = tiny.build(family), []
+    model.add_hook("blocks.0.hook_resid_pre", lambda resid, hook: widths.append(resid.shape[1]))
+    sl.generate(model, "the room was", max_new_tokens=4, temperature=0)
+    assert widths[1:] == [1, 1, 1]
+    assert getattr(model.adapter, "supports_kv_cache", True)
+    assert "_update_kv_cache" not in vars(model.blocks[0].attn)
 
 
-def test_dropout_is_off_for_a_model_left_in_training_mode():
+@pytest.mark.parametrize("hooked", [False, True])
+def test_dropout_is_off_in_any_part_left_in_training_mode(hooked):
     model = tiny.build("gpt2")
     expected = sl.nll(model, ["the room"], [" was warm"])
-    model.original_model.train()
-    assert sl.nll(model, ["the room"], [" was warm"]) == expected
-    assert model.original_model.training
+    if hooked:
+        model.add_hook("hook_embed", lambda x, hook: x)
+    model.blocks.train()
+    assert sl.nll(model, ["the room"], [" was warm"]) == pytest.approx(expected, abs=1e-5)
+    assert (model.blocks[0].training, model.original_model.training) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -86,20 +88,6 @@ def test_names_of_one_model_agree(name):
     assert short_name(name) == "gpt2"
 
 
-def test_a_chat_prompt_has_exactly_one_bos(tiny_model):
-    model = tiny_model("llama")
-    (prompt,) = sl.chat_prompts(model, "hello", system="be brief")
-    assert prompt == f"{tiny.END}system: be brief\nuser: hello\nassistant:\n"
-    assert [ids.count(0) for ids in encode(adapt(model), [prompt, "hello"])] == [1, 1]
-
-
-def test_chat_pairs_are_answers_to_their_own_prompts(tiny_model):
-    model = tiny_model("llama")
-    pairs = sl.chat_pairs(model, sl.Pairs(["Well? good day"], ["Well? bad day"], prompts=["Well?"]))
-    assert pairs.negative == (f"{tiny.END}user: Well?\nassistant:\nbad day",)
-    assert sl.tokens_read(model, pairs, pool="response")["read"].tolist() == ["good day", "bad day"]
-
-
 def test_sentencepiece_spaces_survive_decoding_and_scoring():
     pieces = Tokenizer(
         models.Unigram([("<s>", 0), ("▁the", -1), ("▁cat", -1), ("s", -2), ("▁", -3)], unk_id=0)
@@ -109,8 +97,27 @@ def test_sentencepiece_spaces_survive_decoding_and_scoring():
     adapter.model.tokenizer.backend_tokenizer.model = pieces.model
     adapter.model.tokenizer.backend_tokenizer.pre_tokenizer = pieces.pre_tokenizer
     adapter.model.tokenizer.backend_tokenizer.decoder = pieces.decoder
-    assert [decode(adapter, (1,), (2,)), decode(adapter, (1, 2), (3,))] == [" cat", "s"]
+    assert [decode(adapter, (2,)), decode(adapter, (3,))] == [" cat", "s"]
     assert encode_continuations(adapter, ["the", "the cat"], [" cat", "s"])[1] == [(2,), (3,)]
+
+
+def test_byte_fallback_text_decodes_after_any_prompt_and_when_cut_short():
+    vocabulary = {"<s>": 0, "a": 1} | {f"<0x{byte:02X}>": 2 + byte for byte in range(256)}
+    adapter = adapt(tiny.build("llama"))
+    backend = adapter.model.tokenizer.backend_tokenizer
+    backend.model, backend.pre_tokenizer = models.BPE(vocabulary, [], byte_fallback=True), None
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    ids = tuple(2 + byte for byte in "喜欢😀".encode())
+    assert [decode(adapter, ids), decode(adapter, ids[:-1])] == ["喜欢😀", "喜欢\ufffd"]
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize(
+    "sides", [("i feel 😀 today .", "i feel 😢 today ."), ("我很喜欢。", "我不喜欢。")]
+)
+def test_texts_that_the_model_cannot_read_are_an_error(gpt1, sides):
+    with pytest.raises(sl.InputError, match="unknown tokens"):
+        sl.extract(gpt1, sl.Pairs(sides[:1], sides[1:]))
 
 
 @pytest.fixture
@@ -148,3 +155,61 @@ def test_no_network_and_no_cache(monkeypatch, tmp_path):
 def test_bad_options(options):
     with pytest.raises(sl.InputError, match=next(iter(options))):
         sl.load_model("gpt1", **options)
+
+
+def test_a_path_may_start_at_home(folder, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder.parent))
+    assert sl.load_model(f"~/{folder.name}", device="cpu").cfg.n_layers == tiny.LAYERS
+    with pytest.raises(sl.FileError, match="is not a folder"):
+        sl.load_model("~/nowhere")
+
+
+def test_a_gated_repository_is_named_as_such(monkeypatch):
+    def refuse(*args, **options):
+        raise huggingface_hub.errors.GatedRepoError("403", response=Mock(headers={}))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(sl.FileError, match=r"gated.*hf auth login"):
+        sl.load_model("owner/model")
+
+
+def test_too_little_memory_is_named_as_such(folder, monkeypatch):
+    monkeypatch.setattr(
+        hf.AutoModelForCausalLM, "from_pretrained", lambda *a, **k: torch.empty(2**50)
+    )
+    with pytest.raises(sl.ModelError, match="not enough memory"):
+        sl.load_model(folder)
+
+
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+TEXT = SMALL | {
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": tiny.VOCAB,
+}
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_multimodal_checkpoint_loads_and_installs_nothing(family, tmp_path, monkeypatch):
+    if family == "gemma3":
+        vision = SMALL | {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4}
+        config = hf.Gemma3Config(text_config=TEXT, vision_config=vision, mm_tokens_per_image=4)
+    else:
+        text = TEXT | {"layer_types": ["linear_attention", "full_attention"]}
+        vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32}
+        config = hf.Qwen3_5Config(text_config=text, vision_config=vision)
+    hf.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    started = []
+    monkeypatch.setattr(subprocess, "check_call", started.append)
+    if family == "qwen3_5" and tiny.TL3:
+        with pytest.raises(sl.ModelError, match=r"transformer-lens 3\..*cannot run.*Upgrade"):
+            sl.load_model(tmp_path, device="cpu")
+        return
+    model = sl.load_model(tmp_path, device="cpu")
+    assert not started
+    plain = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    (ids,), vec = encode(adapt(model), ["the room"]), tiny.vector(0, norm=0)
+    expected = model.tokenizer.decode(naive.greedy(plain, ids, 3))
+    assert sl.generate(model, "the room", vec, temperature=0, max_new_tokens=3) == [expected]

@@ -3,18 +3,25 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import steerlens as sl
-from steerlens.engine import Engine, Sampling
 from steerlens.models import adapt
-from steerlens.models.text import encode
+from steerlens.models.tokenizing import encode
 from tests import naive, tiny
 
 pytestmark = pytest.mark.weights
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-160m"
 BUILTIN = sl.Pairs.builtin()
 PAIRS = sl.Pairs(BUILTIN.positive[::3], BUILTIN.negative[::3])
 
+ANSWERS = [
+    sl.Pairs.from_table([{"question": "Was it fun? (A) Yes (B) No", "pos": plus, "neg": minus}])
+    for plus, minus in (("(A)", "(B)"), ("It was a lot of fun.", "It was dull."))
+]
 
-@pytest.fixture(scope="module", params=[(GPT2, 7), (SMOL, 18)], ids=["gpt2", "smollm2"])
+
+@pytest.fixture(
+    scope="module", params=[(GPT2, 7), (SMOL, 18), (PYTHIA, 9)], ids=["gpt2", "smollm2", "pythia"]
+)
 def real(request):
     name, layer = request.param
     model = sl.load_model(name, device="cpu")
@@ -31,26 +38,36 @@ def test_steered_log_probabilities_match_a_plain_torch_hook(real):
     with sl.attach(model, vec), torch.no_grad():
         got = model("The interview went")[0].log_softmax(-1)
     assert (got - naive.log_probs(plain, ids, vec)).abs().max() < 1e-3
-    assert Engine(adapt(model), Sampling()).fused
+    assert sl.engine_path(model).fast
     assert sl.generate(model, "The interview went", vec, temperature=0, max_new_tokens=6) == [
         model.tokenizer.decode(naive.greedy(plain, ids, 6, vec))
     ]
 
 
-def test_the_first_positions_norm_stays_out(real):
+def test_the_readmes_example_gives_fluent_steered_text(real):
     model, _, vec = real
-    assert (
-        sl.calibrate(model, vec, PAIRS.positive[:8], pool="response").resid_norm
-        < 2 * vec.resid_norm
+    row = (
+        sl.sweep(model, vec, sl.builtin_prompts()[:24], strengths=0.25, scorers="vader")
+        .summary()
+        .iloc[0]
     )
+    assert (row["effect_low"] > 0, row["repetition"] < 0.15, row["nll_cost"] < 0.6) == (True,) * 3
 
 
-def test_a_sentiment_sweep_finds_an_effect(real):
-    model, _, vec = real
-    assert (
-        sl.sweep(model, vec, sl.builtin_prompts()[:24], strengths=0.25).summary()["effect_low"][0]
-        > 0
-    )
+def check_margins(model, plain, vec):
+    for pairs in ANSWERS:
+        table = sl.evaluate(model, vec, pairs, positions="response", neutral=False).table
+        expected = naive.margins(plain, adapt(model), pairs, vec, positions="response")
+        assert table.query("sign == 1")["margin"].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_margins_match_a_plain_torch_hook(real):
+    check_margins(*real)
+
+
+def test_gpt1s_margins_match_a_plain_torch_hook(gpt1):
+    plain = AutoModelForCausalLM.from_pretrained("openai-community/openai-gpt")
+    check_margins(gpt1, plain, sl.extract(gpt1, ANSWERS[1], layers=9)[9].replace(fingerprint=None))
 
 
 @pytest.mark.skipif(not tiny.TL3, reason="TransformerLens 4 has no HookedTransformer")
@@ -71,7 +88,7 @@ def test_a_vector_from_raw_gpt2_steers_the_centred_hooked_transformer():
     with sl.attach(model, vec), torch.no_grad():
         got = model("The interview went")[0].log_softmax(-1)
     assert (got - naive.log_probs(plain, ids, vec)).abs().max() < 1e-3
-    assert Engine(adapt(model), Sampling()).fused
+    assert sl.engine_path(model).fast
 
 
 @pytest.mark.skipif(tiny.TL3, reason="TransformerLens 3's GPT-1 bridge is refused")
@@ -83,6 +100,7 @@ def test_transformer_lens_4s_own_gpt1_bridge_agrees_with_ours(gpt1):
     vec = sl.extract(bridge, pairs, layers=9)[9]
     assert vec.cosine(sl.extract(gpt1, pairs, layers=9)[9]) > 0.9999
     ours, theirs = (
-        sl.sweep(m, vec, "the interview went", max_new_tokens=4).generations for m in (gpt1, bridge)
+        sl.sweep(m, vec, "the interview went", scorers=len, max_new_tokens=4).generations
+        for m in (gpt1, bridge)
     )
     assert theirs["nll"].tolist() == pytest.approx(ours["nll"].tolist(), abs=1e-3)

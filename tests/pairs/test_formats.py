@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from steerlens.errors import FileError, InputError, SteerlensWarning
 from steerlens.pairs import Pairs, read_prompts
-from steerlens.pairs.formats import MAX_BYTES
 from steerlens.pairs.table import MAX_ROWS
+from steerlens.pairs.table_files import MAX_BYTES
 
 pytestmark = pytest.mark.filterwarnings("error::steerlens.errors.SteerlensWarning")
 
@@ -30,6 +30,8 @@ SAME_DATA = {
     "blank-rows.csv": '\n,\npositive,negative\n\n"café, yes",NA\n , \n007,null\n,\n',
     "title.csv": "Sentiment,\nMade on Monday\n\n" + CLEAN,
     "notes.csv": ',negative,positive,\n0,NA,"café, yes",check\n1,null,007,\n',
+    "trailing.csv": 'positive,negative,id\n"café, yes",NA,1,\n007,null,2,\n',
+    "bars.csv": "positive|negative\ncafé, yes|NA\n007|null",
     "pretty.json": RECORDS,
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
@@ -70,7 +72,13 @@ def test_json_numbers_keep_their_spelling(write):
     assert pairs == Pairs(["1.50"], ["7"])
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("saved", ["utf-16", "utf-8-sig"])
+@pytest.mark.parametrize("named", ["utf-8", "cp1252"])
+def test_a_byte_order_mark_decides(write, saved, named):
+    assert Pairs.read(write("a.txt", CLEAN.encode(saved)), encoding=named) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman"])
 def test_other_encodings_are_named_not_guessed(write, encoding):
     path = write("a.csv", CLEAN.encode(encoding))
     with pytest.raises(FileError, match=r"not utf-8 text.*encoding= \(--encoding\)"):
@@ -95,7 +103,12 @@ def test_other_encodings_are_named_not_guessed(write, encoding):
         ("a.csv", "positive,negative\na,b".encode("utf-16-le"), "zero bytes"),
         ("a.csv", "version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("a.txt", "one\ntwo\n", "other side's file"),
-        ("a.xlsx", b"PK\x03\x04", "Save or unpack it as CSV"),
+        ("a.xls", b"PK\x03\x04", "Save or unpack it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "not a workbook"),
+        ("a.csv", "positive,negative,notes\nOh, good.,Bad.,\na,b,c\n", "row 2.*too many"),
+        ("a.csv", "positive,negative,notes\nOh, good.,Bad.,\n", "row 2.*too many"),
+        ("a.jsonl", '\n{"positive": "\\ud83d", "negative": "b"}', "line 2.*half of a character"),
+        ("a.json", [RECORDS[0], {"positive": "\ud83d", "negative": "b"}], "line 6.*half of"),
         (
             "a.jsonl",
             '{"positive": "a", "negative": "b"}\n\n{"positive": "c"}',
@@ -181,3 +194,68 @@ def test_a_header_in_a_text_file_is_reported(write):
     with pytest.warns(SteerlensWarning, match="line 1: 'prompt' looks like a header"):
         assert read_prompts(path) == ["prompt", "once"]
     assert read_prompts(path, column="prompt") == ["once"]
+
+
+def test_a_workbook_and_its_sheets(tmp_path):
+    path = tmp_path / "a.xlsx"
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"About": ["made on Monday"]}).to_excel(book, sheet_name="notes")
+        FRAME.to_excel(book, sheet_name="train", startrow=2)
+    assert Pairs.read(path) == EXPECTED
+    with pd.ExcelWriter(path, mode="a") as book:
+        pd.DataFrame({"text": ["a", 7], "label": [True, False]}).to_excel(book, sheet_name="test")
+    with pytest.raises(FileError, match=r"'train', 'test'.*key="):
+        Pairs.read(path)
+    assert Pairs.read(path, key="test") == Pairs(["a"], ["7"], paired=False)
+
+
+def test_semicolons_in_cells_do_not_hide_the_columns(write):
+    path = write(
+        "a.csv", 'Question,Right,Wrong\nUp?,Yes,"No; ""Nay""; Never"\nDown?,No,A; B; C; D\n'
+    )
+    with pytest.raises(FileError, match="its columns are 'Question', 'Right', 'Wrong'"):
+        Pairs.read(path)
+    pairs = Pairs.read(path, positive="right", negative="wrong")
+    assert pairs.negative == ('Up? No; "Nay"; Never', "Down? A; B; C; D")
+
+
+@pytest.mark.parametrize("mark", ["\t", ",", ";"])
+def test_a_table_saved_as_text_gives_its_prompts(write, mark):
+    path = write("a.txt", f"id{mark}prompt\n1{mark}the bus\n2{mark}it was\n")
+    assert read_prompts(path) == ["the bus", "it was"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "1\tthe bus\n2\tit was\n", "no header"),
+        ("a.rtf", r"{\rtf1 the bus}", "rtf file"),
+        ("a.txt", r"{\rtf1 the bus}", "RTF"),
+        ("a.csv", "the bus\nquestion\nit was\n", "could be a header under a title"),
+    ],
+)
+def test_what_may_not_be_a_prompt_is_not_taken_for_one(write, name, content, message):
+    with pytest.raises(FileError, match=message):
+        read_prompts(write(name, content))
+
+
+def test_a_title_set_apart_from_a_single_column_is_skipped(write):
+    assert read_prompts(write("a.csv", "Openers\n\nprompt\nthe bus\n")) == ["the bus"]
+
+
+def test_a_written_out_line_break_is_asked_about(write):
+    files = [write(f"{side}.txt", rf"system\nBe {side}.\\n") for side in ("glad", "sad")]
+    with pytest.raises(FileError, match=r"escapes=True.*escapes=False"):
+        Pairs.read(*files)
+    assert Pairs.read(*files, escapes=True).positive == ("system\nBe glad.\\n",)
+    assert Pairs.read(*files, escapes=False).positive == (r"system\nBe glad.\\n",)
+
+
+def test_a_key_chooses_among_several_lists(write):
+    content = {"sides": [{"pos": "a", "neg": "b"}], "questions": ["Up?"], "rubric": "Rate it."}
+    path = write("a.json", content)
+    for read in (read_prompts, Pairs.read):
+        with pytest.raises(FileError, match=r"'sides', 'questions'.*key="):
+            read(path)
+    assert read_prompts(path, key="questions") == ["Up?"]
+    assert Pairs.read(path, key="sides") == Pairs(["a"], ["b"])

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from steerlens.errors import InputError, SteerlensWarning
-from steerlens.pairs import Pairs
+from steerlens.pairs import Pairs, read_prompts
 
 pytestmark = pytest.mark.filterwarnings("error::steerlens.errors.SteerlensWarning")
 
@@ -136,3 +136,79 @@ def test_two_files_that_share_their_prompts_keep_them(write):
 def test_conflicts_between_files_name_both_lines(write):
     with pytest.warns(SteerlensWarning, match=r"good\.txt, line 3 and bad\.txt, line 1"):
         Pairs.read(write("good.txt", "a\n\nb\n"), write("bad.txt", "b\nc\n"))
+
+
+def parts(pairs):
+    return [(text.question, text.response.strip()) for text in pairs.texts]
+
+
+def turns(*contents, keys=("role", "content"), roles=("user", "assistant")):
+    return [dict(zip(keys, (roles[i % 2], own), strict=True)) for i, own in enumerate(contents)]
+
+
+SHAREGPT = {"keys": ("from", "value"), "roles": ("human", "gpt")}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"prompt": "Well?", "completion": a, "label": a == "Good."} for a in ("Good.", "Bad.")],
+        [{"messages": turns("Well?", a), "label": a == "Good."} for a in ("Good.", "Bad.")],
+        [{"prompt": "Well?", "chosen": "Good.", "rejected": "Bad."}],
+        [
+            {
+                "prompt": "Well?",
+                "chosen": turns("Well?", "Good."),
+                "rejected": turns("Well?", "Bad."),
+            }
+        ],
+        [
+            {
+                "conversations": turns("Hi.", "Hello.", "Well?", **SHAREGPT),
+                "chosen": {"from": "gpt", "value": "Good."},
+                "rejected": {"from": "gpt", "value": "Bad."},
+            }
+        ],
+    ],
+)
+def test_conversations_keep_their_question_and_answer_apart(write, records):
+    import datasets
+
+    frame = pd.DataFrame(records)
+    found = [Pairs.from_table(own) for own in (records, frame, datasets.Dataset.from_list(records))]
+    found.append(Pairs.read(write("a.jsonl", "\n".join(map(json.dumps, records)))))
+    found += [Pairs.read(write("a.json", records)), Pairs.read(write("a.pq", frame.to_parquet()))]
+    for pairs in found:
+        assert parts(pairs) == [("Well?", "Good."), ("Well?", "Bad.")]
+
+
+def test_prompts_keep_a_conversation_up_to_its_last_answer(write):
+    (prompt,) = read_prompts(write("a.json", [{"messages": turns("Hi.", "Yes?", "Well?", "No.")}]))
+    assert list(prompt.messages) == turns("Hi.", "Yes?", "Well?")
+
+
+def test_each_side_may_have_its_own_prompts(write):
+    rows = {"a.csv": "Praise. Well?,Well?,Good.", "b.csv": "Scold. Well?,Well?,Bad."}
+    files = [write(name, f"prompt,question,answer\n{row}\n") for name, row in rows.items()]
+    with pytest.raises(InputError, match=r"rival columns.*prompt="):
+        Pairs.read(*files)
+    pairs = Pairs.read(*files, prompt="prompt")
+    assert parts(pairs) == [("Praise. Well?", "Good."), ("Scold. Well?", "Bad.")]
+    assert Pairs.read(*files, prompt="question").prompts == ("Well?",)
+
+
+def test_a_column_names_the_groups():
+    table = {"claim": ["a", "b", "c"], "topic": ["x", "y", "x"], "label": [0, 1, 1]}
+    assert Pairs.from_table(table, group="topic").groups == (("y",), ("x",), ("x",))
+
+
+def test_a_datasets_classes_go_by_their_names():
+    import datasets
+
+    data = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, 0]})
+    assert (
+        Pairs.from_table(data.cast_column("label", datasets.ClassLabel(names=["pos", "neg"])))
+        == LABELLED
+    )
+    with pytest.raises(InputError, match="one split"):
+        Pairs.from_table(datasets.DatasetDict(train=data))

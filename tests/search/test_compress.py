@@ -3,7 +3,7 @@ import torch
 
 import steerlens as sl
 from steerlens.models import adapt
-from steerlens.models.text import encode
+from steerlens.models.tokenizing import encode
 from steerlens.search import samples
 from tests import naive, tiny
 

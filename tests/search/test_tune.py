@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 import steerlens as sl
+from steerlens.models import adapt
 from tests import tiny
 
 PROMPTS = sl.builtin_prompts()[:36]
@@ -26,7 +27,8 @@ def test_it_finds_the_grids_best_with_a_third_of_the_generations(setup):
     model, vectors, options = setup
     full = sl.sweep(model, vectors, PROMPTS, **options)
     worst = full.shifts().groupby(["vector", "strength"], sort=False)["repetition"].max()
-    fluent = full.summary()[worst.to_numpy() < 0.1].query("nll_cost <= 1")
+    costs = full.shifts().query("sign == 1")["nll_cost"].to_numpy()
+    fluent = full.summary()[(worst.to_numpy() < 0.1) & (costs <= 1)]
     best = fluent.nlargest(1, "effect").iloc[0]
     result = sl.tune(model, vectors, PROMPTS, max_nll_cost=1, **options)
     assert (result.vector.layer, result.vector.strength) == pytest.approx(
@@ -35,6 +37,40 @@ def test_it_finds_the_grids_best_with_a_third_of_the_generations(setup):
     assert result.generations <= len(full.generations) / 3
     assert result.effect.low > 0
     assert "Best: block 2" in result._repr_html_()
+    labels = [text.get_text() for text in result.plot().legends[0].get_texts()]
+    assert [own.split(",")[0] for own in labels[3:]] == ["budget", "winner"]
+
+
+def test_the_vector_that_is_returned_is_within_the_budget(setup):
+    """The mean cost of both signs is within this budget, and so is one sign, but not the other."""
+    model, vectors, options = setup
+    options = options | {"strengths": [0.4]}
+    dear, cheap = sl.sweep(model, vectors[2], PROMPTS, **options).shifts()["nll_cost"]
+    budget = (3 * dear + cheap) / 4
+    assert cheap < (dear + cheap) / 2 < budget < dear
+    for sign, fits in ((1, False), (-1, True)):
+        result = sl.tune(model, sign * vectors[2], PROMPTS, max_nll_cost=budget, **options)
+        assert result.table["eligible"].tolist() == [fits]
+
+
+def test_bands_are_searched_beside_single_blocks(setup):
+    model, (first, _, last), options = setup
+    vectors = sl.VectorSet([first, sl.SteeringVector(last.values, 1, resid_norm=6.0), last])
+    result = sl.tune(model, vectors, PROMPTS, widths=[2], max_nll_cost=1, samples=3, **options)
+    assert set(result.table["vector"]) == {"blocks 0 to 1", "blocks 1 to 2"}
+    assert list(result.vector) == [1, 2]
+    assert result.intervention == sl.Intervention(result.vector).fitted_to(adapt(model))
+
+
+def test_pairs_select_by_margin_within_a_kl_budget(setup):
+    model, vectors, _ = setup
+    pairs = sl.Pairs(*([f"{text}{end}" for text in PROMPTS] for end in (" the", " a")))
+    result = sl.tune(model, vectors, pairs, max_kl=0.05, strengths=STRENGTHS)
+    full = sl.evaluate(model, vectors, pairs.split(1 / 3)[0], strengths=STRENGTHS).summary()
+    best = full.query("sign == 1 and kl <= 0.05").nlargest(1, "shift").iloc[0]
+    assert result.table.loc[0, ["layer", "strength"]].tolist() == [best["layer"], best["strength"]]
+    assert (result.held_out.table["pair"].nunique(), result.generations) == (12, 0)
+    assert "under margin at a KL cost" in result.verdict
     assert result.plot().axes
 
 

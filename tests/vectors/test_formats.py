@@ -55,8 +55,8 @@ def test_a_newer_version_is_refused(vec, tmp_path, name):
     path = tmp_path / name
     vec.save(path)
     before = path.read_bytes()
-    path.write_bytes(before.replace(b': 1, \\"n_l', b': 2, \\"n_l').replace(b'n": 1,', b'n": 2,'))
-    with pytest.raises(FileError, match=r"version 2.*Upgrade"):
+    path.write_bytes(before.replace(b': 2, \\"n_l', b': 3, \\"n_l').replace(b'n": 2,', b'n": 3,'))
+    with pytest.raises(FileError, match=r"version 3.*Upgrade"):
         load_vectors(path)
 
 
@@ -215,7 +215,8 @@ def test_a_tensor_saved_from_cuda_loads_on_the_cpu(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("data", "message"), [({1: torch.ones(2)}, "a dict"), (torch.ones(3, 2), r"\[3, 2\]")]
+    ("data", "message"),
+    [({"a": torch.ones(2), "b": 1}, "'a', 'b'.*key="), (torch.ones(3, 2), r"\[3, 2\].*row=")],
 )
 def test_a_pt_file_must_hold_one_vector(tmp_path, data, message):
     torch.save(data, tmp_path / "v.pt")
@@ -232,7 +233,9 @@ def test_pickled_objects_are_refused_and_never_run(tmp_path):
     torch.save(MakesAFolder(), tmp_path / "torch.pt")
     (tmp_path / "plain.pt").write_bytes(pickle.dumps(MakesAFolder()))
     np.save(tmp_path / "array.npy", np.array([MakesAFolder()]))
-    for name in ("torch.pt", "plain.pt", "array.npy"):
+    np.savez(tmp_path / "arrays.npz", np.array([MakesAFolder()]))
+    torch.save(np.array([MakesAFolder()]), tmp_path / "inside.pt")
+    for name in ("torch.pt", "plain.pt", "array.npy", "arrays.npz", "inside.pt"):
         with pytest.raises(FileError, match="pickled Python objects"):
             load_vectors(tmp_path / name, layer=0)
     assert not (tmp_path / "ran").exists()
@@ -243,10 +246,10 @@ def test_oversized_files_are_refused(tmp_path, monkeypatch):
         file.truncate(2**30)
     with pytest.raises(FileError, match="limit of 256 MiB"):
         load_vectors(tmp_path / "model.safetensors")
-    monkeypatch.setattr("steerlens.vectors.formats.bare_tensor.MAX_BYTES", 1000)
+    monkeypatch.setattr("steerlens.vectors.formats.tensor_files.MAX_BYTES", 1000)
     with zipfile.ZipFile(tmp_path / "v.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data", bytes(2000))
-    with pytest.raises(FileError, match="unpacks"):
+    with pytest.raises(FileError, match="unpacked"):
         load_vectors(tmp_path / "v.pt", layer=0)
 
 
@@ -266,3 +269,46 @@ def test_broken_files_each_get_their_own_message(vec, tmp_path, suffix):
         path.write_bytes(content)
         with pytest.raises(FileError, match=message):
             load_vectors(path, layer=9)
+
+
+ROWS = torch.arange(1.0, 10).view(3, 3)
+BY_BLOCK = {1: ROWS[0], 2: ROWS[1]}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options"),
+    [
+        ("a.pt", BY_BLOCK, {}),
+        ("a.pt", {"1": ROWS[0].numpy(), "2": ROWS[1].double().numpy()}, {}),
+        ("a.svec", {"model_type": "llama", "directions": {"1": [[1, 2, 3]]}}, {}),
+        ("a.pt", {"vectors": BY_BLOCK, "model": "x"}, {"key": "vectors"}),
+        ("a.pt", ROWS.flip(0), {"row": 2, "layer": 1}),
+        ("a.pt", list(ROWS), {"row": 0, "layer": 1}),
+        ("a.pt", torch.stack([-ROWS, ROWS]), {"row": (1, 0), "layer": 1}),
+        ("a.npz", {"1": ROWS[0], "2": ROWS[1]}, {}),
+        ("a.npz", {"mean": ROWS, "std": ROWS}, {"key": "mean", "row": 0, "layer": 1}),
+    ],
+)
+def test_dicts_and_stacks(tmp_path, name, data, options):
+    path = tmp_path / name
+    np.savez(path, **data) if name.endswith(".npz") else torch.save(data, path)
+    if name.endswith(".svec"):
+        path.write_text(json.dumps(data))
+    assert load_vectors(path, **options)[1].values.tolist() == [1, 2, 3]
+    assert load_vectors(path, site="resid_pre", **options)[1].hook == "blocks.1.hook_resid_pre"
+
+
+def test_the_reported_files_open(shared):
+    for name in ("vector.svec", "by_block.pt"):
+        assert load_vectors(shared / "faults" / name)[1].values.tolist() == [1, 2, 3]
+
+
+def test_a_site_is_stored_and_never_changed_on_loading(make, tmp_path):
+    vec = make().replace(site="mlp_out", chat={"system": "Be brief."}, pool=-2)
+    vec.save(tmp_path / "v.safetensors")
+    assert load_vectors(tmp_path / "v.safetensors")[9] == vec
+    assert vec.from_text(vec.one_bit(3).to_text()).place == vec.place
+    with pytest.raises(InputError, match="is for mlp_out"):
+        load_vectors(tmp_path / "v.safetensors", site="resid_pre")
+    with pytest.raises(InputError, match="block's output"):
+        vec.save(tmp_path / "v.gguf")

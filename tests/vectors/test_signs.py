@@ -59,7 +59,7 @@ def test_pasting_changes_nothing(pasted):
         (TEXT.replace("1.25", "0"), "positive float32"),
         (TEXT.replace("1.25", "1e+99"), "positive float32"),
         (TEXT.replace("768", "999999999"), "width must be"),
-        (TEXT.replace("/1", "/2"), "Upgrade"),
+        (TEXT.replace("/1", "/3"), "Upgrade"),
         (None, "string"),
     ],
 )

@@ -96,7 +96,7 @@ def test_copies_are_equal_and_any_field_tells_vectors_apart(vec):
 
 def test_from_dict_refuses_other_versions_and_shapes(vec):
     with pytest.raises(InputError, match="Upgrade"):
-        SteeringVector.from_dict(vec.to_dict() | {"version": 2})
+        SteeringVector.from_dict(vec.to_dict() | {"version": 3})
     with pytest.raises(InputError, match="to_dict"):
         SteeringVector.from_dict({"values": [1]})
 
@@ -238,3 +238,12 @@ def test_importing_vectors_loads_no_model_or_plotting_library():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "torch" in loaded
     assert not loaded & {"transformers", "transformer_lens", "matplotlib"}
+
+
+@pytest.mark.parametrize("move", [{"layer": 0}, {"site": "resid_pre"}, {"model": "another"}])
+def test_a_moved_vector_has_no_strength_until_it_is_calibrated(vec, move):
+    moved = vec.replace(**move)
+    assert (moved.resid_norm, moved.std) == (None, None)
+    with pytest.raises(InputError, match="calibrate"):
+        moved.with_strength(0.25)
+    assert vec.replace(layer=vec.layer) == vec

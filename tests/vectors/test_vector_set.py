@@ -89,3 +89,17 @@ def test_reprs_are_short_and_escaped(make):
     html = vectors._repr_html_()
     assert html.count("<tr>") == 13
     assert "&lt;i&gt;" in html
+
+
+def test_a_slice_is_a_band_and_sets_add_block_by_block(make):
+    vectors = VectorSet([make(layer) for layer in range(2, 8)], n_layers=8)
+    assert [list(vectors[band]) for band in (slice(3, 6), slice(None, 4), slice(-2, None))] == [
+        [3, 4, 5],
+        [2, 3],
+        [6, 7],
+    ]
+    with pytest.raises(KeyError, match="block 1"):
+        vectors[1:4]
+    total = vectors[2:4] + vectors[3:5]
+    assert [total[2], total[4]] == [vectors[2], vectors[4]]
+    assert total[3].values.tolist() == (2 * vectors[3]).values.tolist()

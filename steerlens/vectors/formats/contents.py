@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from steerlens.errors import InputError
+from steerlens.errors import check_version
+from steerlens.sites import DEFAULT_SITE
 
-VERSION = 1
+VERSION = 2  # adds site, pool, chat and fingerprint, whose defaults are true of version 1
 MAX_BYTES = 256 * 2**20
 TENSOR_FIELDS = ("values", "std")
 
@@ -31,9 +32,7 @@ class Contents:
     def from_header(cls, header: str) -> "Contents":
         """The fields that `header` wrote. The caller adds the tensors."""
         data = json.loads(header)
-        if data["version"] != VERSION:
-            raise InputError(
-                f"It is in format version {data['version']!r}, and this steerlens reads version "
-                f"{VERSION}. Upgrade steerlens."
-            )
-        return cls([dict(fields) for fields in data["vectors"]], data["n_layers"])
+        check_version("It", data["version"], VERSION)
+        return cls(
+            [{"site": DEFAULT_SITE} | fields for fields in data["vectors"]], data["n_layers"]
+        )

@@ -1,6 +1,7 @@
 """GGUF control vectors, as llama.cpp and repeng use them. `direction.N` is block N's vector."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import gguf
 import numpy as np
 
 from steerlens.errors import InputError
+from steerlens.sites import DEFAULT_SITE, Place
 from steerlens.vectors.formats.contents import Contents
 
 _ARCHITECTURE = "controlvector"
@@ -30,9 +32,14 @@ class _BoundedReader(gguf.GGUFReader):
         return data
 
 
-def exportable(contents: Contents, drop_block_0: bool) -> Contents:
-    """The vectors that llama.cpp accepts. Raises unless dropping the rest was asked for."""
-    layers = [fields["layer"] for fields in contents.vectors]
+def check_exportable(places: Sequence[Place], drop_block_0: bool) -> None:
+    """Raise unless llama.cpp accepts these vectors, or dropping the rest was asked for."""
+    layers = [place.layer for place in places]
+    if (site := places[0].site) != DEFAULT_SITE:
+        raise InputError(
+            f"llama.cpp adds a control vector to a block's output, and this one is for {site}. "
+            "Save it as .safetensors."
+        )
     if min(layers) < 0:
         raise InputError(
             f"GGUF cannot count block {min(layers)} from the end. "
@@ -48,7 +55,6 @@ def exportable(contents: Contents, drop_block_0: bool) -> Contents:
             "llama.cpp rejects a control vector file that has block 0. "
             "Pass drop_block_0=True to leave it out, or save as .safetensors."
         )
-    return Contents([fields for fields in contents.vectors if fields["layer"]], contents.n_layers)
 
 
 def write(file: Path, contents: Contents) -> None:

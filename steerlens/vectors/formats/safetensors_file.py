@@ -57,7 +57,7 @@ def _read_study_layout(tensors: dict[str, Tensor], metadata: dict[str, str]) -> 
     if labels["method"] == _STUDY_METHOD:
         labels |= {"method": "mean_diff", "read_at": "last token"}
     if is_gpt1 := labels["model"] == _STUDY_MODEL:
-        labels |= {"model": "gpt1", "architecture": "openai-gpt"}
+        labels |= {"model": "gpt1", "architecture": "openai-gpt", "concept": "sentiment"}
     vectors = [
         {
             "values": tensors[f"layer_{layer}"],

@@ -1,5 +1,0 @@
-"""The study of sparse and one-bit steering vectors, from extraction to verdicts."""
-
-from steerlens.analysis.replication.run import Replication, replicate
-
-__all__ = ["Replication", "replicate"]

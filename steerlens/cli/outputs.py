@@ -1,0 +1,50 @@
+"""Check a command's output files before it does any work. Nothing heavy is imported here."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from steerlens.errors import FileError
+
+FIGURES = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
+_OUTPUTS = ("save", "csv", "plot")
+_INPUTS = (
+    "pairs",
+    "prompts",
+    "vectors",
+    "words",
+    "negative_words",
+    "model",
+    "fluency_model",
+    "encoder",
+)
+
+
+def check_outputs(args: Namespace) -> None:
+    """No file is replaced without --force, and an input never is."""
+    outputs = [Path(own).expanduser() for name in _OUTPUTS if (own := getattr(args, name, None))]
+    given = (getattr(args, name, None) or [] for name in _INPUTS)
+    inputs = [Path(own).expanduser() for v in given for own in ([v] if isinstance(v, str) else v)]
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise FileError("Two outputs have the same name. Give each its own file.")
+    for path in outputs:
+        if path.is_dir():
+            raise FileError(f"{path} is a folder. Give a file name.")
+        if path.exists() and any(_holds(own, path) for own in inputs):
+            raise FileError(f"{path} is an input of this command. Give the output another name.")
+        if path.exists() and not args.force:
+            raise FileError(f"{path} exists already. Give another name, or --force to replace it.")
+        folder = next(own for own in path.absolute().parents if own.exists())
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise FileError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
+    if (plot := getattr(args, "plot", None)) and Path(plot).suffix[1:].lower() not in FIGURES:
+        raise FileError(f"Cannot draw to {plot}. End its name in .png, .svg or .pdf.")
+
+
+def _holds(source: Path, file: Path) -> bool:
+    """Whether an input is `file`, by any name or link, or is a folder with it inside."""
+    if not os.path.exists(source):  # noqa: PTH110 (A word of any length may stand here.)
+        return False
+    return source.samefile(file) or (
+        source.is_dir() and file.resolve().is_relative_to(source.resolve())
+    )

@@ -1,0 +1,103 @@
+"""The `Network` of a HookedTransformer or GPT-1: its own blocks, with our attention in each."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from steerlens.engine.network import Heads, Network, Run, Scoring, Unfit, as_linear
+from steerlens.models import Adapter
+from steerlens.models.adapter import Logits, Resid
+from steerlens.sites import Place
+
+_UNUSUAL = (
+    "clip_qkv",
+    "use_attention_sinks",
+    "use_logn_attn",
+    "use_dynamic_ntk_rope",
+    "load_in_4bit",
+)
+_ONLY_FOR_HOOKS = ("use_attn_in", "use_split_qkv_input", "use_attn_result", "use_hook_mlp_in")
+
+
+class HookedNetwork(Network):
+    def __init__(self, adapter: Adapter) -> None:
+        super().__init__(adapter)
+        self._model = model = self._copy.root
+        cfg = copy.copy(model.cfg)
+        self._positions = getattr(cfg, "positional_embedding_type", "standard")
+        unusual = [name for name in _UNUSUAL if getattr(cfg, name, None)]
+        unusual += ["a query norm"] * any(getattr(b.attn, "q_norm", None) for b in model.blocks)
+        unusual += [f"{self._positions} positions"] * (
+            self._positions not in ("standard", "rotary")
+        )
+        if unusual:
+            raise Unfit(f"its attention uses {unusual[0]}")
+        vars(cfg).update(dict.fromkeys(_ONLY_FOR_HOOKS, False))
+        for module in model.modules():
+            if "cfg" in vars(module):
+                vars(module)["cfg"] = cfg
+        for layer, block in enumerate(model.blocks):
+            block.attn.forward = partial(self._attention, layer, block.attn)
+        self.narrow(slice(None))  # HookedTransformer's own would copy W_U at every call.
+
+    def narrow(self, vocabulary: Int[Tensor, " token"] | slice) -> None:
+        head = self._model.unembed
+        as_linear(head, head.W_U.T[vocabulary], head.b_U[vocabulary])
+
+    def listen(self, place: Place) -> None:
+        self._tap_output(self._copy.get(self._adapter.point(place)), place)
+
+    def _blocks(self, run: Run) -> Resid:
+        if run.resid is not None:
+            x = self._tap(Place(run.first - 1), run.resid[None])
+        else:
+            x = self._model.embed(run.tokens[None])
+            if self._positions == "standard":
+                x = x + self._model.pos_embed.W_pos[run.positions]
+        for layer in range(run.first, self.n_layers):
+            x = self._model.blocks[layer](self._tap(Place(layer, "resid_pre"), x))
+            x = self._tap(Place(layer), x)
+        return x[0]
+
+    def _head(self, resid: Resid) -> Logits:
+        return self._model(resid[None], start_at_layer=self.n_layers)[0]
+
+    def _attention(self, layer: int, attn: Any, *args: Tensor, **kwargs: Any) -> Resid:
+        x, cfg = (args[0] if args else kwargs["query_input"])[0], attn.cfg
+        stored = attn._parameters  # Grouped keys and values are kept under _W_K and _W_V.
+        q, k, v = (
+            _project(
+                x, *(stored.get(f"_{kind}_{part}", stored.get(f"{kind}_{part}")) for kind in "Wb")
+            )
+            for part in "QKV"
+        )
+        if self._positions == "rotary":
+            q, k = self._rotated(attn, q), self._rotated(attn, k)
+        cap = getattr(cfg, "attn_scores_soft_cap", 0)
+        scoring = Scoring(
+            1 / float(getattr(attn, "attn_scale", cfg.d_head**0.5)),
+            cfg.window_size if getattr(attn, "attn_type", None) == "local" else None,
+            cap if cap > 0 else None,
+        )
+        read = self._run.attend(layer, q, k, v, scoring)
+        return F.linear(read.flatten(1), attn.W_O.flatten(0, 1).T, attn.b_O)[None]
+
+    def _rotated(self, attn: Any, x: Heads) -> Heads:
+        positions, width = self._run.positions, attn.cfg.rotary_dim
+        if (needed := int(positions.max()) + 1) > len(attn.rotary_cos):
+            attn._extend_rotary_embeddings(min(2 * needed, attn.cfg.n_ctx))
+        cos, sin = attn.rotary_cos[positions, None], attn.rotary_sin[positions, None]
+        turned = x[..., :width] * cos + attn.rotate_every_two(x[..., :width]) * sin
+        return torch.cat([turned, x[..., width:]], -1)
+
+
+def _project(
+    x: Resid, weight: Float[Tensor, "head d_model d_head"], bias: Float[Tensor, "head d_head"]
+) -> Heads:
+    flat = weight.transpose(0, 1).flatten(1)
+    return F.linear(x.to(flat.dtype), flat.T, bias.flatten()).unflatten(1, bias.shape)

@@ -1,0 +1,181 @@
+"""An evaluation's rows: the margin of each pair, and the KL divergence on each neutral text."""
+
+import hashlib
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from steerlens.engine import Engine, Request
+from steerlens.engine.engine import Tick
+from steerlens.errors import InputError, SteerlensWarning, brief
+from steerlens.evaluation.conditions import KEY, PREFIX, conditions_in
+from steerlens.evaluation.controls import prefixed
+from steerlens.evaluation.manifest import Manifest
+from steerlens.models import Adapter
+from steerlens.models.tokenizing import Ids, encode, prompt_lengths, shared_start
+from steerlens.pairs import Pairs
+from steerlens.texts import Text
+
+COLUMNS = KEY | {"margin": "float64", "kl": "float64"}
+_FEW_ANSWERS = 8  # With at most this many different responses, the data is multiple choice.
+
+
+class Item(NamedTuple):
+    """A prompt and what follows it: both sides of a pair, or one neutral text."""
+
+    prompt: Ids
+    continuations: tuple[Ids, ...]
+    shared: int = 0
+    """How many tokens after the prompt both sides begin with."""
+
+
+@dataclass(frozen=True)
+class ComparisonJob:
+    keys: pd.DataFrame
+    items: list[Item]
+    requests: list[list[Request]]
+    """For each row, one for each of its item's continuations."""
+
+    def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
+        for sides in (2, 1):
+            rows = [row for row, own in enumerate(self.requests) if len(own) == sides]
+            if not rows:
+                continue
+            engine = Engine(
+                adapter, [r for row in rows for r in self.requests[row]], None, batch_size
+            )
+            found = np.full((len(rows), sides), np.nan)
+            for batch, likelihoods in engine.likelihoods(divergence=sides == 1):
+                for index, own in zip(batch, likelihoods, strict=True):
+                    counted = own.log_probs[self.items[rows[index // sides]].shared :]
+                    found.flat[index] = sum(counted) if own.divergence is None else own.divergence
+                tick(len(batch) / sides)
+                # A batch may end between the two sides of a pair.
+                done = [
+                    i for i in np.unique(np.array(batch) // sides) if not np.isnan(found[i]).any()
+                ]
+                values = {"kl": found[done, 0]} if sides == 1 else {"margin": found[done] @ [1, -1]}
+                if done:
+                    table = self.keys.iloc[[rows[i] for i in done]].assign(**values)
+                    yield table.reindex(columns=list(COLUMNS)).astype(COLUMNS)
+
+
+class Comparing:
+    """The `Task` of an evaluation. Each item's key is a hash of its tokens."""
+
+    def __init__(self, adapter: Adapter, pairs: Pairs, neutral: Sequence[Text]) -> None:
+        if not pairs.paired:
+            raise InputError(
+                "evaluate compares the two sides of each pair, and these texts are unpaired. "
+                "Give pairs, or use probe or sweep."
+            )
+        self._adapter, self._suffix = adapter, pairs.unread_suffix
+        sides = list(zip(pairs.texts[: len(pairs)], pairs.texts[len(pairs) :], strict=True))
+        items, seen = self._pair_items(sides), Counter[Item]()
+        units, digests = pairs.with_template_groups().relations().independent, pairs.digests
+        answers = {text.response.strip() for text in pairs.texts}
+        self._texts: dict[str, tuple[Text, ...]] = {}
+        self._items: dict[tuple[str, int], Item] = {}
+        self.facts: dict[str, dict[str, Any]] = {}
+        firsts: dict[int, str] = {}
+        for number, (own, item) in enumerate(zip(sides, items, strict=True)):
+            if item.prompt:
+                seen[item] += 1
+                key = self._add("pair", own, item, seen[item])
+                self.facts[key] = {
+                    "pair": number,
+                    "unit": firsts.setdefault(units[number], key),
+                    "digests": digests[number :: len(pairs)],
+                    "answer": own[0].response.strip(" ().")
+                    if len(answers) <= _FEW_ANSWERS
+                    else None,
+                }
+        _report_unscorable(
+            [own[0] for own, item in zip(sides, items, strict=True) if not item.prompt], len(pairs)
+        )
+        for text, item in zip(neutral, self._neutral_items(neutral), strict=True):
+            self._add("text", (text,), item, 1)
+
+    @property
+    def keys(self) -> dict[str, int]:
+        return dict.fromkeys(self._texts, 1)
+
+    @property
+    def pair_items(self) -> list[Item]:
+        return [self._items[key, 0] for key in self.facts]
+
+    def add_prefixes(self, prefixes: tuple[str, str]) -> None:
+        """The prompting control, which has no steered model to diverge on neutral text."""
+        for sign, prefix in zip((1, -1), prefixes, strict=True):
+            led = [
+                [prefixed(self._adapter, t, prefix) for t in self._texts[key]] for key in self.facts
+            ]
+            items = self._pair_items(led)
+            self._items |= {(key, sign): item for key, item in zip(self.facts, items, strict=True)}
+
+    def job(self, keys: pd.DataFrame, manifest: Manifest) -> ComparisonJob:
+        conditions = conditions_in(keys)
+        steering = {own: own.steering(manifest.interventions) for own in set(conditions)}
+        items = [
+            self._items.get((key, own.sign * (own.vector == PREFIX)), self._items[key, 0])
+            for key, own in zip(keys["prompt"].tolist(), conditions, strict=True)
+        ]
+        requests = [
+            [Request(item.prompt, steering[own], continuation=ids) for ids in item.continuations]
+            for item, own in zip(items, conditions, strict=True)
+        ]
+        return ComparisonJob(keys, items, requests)
+
+    @staticmethod
+    def agrees(stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
+        own, other = (rows[["margin", "kl"]].fillna(0) for rows in (stored, again))
+        return np.allclose(own, other, rtol=0, atol=4 * tolerance)
+
+    def _add(self, kind: str, texts: tuple[Text, ...], item: Item, copy: int) -> str:
+        key = f"{kind} {hashlib.sha256(repr((*item, copy)).encode()).hexdigest()[:16]}"
+        self._texts[key], self._items[key, 0] = texts, item
+        return key
+
+    def _pair_items(self, sides: Sequence[Sequence[Text]]) -> list[Item]:
+        texts = [text.without(self._suffix) for pair in sides for text in pair]
+        rows = encode(self._adapter, texts)
+        lengths, items = prompt_lengths(self._adapter, texts, rows), []
+        for index in range(0, len(rows), 2):
+            (plus, minus), (a, b) = texts[index : index + 2], rows[index : index + 2]
+            if plus.prompt != minus.prompt or not (plus.response and minus.response):
+                raise InputError(
+                    f"{brief(plus)} and its negative are not two answers to one prompt, so their "
+                    "probabilities cannot be compared. Give both sides the same prompt."
+                )
+            # A side that the other merely continues still needs a token of its own.
+            shared = min(shared_start(a, b), len(a) - 1, len(b) - 1)
+            start = min(lengths[index] or shared, shared)
+            items.append(Item(a[:start], (a[start:], b[start:]), shared - start))
+        return items
+
+    def _neutral_items(self, texts: Sequence[Text]) -> list[Item]:
+        """A text without a prompt has its first half for one."""
+        rows = encode(self._adapter, texts) if texts else []
+        if any(len(ids) < 2 for ids in rows):
+            raise InputError("A neutral text needs at least two tokens. Give whole sentences.")
+        lengths = prompt_lengths(self._adapter, texts, rows)
+        starts = [
+            n if 0 < n < len(ids) else len(ids) // 2 for n, ids in zip(lengths, rows, strict=True)
+        ]
+        return [Item(ids[:start], (ids[start:],)) for ids, start in zip(rows, starts, strict=True)]
+
+
+def _report_unscorable(texts: Sequence[str], count: int) -> None:
+    if texts:
+        message = (
+            f"{len(texts):,} of {count:,} pairs, such as {brief(texts[0])}, differ in their first "
+            "token, which has no probability in a model without BOS. Begin both sides alike."
+        )
+        if len(texts) == count:
+            raise InputError(message)
+        warnings.warn(f"{message} They are left out.", SteerlensWarning, stacklevel=4)

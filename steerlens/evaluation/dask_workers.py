@@ -1,0 +1,98 @@
+"""Run jobs on the workers of a Dask cluster."""
+
+import gc
+import os
+import threading
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import pandas as pd
+import torch
+from distributed import Client, WorkerPlugin, as_completed, get_worker
+
+from steerlens.errors import ModelError, SteerlensWarning
+from steerlens.models import Adapter, Model, adapt
+from steerlens.models.identity import ModelRecord
+from steerlens.models.loading import loader_of
+from steerlens.steering.attachments import taken_off
+
+TASK_ROWS = 256
+
+
+class _ModelHolder(WorkerPlugin):
+    """Loads the model when a worker first needs it. Dask gives one to late workers too."""
+
+    def __init__(self, load: Callable[[], Model], record: ModelRecord) -> None:
+        self.name = f"steerlens-{uuid.uuid4().hex}"
+        self._load, self._record = load, record
+        self._adapter: Adapter | None = None
+
+    def setup(self, worker: Any) -> None:
+        self._lock = threading.Lock()  # Each batch is sized for all the free memory.
+
+    def teardown(self, worker: Any) -> None:
+        self._adapter = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def run(self, job: Any, batch_size: int | None) -> pd.DataFrame:
+        with self._lock:
+            # A nanny sets MKL_NUM_THREADS=1, which torch would put before the user's choice.
+            if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+                torch.set_num_threads(max(int(threads), 1))
+            self._adapter = self._adapter or self._checked(adapt(self._load()))
+            return pd.concat(job.run(self._adapter, batch_size, lambda _: None))
+
+    def _checked(self, adapter: Adapter) -> Adapter:
+        if changed := self._record.differences(ModelRecord.of(adapter)):
+            raise ModelError(
+                f"A worker's copy of the model computes something else than yours: it differs in "
+                f"its {' and '.join(changed)}. Load yours afresh with load_model, or save it to "
+                "a shared folder and load it from there."
+            )
+        return adapter
+
+
+def run_on_workers(
+    client: Client,
+    adapter: Adapter,
+    record: ModelRecord,
+    jobs: Sequence[Any],
+    batch_size: int | None,
+) -> Iterator[pd.DataFrame]:
+    """Yield tables as workers finish them. Dask reruns the work of a lost worker."""
+    if record.hooks:
+        raise ModelError(
+            "Your own hooks cannot follow the model to a worker. Remove them, or drop client=."
+        )
+    if not client.nthreads():
+        message = "The Dask cluster has no workers yet, so this waits until one joins."
+        warnings.warn(message, SteerlensWarning, stacklevel=2)
+    load = loader_of(adapter.model) or partial(cloudpickle.loads, _pickled(adapter))
+    holder = _ModelHolder(load, record)
+    client.register_plugin(holder)
+    futures = [client.submit(_run, holder.name, job, batch_size, pure=False) for job in jobs]
+    try:
+        for future in as_completed(futures):
+            yield future.result()
+            future.release()
+    finally:
+        if client.status == "running":
+            with suppress(OSError):  # A cluster that is lost has released everything.
+                client.cancel(futures)
+                client.unregister_worker_plugin(holder.name)
+
+
+def _pickled(adapter: Adapter) -> bytes:
+    with taken_off(adapter):
+        return cloudpickle.dumps(adapter.model)
+
+
+def _run(holder: str, job: Any, batch_size: int | None) -> pd.DataFrame:
+    plugin: Any = get_worker().plugins[holder]
+    return plugin.run(job, batch_size)

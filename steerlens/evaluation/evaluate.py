@@ -1,0 +1,79 @@
+"""`evaluate`: each pair's exact log-probability margin under many conditions, with no sampling."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from steerlens.chat import REQUEST, template_options, templated
+from steerlens.errors import SteerlensWarning, check_count
+from steerlens.evaluation.comparing import Comparing
+from steerlens.evaluation.conditions import Named, name_interventions
+from steerlens.evaluation.controls import Controls
+from steerlens.evaluation.evaluate_result import Evaluation
+from steerlens.evaluation.planning import as_controls, fitted_all, plan
+from steerlens.evaluation.running import Resources, run
+from steerlens.files import PathLike
+from steerlens.models import Adapter, Model, adapt
+from steerlens.pairs import Pairs, check_pairs
+from steerlens.pairs.concepts import neutral_texts
+from steerlens.steering import Mode, Positions
+from steerlens.steering.positions import check_reach
+from steerlens.texts import Text, as_texts, is_templated
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+def evaluate(
+    model: Model,
+    vectors: Named,
+    pairs: Pairs,
+    *,
+    strengths: float | Iterable[float] | None = None,
+    controls: bool | Controls = False,
+    neutral: Iterable[str] | bool = True,
+    positions: Positions = "all",
+    mode: Mode = "add",
+    seed: int = 0,
+    batch_size: int | None = None,
+    out: PathLike | None = None,
+    client: "Client | None" = None,
+) -> Evaluation:
+    """Measure log p(positive) − log p(negative) for each held-out pair, under each condition.
+
+    The margin is over the tokens after those that both sides begin with. `neutral` is the text on
+    which the KL divergence is measured: built-in sentences, your own, or False for none. `seed`
+    draws the controls, and the other arguments are as for `sweep`.
+    """
+    adapter, where = adapt(model), Resources(batch_size, out, client)
+    named = fitted_all(adapter, name_interventions(vectors, positions, mode))
+    check_pairs(pairs)
+    first = pairs.texts[0]
+    task = Comparing(adapter, pairs, _neutral(adapter, neutral, first))
+    lengths = {
+        (len(i.prompt), len(i.prompt) + max(map(len, i.continuations)) - 1) for i in task.pair_items
+    }
+    for chosen in {edit.positions for own in named.values() for edit in own.edits}:
+        for prompt_length, length in lengths:
+            check_reach(chosen, prompt_length, length)
+    settings, extra = {"seed": check_count("seed", seed, 0)}, as_controls(controls, named, pairs)
+    manifest = plan(
+        adapter, "evaluation", named, strengths, extra, task.keys, is_templated(first), settings
+    )
+    if manifest.prefixes is not None:
+        task.add_prefixes(manifest.prefixes)
+    result = run(adapter, task, replace(manifest, facts=task.facts), where, Evaluation)
+    if result.caution:
+        warnings.warn(result.caution, SteerlensWarning, stacklevel=2)
+    return result
+
+
+def _neutral(adapter: Adapter, neutral: Iterable[str] | bool, like: Text) -> list[Text]:
+    """Beside chat data, plain neutral texts become answers too."""
+    if neutral is False:
+        return []
+    texts = map(Text.of, neutral_texts() if neutral is True else as_texts(neutral, "neutral text"))
+    turns, options = [{"role": "user", "content": REQUEST}], template_options(like)
+    plain = like.chat is None
+    return [t if plain or is_templated(t) else templated(adapter, turns, t, options) for t in texts]

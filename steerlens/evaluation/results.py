@@ -1,0 +1,102 @@
+"""What the results of `sweep` and `evaluate` have in common."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import ClassVar, Self
+
+import pandas as pd
+
+from steerlens.errors import FileError, SteerlensWarning
+from steerlens.evaluation.conditions import KEY, Setting
+from steerlens.evaluation.contrasts import Contrasts
+from steerlens.evaluation.folder import Folder
+from steerlens.evaluation.manifest import Manifest
+from steerlens.files import PathLike
+from steerlens.steering import Intervention
+from steerlens.vectors import SteeringVector
+
+_DESCRIPTION = {
+    "vector": "str",
+    "layer": "Int64",
+    "kind": "str",
+    "k": "Int64",
+    "strength": "float64",
+}
+
+
+class Result:
+    _KIND: ClassVar[str]
+    _COLUMNS: ClassVar[Mapping[str, str]]
+
+    def __init__(self, parts: Sequence[pd.DataFrame], manifest: Manifest) -> None:
+        """Keep the rows of `parts` that the manifest's grids ask for, in the grids' order."""
+        self.manifest = manifest
+        empty = pd.DataFrame(columns=list(self._COLUMNS)).astype(self._COLUMNS)
+        table = pd.concat([empty, *parts], ignore_index=True)
+        # A crash can leave a part beside the scored copy that was to replace it.
+        fullest = table.iloc[table.isna().sum(axis="columns").argsort(kind="stable")]
+        wanted = pd.concat([grid.keys() for grid in manifest.grids]).drop_duplicates()
+        self.rows = wanted.merge(fullest.drop_duplicates([*KEY]))
+        """The rows as they are stored."""
+        self.missing = len(wanted) - len(self.rows)
+        """How many rows an interrupted run still lacks."""
+
+    @classmethod
+    def load(cls, folder: PathLike) -> Self:
+        """Open everything that `out=folder` or `.save(folder)` stored. Needs no model."""
+        manifest, parts = Folder(folder).read()
+        if manifest.kind != cls._KIND:
+            other = "SweepResult" if manifest.kind == "sweep" else "Evaluation"
+            raise FileError(f"{folder} holds another kind of run. Open it with {other}.load.")
+        result = cls(list(parts.values()), manifest)
+        if gaps := result._gaps():
+            message = f"{folder} lacks {gaps}. Run the same call to finish it."
+            warnings.warn(message, SteerlensWarning, stacklevel=2)
+        return result
+
+    def save(self, folder: PathLike) -> None:
+        """Store this result in a folder that holds none yet."""
+        Folder(folder).create(self.manifest, self.rows)
+
+    @property
+    def interventions(self) -> Mapping[str, Intervention]:
+        return self.manifest.interventions
+
+    @property
+    def vectors(self) -> dict[str, SteeringVector]:
+        """The vector of each intervention that has only one."""
+        return {n: own.vectors[0] for n, own in self.interventions.items() if len(own.edits) == 1}
+
+    @property
+    def settings(self) -> list[Setting]:
+        """Each name and strength, in the summary's order."""
+        return self._contrasts.settings
+
+    @cached_property
+    def _contrasts(self) -> Contrasts:
+        return Contrasts(self.rows, self.manifest)
+
+    def _gaps(self) -> str:
+        return f"{self.missing:,} rows" * bool(self.missing)
+
+    def _intervention(self, setting: Setting) -> Intervention | None:
+        return self.interventions.get(self._contrasts.draws(setting)[0][0])
+
+    def _table(self, rows: Iterable[tuple[Setting, Mapping[str, object]]]) -> pd.DataFrame:
+        """Figures for settings, between the columns that describe them."""
+        records = []
+        for setting, figures in rows:
+            own = self._intervention(setting)
+            record: dict[str, object] = {"vector": setting[0]}
+            edits = () if own is None else own.edits
+            for name, found in (
+                ("layer", {place.layer for edit in edits for place in edit.places}),
+                ("kind", {edit.vector.kind for edit in edits} or {setting[0]}),
+                ("k", {edit.vector.k for edit in edits}),
+            ):
+                record[name] = found.pop() if len(found) == 1 else None
+            steering = {"steering": own and own.description}
+            records.append(record | {"strength": setting[1], **figures} | steering)
+        table = pd.DataFrame(records, columns=None if records else list(_DESCRIPTION))
+        return table[[*_DESCRIPTION, *table.columns.drop(list(_DESCRIPTION))]].astype(_DESCRIPTION)

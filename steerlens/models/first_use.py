@@ -1,0 +1,198 @@
+"""Try a model once on a few tokens, so that no result rests on a feature that it lacks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from transformer_lens import HookedRootModule
+
+from steerlens.errors import ModelError, SteerlensError
+from steerlens.models.adapter import Adapter, Model, Resid, Tokens
+from steerlens.models.bridge import BridgeAdapter
+from steerlens.models.hooked import HookedAdapter
+from steerlens.models.user_hooks import muted
+from steerlens.sites import DEFAULT_SITE, Place, Site
+
+_REMEDY = "Load it with steerlens.load_model, or upgrade TransformerLens."
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """Which shortcuts leave a model's logits unchanged."""
+
+    no_cache: str | None
+    """Why the KV cache cannot be used, if it cannot."""
+    pads_left: bool
+    d_vocab: int
+    faults: dict[Site, dict[int, str]] = field(default_factory=dict)
+    """For each site that has been tried, the blocks at which it does not work, and why."""
+
+
+_tried: WeakKeyDictionary[Model, Abilities] = WeakKeyDictionary()
+
+
+def adapt(model: Model) -> Adapter:
+    """Return the adapter for `model`, or raise if steering it would give wrong answers."""
+    adapter = _adapter_for(model)
+    abilities(adapter)
+    return adapter
+
+
+def abilities(adapter: Adapter) -> Abilities:
+    """Return what the model can do, trying it the first time."""
+    if adapter.model not in _tried:
+        # A torch hook on a layer counts as a part of the model here, since it could break it.
+        with _trial(adapter, "run this model"), muted(adapter, points_only=True):
+            _tried[adapter.model] = _try(adapter)
+    return _tried[adapter.model]
+
+
+def check_place(adapter: Adapter, place: Place) -> None:
+    """Raise unless the model has this place, and an edit there does what its name says."""
+    adapter.point(place)
+    faults = abilities(adapter).faults
+    if place.site not in faults:
+        with _trial(adapter, f"edit this model at {place.site}"), muted(adapter):
+            faults[place.site] = _faults(adapter, place.site)
+    if fault := faults[place.site].get(place.layer):
+        raise ModelError(f"{fault} Choose another site.")
+
+
+def trial_tokens(adapter: Adapter, count: int = 4) -> Tokens:
+    """One short row of ordinary token ids."""
+    ids = [11, 23, 5, 17, *range(29, 7 * count, 7)][:count]
+    return torch.tensor([ids], device=adapter.device) % adapter.model.cfg.d_vocab
+
+
+def same_logits(a: Tensor, b: Tensor) -> bool:
+    """Whether two sets of logits give the same distributions, up to their dtype's rounding."""
+    tolerance = 1e-3 if a.dtype.itemsize >= 4 else 0.1
+    a, b = (x.cpu().double() for x in (a, b))
+    a, b = (x - x.mean(-1, keepdim=True) for x in (a, b))
+    return a.shape == b.shape and bool((a - b).norm() <= tolerance * a.norm())
+
+
+def nudged(resid: Resid) -> Resid:
+    """A change that any layer notices, of the activation's own size."""
+    return resid + resid.flip(-1)
+
+
+@contextmanager
+def _trial(adapter: Adapter, action: str) -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
+        if isinstance(error, SteerlensError):
+            raise
+        versions = " with ".join(f"{n} {version(n)}" for n in ("transformer-lens", "transformers"))
+        raise ModelError(
+            f"{versions} cannot {action} ({adapter.architecture}): it raises {error!r}. "
+            "Upgrade TransformerLens."
+        ) from error
+
+
+def _adapter_for(model: Model) -> Adapter:
+    if isinstance(model, HookedRootModule) and hasattr(model, "blocks"):
+        return HookedAdapter(model)
+    classes = {cls.__name__ for cls in type(model).__mro__}
+    if "TransformerBridge" in classes:
+        return BridgeAdapter(model)
+    if classes & {"PreTrainedModel", "PeftModel"}:
+        raise ModelError(
+            f"{type(model).__name__} is a plain transformers model, which has no hook points. "
+            "Load it with steerlens.load_model(name), or wrap it:\n"
+            "    from transformer_lens.model_bridge import TransformerBridge\n"
+            "    model = TransformerBridge.boot_transformers(name, hf_model=model)"
+        )
+    raise ModelError(
+        f"Expected a TransformerLens model, not {type(model).__name__}. "
+        "Load one with steerlens.load_model(name)."
+    )
+
+
+def _try(adapter: Adapter) -> Abilities:
+    tokens = trial_tokens(adapter).repeat(2, 1)
+    tokens[1, -1] = tokens[0, 0]
+    mask = torch.ones_like(tokens)
+    plain = adapter.logits(tokens, mask, keep=2)
+    if not plain.isfinite().all():
+        raise ModelError("This model's logits are NaN or infinite. Load it in float32.")
+    for layer in range(adapter.n_layers):
+        adapter.point(Place(layer))
+    if faults := _faults(adapter, DEFAULT_SITE):
+        raise ModelError(f"{faults[min(faults)]} {_REMEDY}")
+    if not same_logits(plain[0, 0], plain[1, 0]):
+        raise ModelError(
+            "This model lets a position see later tokens. Use a causal language model, "
+            "loaded with steerlens.load_model."
+        )
+    if isinstance(adapter, BridgeAdapter) and adapter.departure() is None:
+        own = adapter.plain_copy().root(input_ids=tokens, attention_mask=mask).logits[:, -2:]
+        with muted(adapter):
+            bridged = adapter.logits(tokens, mask, keep=2)
+        if not same_logits(bridged, own):
+            raise ModelError(
+                "This TransformerBridge computes other logits than the transformers model inside "
+                "it, so every figure would be wrong. Upgrade TransformerLens."
+            )
+    pad = partial(torch.nn.functional.pad, pad=(2, 0))
+    pads_left = same_logits(plain, adapter.logits(pad(tokens), pad(mask), keep=2))
+    no_cache = _cache_fault(adapter, tokens, plain[1:, -1:])
+    return Abilities(no_cache, pads_left, plain.shape[-1], {DEFAULT_SITE: {}})
+
+
+def _cache_fault(adapter: Adapter, tokens: Tokens, expected: Tensor) -> str | None:
+    """Fill a cache with two rows, drop the first, and go on with the second."""
+    mask = torch.ones_like(tokens)
+    try:
+        cache = adapter.new_cache(2)
+        adapter.logits(tokens[:, :-1], mask[:, :-1], keep=1, cache=cache)
+        adapter.keep_rows(cache, tokens.new_ones(1))
+        found = adapter.logits(tokens[1:, -1:], mask[1:], keep=1, cache=cache)
+    except Exception as error:  # A model without a KV cache fails here in its own way.
+        return f"using one raises {type(error).__name__}"
+    return None if same_logits(expected, found) else "using one changes its logits"
+
+
+def _faults(adapter: Adapter, site: Site) -> dict[int, str]:
+    """Run one batch, with a row nudged at each block, and a plain row."""
+    places = [Place(layer, site) for layer in range(adapter.n_layers)]
+    places = [place for place in places if place.hook in adapter.points]
+    batch = trial_tokens(adapter).repeat(len(places) + 1, 1)
+    mask = torch.ones_like(batch)
+
+    def nudge(row: int, resid: Resid) -> Resid:
+        resid = resid.clone()
+        resid[row] = nudged(resid[row])
+        return resid
+
+    taps = {place: partial(nudge, row) for row, place in enumerate(places)}
+    *changed, plain = adapter.logits(batch, mask, keep=1, taps=taps).cpu()
+    faults = {
+        place.layer: f"This model ignores changes at {place.hook}, so steering would do nothing."
+        for place, logits in zip(places, changed, strict=True)
+        if torch.equal(logits, plain)
+    }
+    if site == "resid_mid" and not adapter.post_norm:
+        faults |= {
+            place.layer: f"This model's {place.hook} is not its residual stream."
+            for place in places
+            if not _reaches_output(adapter, place)
+        }
+    return faults
+
+
+def _reaches_output(adapter: Adapter, place: Place) -> bool:
+    """Whether a large shift at `place` is still there at the block's output."""
+    tokens, output = trial_tokens(adapter), Place(place.layer)
+    read = partial(adapter.activations, tokens, torch.ones_like(tokens), [output])
+    before = read()[output][0, -1].float()
+    shift = 4 * before.flip(-1)
+    after = read({place: lambda resid: resid + shift.to(resid)})[output][0, -1].float()
+    return not abs(float((after - before) @ shift / (shift @ shift)) - 1) > 0.5

@@ -1,0 +1,72 @@
+"""Quicker float32 matrix products on a CPU.
+
+torch sends them to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
+carries, computes the same products from the same weights up to twice as fast there.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_SMALLEST = 2**16  # weights; below this, setting a product up costs more than doing it
+
+
+def quick_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Within this context and thread, linear layers with fixed weights use oneDNN."""
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    quick = usable and device.type == "cpu" and dtype == torch.float32
+    return _OneDnn() if quick and not torch.is_autocast_enabled("cpu") else nullcontext()
+
+
+class _OneDnn(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not kwargs and (func is F.linear or func is torch.addmm):
+            # GPT-2 and HookedTransformer keep their weights transposed, and call addmm.
+            x, weight = args[:2] if func is F.linear else (args[1], args[2].T)
+            bias = args[0] if func is torch.addmm else args[2] if len(args) > 2 else None
+            if _suits(x, weight, bias):
+                product = _Product.apply if torch.is_grad_enabled() else _product
+                return product(x, weight, bias)
+        return func(*args, **kwargs or {})
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradient, ctx.weight.T, None), None, None
+
+
+def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    fixed = [weight] if bias is None else [weight, bias]
+    if torch.is_grad_enabled() and any(own.requires_grad for own in fixed):
+        return False
+    plain = all(type(own) in (Tensor, torch.nn.Parameter) for own in (x, *fixed))
+    exact = all(own.is_cpu and own.dtype == torch.float32 for own in (x, *fixed))
+    shaped = weight.ndim == 2 and x.ndim > 1 and (bias is None or bias.shape == weight.shape[:1])
+    large = weight.numel() >= _SMALLEST and x.numel() > 0
+    return (
+        plain
+        and exact
+        and shaped
+        and large
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+    )
+
+
+def _product(
+    x: Float[Tensor, "*row d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None
+) -> Float[Tensor, "*row d_out"]:
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

@@ -1,0 +1,205 @@
+"""The study's seven claims, and the checks that test each one."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from steerlens.analysis.cosine_law import RetentionResult
+from steerlens.intervals import UNKNOWN, Interval
+from steerlens.replication.design import scaled_k
+from steerlens.replication.findings import Findings
+from steerlens.replication.verdicts import Check, verdict_of
+
+_MATCH = 0.2
+_ALL_SIGNS = "0.93 at block 9, 0.71 at 11"
+
+
+def judge(found: Findings) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return a table with a row per claim, and one with a row per check."""
+    claims, rows = [], []
+    for number, (statement, test) in enumerate(_CLAIMS.items(), 1):
+        checks = test(found)
+        judged = [check for check in checks if check.accepted]
+        claims.append(
+            {
+                "claim": number,
+                "statement": statement,
+                "study": "; ".join(f"{check.label}: {check.study}" for check in judged),
+                "ours": "; ".join(f"{check.label}: {check.figure}" for check in judged),
+                "verdict": verdict_of(checks),
+            }
+        )
+        rows += [{"claim": number} | _columns(check) for check in checks]
+    scorer = found.sweep.scorers[0]
+    return pd.DataFrame(claims).assign(scorer=scorer), pd.DataFrame(rows).assign(scorer=scorer)
+
+
+def _columns(check: Check) -> dict[str, object]:
+    low, high = check.accepted or (math.nan, math.nan)
+    return (
+        {"measure": check.measure, "study": check.study, "ours": check.figure}
+        | check.ours._asdict()
+        | {"accepted_low": low, "accepted_high": high, "verdict": check.verdict}
+    )
+
+
+def _sparsity(found: Findings) -> list[Check]:
+    def kept(study_k: int, study: str, accepted: tuple[float, float]) -> Check:
+        k = scaled_k(study_k, found.vectors[0].d_model)
+        rows = [row for (_, own), row in _rows(found.retention, "top_k") if own == k]
+        share = _mean(found.retention, rows)
+        return Check(
+            f"share of the effect that the top {k} keep", study, share, accepted, f"top {k}"
+        )
+
+    return [kept(96, "0.54–0.72", (0.34, 0.92)), kept(12, "0.29–0.47", (0.09, 0.67))]
+
+
+def _one_bit(found: Findings) -> list[Check]:
+    law = found.retention
+    top, signs = dict(_rows(law, "top_k")), dict(_rows(law, "one_bit"))
+    # At k = 1 the two are the same vector, which would flatter the match.
+    both = [key for key in top if key in signs and key[1] > 1]
+    mean = _mean(law, [signs[key] for key in both], [top[key] for key in both])
+    gaps = [_mean(law, [signs[key]], [top[key]]) for key in both]
+    apart = _exact(sum(gap.low > _MATCH or gap.high < -_MATCH for gap in gaps)) if gaps else UNKNOWN
+    checks = [
+        Check(
+            "one-bit share minus top-k share, mean over k",
+            "about 0",
+            mean,
+            (-_MATCH, _MATCH),
+            "mean gap",
+        ),
+        Check(
+            f"variants whose own gap is clearly beyond ±{_MATCH}", "0", apart, (0, 0), "clear gaps"
+        ),
+    ]
+    return checks + [
+        Check(f"share that all signs keep at block {key[0]}", _ALL_SIGNS, _mean(law, [row]))
+        for key, row in signs.items()
+        if key not in top
+    ]
+
+
+def _cosine_law(found: Findings) -> list[Check]:
+    law = found.retention
+    return [
+        Check("r of retained share with cosine", "0.90", law.r if law else UNKNOWN, (0.7, 1), "r"),
+        Check(
+            "slope through the origin", "0.92", law.slope if law else UNKNOWN, (0.7, 1.2), "slope"
+        ),
+    ]
+
+
+def _random_supports(found: Findings) -> list[Check]:
+    law, ratio = found.retention, UNKNOWN
+    top, random = dict(_rows(law, "top_k")), _rows(law, "random_k")
+    own, twins = [row for _, row in random], [top[key] for key, _ in random]
+    if law and _mean(law, twins).excludes_zero:
+        ratio = law.estimate(lambda shares: shares[:, own].sum(1) / shares[:, twins].sum(1))
+    return [
+        Check(
+            "random supports' effect ÷ top-k's, over all k", "about 0.5", ratio, (0.3, 0.7), "ratio"
+        )
+    ]
+
+
+def _rogue_channels(found: Findings) -> list[Check]:
+    summary = found.channels.summary()
+    upper = summary[summary["layer"] >= len(summary) // 2]
+    blocks = f"mean of blocks {upper['layer'].min()}–{upper['layer'].max()}"
+    # Averaging the bounds treats the blocks as perfectly correlated, which errs on the wide side.
+    both, within = (_bounds(upper.mean(), name) for name in ("rho", "rho_within"))
+    return [
+        Check(f"rho of |value| with the deviation, {blocks}", "0.40–0.56", both, (0.2, 1), "rho"),
+        Check(
+            "the same with the within-class deviation",
+            "not measured",
+            within,
+            (0.2, 1),
+            "within class",
+        ),
+    ]
+
+
+def _readability(found: Findings) -> list[Check]:
+    table = found.probe.table
+    first = len(table) // 2
+    early, late = table[:first], table[first:]
+
+    def accuracy(rows: pd.DataFrame, rank: int) -> Interval:
+        if rows.empty or found.probe.tokens_differ:
+            return UNKNOWN
+        return _bounds(rows.sort_values(["accuracy", "accuracy_low"]).iloc[rank], "accuracy")
+
+    def contrast(rows: pd.DataFrame) -> Interval:
+        return UNKNOWN if rows.empty else _bounds(rows.loc[rows["contrast"].idxmax()], "contrast")
+
+    return [
+        Check(
+            f"lowest accuracy from block {first} on",
+            "readable",
+            accuracy(late, 0),
+            (0.8, 1),
+            "late",
+        ),
+        Check(
+            f"highest accuracy before block {first}",
+            "unreadable",
+            accuracy(early, -1),
+            (0, 0.7),
+            "early",
+        ),
+        Check(f"largest contrast after block 0, before {first}", "< 0.006", contrast(early[1:])),
+        Check(f"contrast at block {first}", "0.34", contrast(late[:1])),
+    ]
+
+
+def _logit_bias(found: Findings) -> list[Check]:
+    last, gap = max(found.vectors), UNKNOWN
+    if lens := found.lenses.get(last):
+        # In half precision, rounding alone can pass the limit, which is no evidence either way.
+        gap = Interval(lens.max_error, max(0, lens.max_error - lens.rounding), lens.max_error)
+    return [Check(f"largest gap from a fixed bias at block {last}", "0", gap, (0, 1e-3), "gap")] + [
+        Check(f"the same at block {layer}", "not measured", _exact(other.max_error))
+        for layer, other in found.lenses.items()
+        if layer != last
+    ]
+
+
+def _rows(law: RetentionResult | None, kind: str) -> list[tuple[tuple[int, int], int]]:
+    """((block, k), row number) for each variant of this kind that has a retained share."""
+    if law is None:
+        return []
+    rows = law.table[(law.table["kind"] == kind) & law.table["retained"].notna()]
+    return [((row.layer, row.k), row.Index) for row in rows.itertuples()]
+
+
+def _mean(law: RetentionResult | None, rows: list[int], minus: list[int] | None = None) -> Interval:
+    """The mean retained share of these rows, less that of as many others."""
+    if law is None or not rows:
+        return UNKNOWN
+    weights = np.repeat([1, -1], [len(rows), len(minus or [])]) / len(rows)
+    return law.estimate(lambda shares: shares[:, rows + (minus or [])] @ weights)
+
+
+def _bounds(row: pd.Series, name: str) -> Interval:
+    return Interval(*(float(row[name + suffix]) for suffix in ("", "_low", "_high")))
+
+
+def _exact(value: float) -> Interval:
+    return Interval(value, value, value)
+
+
+_CLAIMS: dict[str, Callable[[Findings], list[Check]]] = {
+    "96 of 768 coordinates keep 54–72 % of the effect, and 12 keep 29–47 %.": _sparsity,
+    "One-bit vectors match top-k at every k short of the full width.": _one_bit,
+    "The retained effect is about the cosine with the dense vector.": _cosine_law,
+    "Random supports keep about half as much as top-k.": _random_supports,
+    "The strongest coordinates are the high-variance channels.": _rogue_channels,
+    "The concept is linearly readable only from the middle block (6 of 12) on.": _readability,
+    "Steering at the last block equals a fixed logit bias.": _logit_bias,
+}

@@ -1,0 +1,63 @@
+"""A replication's folder. It belongs to one set of settings, and no result in it is replaced."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from steerlens.errors import FileError
+from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
+from steerlens.models.identity import ModelRecord
+
+FORMAT, VERSION = "steerlens.replication", 2  # Version 1 did not record the model's weights.
+_RECORD = "replication.json"
+_MAX_RECORD_BYTES = 2**20
+
+
+@contextmanager
+def claimed(out: PathLike, model: ModelRecord, settings: Mapping[str, object]) -> Iterator[Path]:
+    """Lock a folder that is empty, or holds a replication with this model and these settings."""
+    folder = Path(out).expanduser()
+    record = folder / _RECORD
+    if not record.exists() and any(folder.glob("[!.]*")):
+        raise FileError(f"{folder} holds files that are not a replication's. Use an empty folder.")
+    with sole_writer(folder):
+        if not record.exists():
+            data = {"format": FORMAT, "version": VERSION, "settings": settings}
+            write_bytes(json.dumps(data | {"model": asdict(model)}, indent=1).encode(), record)
+        elif differences := _differences(record, model, settings):
+            raise FileError(
+                f"{folder} holds a replication that differs in: {', '.join(differences)}. "
+                "Use another folder, or the same settings."
+            )
+        yield folder
+
+
+def digest(*parts: object) -> str:
+    """A fingerprint of texts and labels."""
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+
+
+def write_once(path: Path, write: Callable[[Path], object]) -> None:
+    """Write a file unless an earlier run did. Writes are atomic, so one that exists is whole."""
+    if not path.exists():
+        write(path)
+
+
+def write_bytes(data: bytes, path: Path) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def _differences(record: Path, model: ModelRecord, settings: Mapping[str, object]) -> list[str]:
+    text = readable_file(record, _MAX_RECORD_BYTES).read_bytes()
+    try:
+        stored = json.loads(text)
+        if stored["format"] != FORMAT or stored["version"] not in range(1, VERSION + 1):
+            return ["format version"]
+        changed = [name for name, value in settings.items() if stored["settings"][name] != value]
+        return changed + ["model"] * bool(ModelRecord(**stored["model"]).differences(model))
+    except (ValueError, KeyError, TypeError) as error:
+        raise FileError(f"{record} is damaged. Restore it, or use another folder.") from error

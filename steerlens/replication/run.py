@@ -1,0 +1,188 @@
+"""`replicate`: both stages and every analysis, into one folder."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from steerlens.analysis.channels import rank_channels
+from steerlens.analysis.cosine_law import SPARSE_KINDS, retention
+from steerlens.analysis.lens import LensResult, logit_lens
+from steerlens.drawing import Canvas, claims_figure, table_html
+from steerlens.errors import InputError, check_count
+from steerlens.evaluation import SweepResult, sweep
+from steerlens.extraction import activations
+from steerlens.extraction.extract import mean_differences
+from steerlens.extraction.reading import pair_readings
+from steerlens.files import PathLike
+from steerlens.models import Adapter, Model, adapt
+from steerlens.models.identity import ModelRecord
+from steerlens.models.tokenizing import encode
+from steerlens.pairs import CONCEPTS, Pairs, builtin_prompts
+from steerlens.probing.by_block import probe_activations, split
+from steerlens.replication import stages
+from steerlens.replication.claims import judge
+from steerlens.replication.design import PROMPTS, Design, scaled_block
+from steerlens.replication.findings import Findings
+from steerlens.replication.folder import claimed, digest, write_once
+from steerlens.replication.outputs import REPORT, write_outputs
+from steerlens.scoring.choosing import Spec, as_scorers
+from steerlens.texts import as_texts
+from steerlens.vectors import VectorSet, load_vectors
+
+if TYPE_CHECKING:
+    from distributed import Client
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+# The settings that the study chose. They are fixed here, so the lens does not depend on stage A.
+_LENS_STRENGTHS = {9: 0.25, 11: 0.5}
+_LIBRARIES = ("steerlens", "transformer-lens", "torch")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Replication:
+    """`.claims` has a row per claim, `.checks` the numbers behind them, `.findings` the rest."""
+
+    claims: pd.DataFrame
+    checks: pd.DataFrame
+    report: Path
+    findings: Findings
+
+    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+        """Draw each check's interval against its accepted range."""
+        return claims_figure(self.checks, self.findings.sweep.scorers[0], Canvas(ax, caption))
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{n} {v}" for v, n in self.claims["verdict"].value_counts().items())
+        return f"Replication({counts}, report={str(self.report)!r})"
+
+    def _repr_html_(self) -> str:
+        return table_html(self.claims, title="Replication", note=f"Report: {self.report}")
+
+
+def replicate(
+    model: Model,
+    pairs: Pairs | None = None,
+    prompts: Iterable[str] | None = None,
+    *,
+    out: PathLike,
+    quick: bool = False,
+    scorer: Spec | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    client: "Client | None" = None,
+) -> Replication:
+    """Run the study on this model, and judge its seven claims. The same call resumes from `out`.
+
+    Args:
+        pairs: By default, the built-in sentiment pairs.
+        prompts: By default, the first 24 built-in ones.
+        out: An empty folder, for the generations, tables, figures and `report.html`.
+        quick: A small grid with shorter texts, which tests the pipeline more than the claims.
+        scorer: What to measure, such as the pairs themselves. A built-in concept has its own.
+        client: A Dask client whose workers do the generating.
+    """
+    adapter = adapt(model)
+    pairs = Pairs.builtin("sentiment") if pairs is None else pairs
+    texts = builtin_prompts()[:PROMPTS] if prompts is None else as_texts(prompts, "prompt")
+    design = Design.of(adapter.n_layers, adapter.d_model, quick)
+    _check_inputs(adapter, pairs, texts, design, check_count("seed", seed, 0), batch_size)
+    if scorer is None and pairs.concept not in CONCEPTS:
+        raise InputError(
+            "These pairs are your own, so say what to measure. Pass scorer=pairs for a judge that "
+            "is learned from them, or scorer='vader' for sentiment."
+        )
+    scorers = as_scorers([str(pairs.concept) if scorer is None else scorer])
+    settings = {
+        "pairs": digest(
+            pairs.positive, pairs.negative, pairs.paired, pairs.groups, pairs.unread_suffix
+        ),
+        "prompts": digest(texts),
+        "quick": bool(quick),
+        "scorer": scorers[0].name,
+        "seed": int(seed),
+    }
+    with claimed(out, ModelRecord.of(adapter), settings) as folder:
+        run = partial(
+            sweep,
+            model,
+            prompts=texts,
+            scorers=scorers,
+            max_new_tokens=design.max_new_tokens,
+            seed=seed,
+            batch_size=batch_size,
+            out=folder / "sweep",
+            client=client,
+        )
+        found = _measure(model, pairs, folder, run, design, seed, batch_size)
+        claims, checks = judge(found)
+        facts = {
+            "model": f"{adapter.name or adapter.architecture}, {adapter.dtype}, {adapter.device}",
+            "pairs": pairs,
+            "prompts": f"{len(texts)}, continued by {design.max_new_tokens} tokens",
+            "grid": "quick, which tests the pipeline more than the claims" if quick else "full",
+            "generations": f"{len(found.sweep.generations):,}",
+            "scorer": scorers[0].name,
+            "seed": seed,
+        }
+        write_outputs(folder, found, claims, checks, facts | {n: version(n) for n in _LIBRARIES})
+    return Replication(claims, checks, folder / REPORT, found)
+
+
+def _check_inputs(
+    adapter: Adapter,
+    pairs: Pairs,
+    prompts: list[str],
+    design: Design,
+    seed: int,
+    batch_size: int | None,
+) -> None:
+    """Raise before the folder is tied to settings that cannot run."""
+    split(pairs, pair_readings(adapter, pairs, "last"), np.random.default_rng(seed))
+    encode(adapter, prompts, room=design.max_new_tokens)
+    if len(set(prompts)) < 2:
+        raise InputError("Verdicts need intervals over prompts. Give at least two different ones.")
+    if batch_size is not None:
+        check_count("batch_size", batch_size)
+
+
+def _measure(
+    model: Model,
+    pairs: Pairs,
+    folder: Path,
+    run: stages.Sweeper,
+    design: Design,
+    seed: int,
+    batch_size: int | None,
+) -> Findings:
+    read = activations(model, pairs, batch_size=batch_size)
+    probed, channels = probe_activations(read, pairs, seed), rank_channels(read, pairs)
+    # A resumed run takes the stored vectors, since rounding could reorder their coordinates.
+    stored = folder / "vectors.safetensors"
+    # Strength is the study's here: a fraction of the mean norm at the token that is read.
+    write_once(stored, mean_differences(read, pairs, read.read_norms.tolist()).save)
+    vectors = load_vectors(stored)
+    grid = stages.stage_a(run, vectors, design)
+    chosen = stages.choose(grid, len(design.samples))
+    stages.stage_b(run, vectors, chosen, design, seed)
+    result = SweepResult.load(folder / "sweep")
+    summary = result.summary()
+    sparse = summary[summary.set_index(["layer", "strength"]).index.isin(chosen)]
+    law = retention(result) if sparse["kind"].isin(SPARSE_KINDS).any() else None
+    lenses = _lenses(model, vectors)
+    return Findings(vectors, result, grid, chosen, sparse, law, probed, channels, lenses)
+
+
+def _lenses(model: Model, vectors: VectorSet) -> dict[int, LensResult]:
+    strengths = {scaled_block(b, len(vectors)): size for b, size in _LENS_STRENGTHS.items()}
+    return {
+        layer: logit_lens(model, vectors[layer].with_strength(strength))
+        for layer, strength in strengths.items()
+        if vectors[layer].norm
+    }

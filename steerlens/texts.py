@@ -1,0 +1,150 @@
+"""Texts that remember their parts until they are tokenized, and checks on lists of texts."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any, Self
+
+from steerlens.errors import InputError, brief
+
+Message = dict[str, Any]
+"""One turn of a conversation: a `role` and its `content`."""
+
+_FILE_NAME = re.compile(r"[^\n]{1,200}\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Text(str):
+    """A string made of a prompt and a response. Either may be empty.
+
+    Attributes:
+        prompt: The start of the string, which is not the response.
+        messages: The turns that the prompt stands for, if it is a conversation.
+        chat: The options with which a chat template wrote the string. None for plain text.
+        closing: What that template puts after the response. It is not in the string.
+        asked: False if the user's turn was supplied, because the data had none.
+    """
+
+    prompt: str
+    messages: tuple[Message, ...]
+    chat: Mapping[str, Any] | None
+    closing: str
+    asked: bool = True
+
+    def __new__(
+        cls,
+        text: str,
+        prompt: str = "",
+        messages: Sequence[Message] = (),
+        chat: Mapping[str, Any] | None = None,
+        closing: str = "",
+    ) -> Self:
+        made = super().__new__(cls, text)
+        vars(made).update(prompt=str(prompt), messages=tuple(messages), chat=chat, closing=closing)
+        return made
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        return text if isinstance(text, cls) else cls(text)
+
+    @property
+    def response(self) -> str:
+        return self[len(self.prompt) :]
+
+    @property
+    def question(self) -> str:
+        """What the user last asked, without any markup. Empty if the data had no question."""
+        turns = [turn["content"] for turn in self.messages if turn["role"] == "user"]
+        return (turns[-1] if turns else self.prompt).strip() * self.asked
+
+    @property
+    def system(self) -> str:
+        """Its system prompt, or the empty string."""
+        return "".join(turn["content"] for turn in self.messages if turn["role"] == "system")
+
+    def without(self, suffix: str) -> "Text":
+        """The same text, stopping short of `suffix` if it ends with that."""
+        if not (suffix and self.response.endswith(suffix)):
+            return self
+        return Text(self.removesuffix(suffix), self.prompt, self.messages, self.chat)
+
+
+def is_templated(text: str) -> bool:
+    """Whether a chat template wrote `text`, with every special token that it needs."""
+    return isinstance(text, Text) and text.chat is not None
+
+
+def shown(prompt: str) -> str:
+    """A prompt as tables and scorers see it: the user's question, if it is a conversation."""
+    return prompt.question if isinstance(prompt, Text) and prompt.messages else str(prompt)
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    """Return `values` as a list, refusing what would iterate over the wrong things."""
+    if hasattr(values, "columns") or hasattr(values, "column_names"):
+        remedy = "Give one column of it, as in table['prompt']."
+    elif isinstance(values, Mapping):
+        remedy = "Give the list inside it, or its .values()."
+    elif isinstance(values, os.PathLike):
+        remedy = "Read the file with steerlens.read_prompts(path) or Pairs.read(path)."
+    elif isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        remedy = "Put a single one in a list, and open files with Pairs.read."
+    else:
+        return sorted(values, key=str) if isinstance(values, Set) else list(values)
+    raise InputError(
+        f"{what} must be a list, not {type(values).__name__} {brief(values)}. {remedy}"
+    )
+
+
+def as_texts(texts: str | Iterable[str], what: str, *, allow_blank: bool = False) -> list[str]:
+    """Return one text or several as a list, refusing what is not text."""
+    if isinstance(texts, str) and not allow_blank and names_a_file(texts):
+        raise InputError(
+            f"{brief(texts)} is a file's name. Read it with steerlens.read_prompts(path), "
+            f"or put it in a list if it really is the {what}."
+        )
+    listed = [texts] if isinstance(texts, str) else as_list(texts, f"The {what}s")
+    if not listed:
+        raise InputError(f"There are no {what}s. Give at least one.")
+    for number, text in enumerate(listed, 1):
+        if not isinstance(text, str):
+            chat = " Pass conversations through chat_prompts." * isinstance(text, Mapping | list)
+            raise InputError(
+                f"The {what}s must be strings, but number {number} is {brief(text)}.{chat}"
+            )
+        if not (allow_blank or text.strip()):
+            raise InputError(f"The {what} at number {number} is empty. Remove it or give it text.")
+        check_whole(text, f"The {what} at number {number}")
+    return listed
+
+
+def as_messages(value: Any, where: str, error: type[InputError] = InputError) -> list[Message]:
+    """Return a conversation in OpenAI's or ShareGPT's form, or one turn, in the first form."""
+    turns = []
+    for turn in [value] if isinstance(value, Mapping) else value:
+        own = dict(turn) if isinstance(turn, Mapping) else {}
+        role, content = own.pop("from", own.get("role")), own.pop("value", own.get("content"))
+        if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
+            content = "".join(part["text"] for part in content)
+        if not (isinstance(role, str) and isinstance(content, str)):
+            raise error(
+                f"{where}: {brief(turn)} is not a message. Make it one text, or a list of "
+                'messages such as {"role": "user", "content": "Hello."}.'
+            )
+        check_whole(content, where, error)
+        turns.append(own | {"role": _ROLES.get(role.lower(), role.lower()), "content": content})
+    return turns
+
+
+def check_whole(text: str, where: str, error: type[InputError] = InputError) -> None:
+    """Raise if `text` has half of a surrogate pair, which no tokenizer takes."""
+    if half := _SURROGATE.search(text):
+        raise error(
+            f"{where} has {half[0]!a}, which is half of a character such as an emoji. "
+            "Complete it or delete it."
+        )
+
+
+def names_a_file(text: str) -> bool:
+    return bool(_FILE_NAME.fullmatch(text)) and (" " not in text or os.path.isfile(text))  # noqa: PTH113

@@ -1,0 +1,61 @@
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import steerlens as sl
+from steerlens.models import adapt
+from steerlens.models.tokenizing import encode
+from tests import naive, tiny
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama", "bloom"])
+@pytest.mark.parametrize("site", ["resid_post", "attn_out"])
+def test_projections_match_transformers(tiny_model, family, site):
+    model, vectors = tiny_model(family), [tiny.vector(0, site=site), tiny.vector(2, 1, site=site)]
+    with sl.attach(model, tiny.vector(0)):
+        table = sl.project(model, sl.VectorSet(vectors), tiny.PROMPTS).table
+    assert list(table) == ["text", "layer", "position", "token", "projection"]
+    for text, ids in zip(tiny.PROMPTS, encode(adapt(model), tiny.PROMPTS), strict=True):
+        for vec in vectors:
+            rows = table[(table["text"] == text) & (table["layer"] == vec.layer)]
+            expected = naive.activations(tiny.reference(family), ids, vec.layer, site) @ vec.values
+            assert rows["projection"].tolist() == pytest.approx(expected / vec.norm, abs=1e-4)
+            assert "".join(rows["token"]).endswith(text)
+
+
+def test_it_follows_a_steered_generation(tiny_model):
+    model, vec = tiny_model("llama"), tiny.vector()
+    steering, call = (
+        sl.Intervention(vec, positions="response"),
+        (model, vec, "the room", " was warm"),
+    )
+    change = (
+        sl.project(*call, steering=steering).table["projection"]
+        - sl.project(*call).table["projection"]
+    )
+    before = len(encode(adapt(model), ["the room"])[0]) - 1
+    assert change.tolist() == pytest.approx([0] * before + [3] * (len(change) - before), abs=1e-4)
+
+
+def test_a_massive_activation_moves_neither_the_colours_nor_a_cap(tiny_model):
+    model, vec = tiny_model("llama"), tiny.vector()
+
+    def sink(resid, hook):
+        return resid + 1000 * vec.values * (torch.arange(resid.shape[1]) == 2)[:, None]
+
+    model.add_hook(vec.hook, sink)
+    result = sl.project(model, vec, sl.builtin_prompts()[:8])
+    usual = result.table.query("position not in (0, 2)")["projection"]
+    assert result.quantile(0.9).to_dict() == pytest.approx({1: usual.quantile(0.9)})
+    assert sl.Intervention(vec, mode="cap", limit=result.quantile(1)).edits[0].limit == usual.max()
+    spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")
+    assert len({span.get("style") for span in spans}) > len(usual) / 2
+
+
+def test_tokens_stay_text_and_characters_stay_whole(tiny_model):
+    text = '<b>"&$x$ 喜\x1b'
+    result = sl.project(tiny_model(), tiny.vector(), text)
+    spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")
+    assert "".join(span.text or "" for span in spans) == text.replace("\x1b", r"\x1b")
+    assert result.plot().axes[0].images[0].get_array().shape == (1, len(result.table))
