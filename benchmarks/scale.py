@@ -3,11 +3,10 @@
 python benchmarks/scale.py
 """
 
-import multiprocessing
-import resource
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+
+from measuring import apart, peak_gb
 
 import steerlens as sl
 
@@ -30,13 +29,10 @@ def measure(what, size):
         prompts = varied(sl.builtin_prompts()[:24], size if what == "prompts" else 24)
         tokens = size if what == "new tokens" else 24
         sl.sweep(model, vec, prompts, strengths=0.25, max_new_tokens=tokens)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return time.perf_counter() - start, peak_gb()
 
 
 if __name__ == "__main__":
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        for what, size in CASES:
-            took, peak = pool.submit(measure, what, size).result()
-            print(f"{size:>5} {what:<10} {took:6.1f} s {peak:5.2f} GB", flush=True)
+    for what, size in CASES:
+        took, peak = apart(measure, what, size)
+        print(f"{size:>5} {what:<10} {took:6.1f} s {peak:5.2f} GB", flush=True)
