@@ -15,7 +15,7 @@ import steerlens as sl
 from steerlens.models import adapt
 from steerlens.models.tokenizing import encode
 
-COUNT, LENGTH = 48, 100
+COUNT, LENGTH = 32, 100
 STRENGTHS = [0.05, 0.1, 0.15, 0.2, 0.25]  # With both signs and the baseline, 11 conditions.
 
 
@@ -39,7 +39,8 @@ def measure(name, positions, args):
     def ours(neutral):
         results.append(sl.evaluate(model, vec, pairs, neutral=neutral, **options))
 
-    took, with_kl = warm(ours, False), warm(ours, True)
+    took = warm(ours, False)
+    kl = warm(ours, True) - warm(ours, False)  # The first call also checked the model.
 
     plain = AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32).to(args.device)
     rows = encode(adapt(model), asked)
@@ -53,7 +54,7 @@ def measure(name, positions, args):
 
     by_hand = warm(theirs)
     margins = torch.tensor(results[0].table["margin"].to_numpy()).view_as(results[-1])
-    return took, with_kl - took, by_hand, float((margins - results[-1].cpu()).abs().max())
+    return took, kl, by_hand, float((margins - results[-1].cpu()).abs().max())
 
 
 def main():

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from steerlens.engine.attention import Cache, Indices, Wave
 from steerlens.engine.network import Network, Run
@@ -16,6 +17,9 @@ from steerlens.models.tokenizing import Ids
 from steerlens.sites import Place
 
 _WAVE = 1024  # tokens in one pass
+
+Picked = tuple[Logits, Index]
+"""Logits, and the row in them of each node that was asked for."""
 
 
 class FastPath:
@@ -65,10 +69,10 @@ class FastPath:
         found = torch.zeros(2, len(order), device=self.network.device)
         for tile in tiles(len(order), self.d_vocab, found.device, held=True):
             own = order[tile]
-            logits, steered, plain = decoder.logits(rows[own], positions[own], divergence)
-            found[0, tile] = log_probs(logits, steered, decoder.tensor(targets[own]))
+            steered, plain = decoder.logits(rows[own], positions[own], divergence)
+            found[0, tile] = log_probs(*steered, decoder.tensor(targets[own]))
             if divergence:
-                found[1, tile] = divergences(logits, plain, logits, steered)
+                found[1, tile] = divergences(*plain, *steered)
         parts = found.cpu()[:, order.argsort()].split(counts, 1)
         return [
             Likelihood(own[0].tolist(), float(own[1].mean()) if divergence else None)
@@ -92,17 +96,18 @@ class TreeDecoder:
         lowest, ends = self._forks.min(), self.tree.ends
         self._cache = Cache(lambda layer: ends[int(layer >= lowest)], self.tree.padding)
         self._surprise = torch.zeros(len(lanes), device=path.network.device)
+        self._lanes, self._biases = lanes, _biases(path, lanes)
 
     def step(self, live: Sequence[int], suffixes: Sequence[Ids], choose: Choose) -> list[int]:
         self.grow(live, suffixes)
         rows, scored, chosen = np.array(live), self._path.scored, []
         tips = np.array(self.tree.lengths)[rows] - 1
-        width = self._path.d_vocab * (1 + scored)
+        width = self._path.d_vocab * (2 if scored and not self._biases else 1)
         for tile in tiles(len(rows), width, self._network.device, held=True):
-            logits, steered, plain = self.logits(rows[tile], tips[tile], scored)
-            chosen.append(choose(live[tile], logits, steered))
+            steered, plain = self.logits(rows[tile], tips[tile], scored)
+            chosen.append(choose(live[tile], *steered))
             if scored:
-                found = log_probs(logits[: self._plain_rows], plain, chosen[-1])
+                found = log_probs(*plain, chosen[-1])
                 self._surprise.index_add_(0, self.tensor(rows[tile]), -found)
         return torch.cat(chosen).cpu().tolist()
 
@@ -136,18 +141,24 @@ class TreeDecoder:
                 taps = self._path.schedule.taps(nodes[:, 3].tolist(), net.device)
                 self._outputs[self.tensor(len(plain) + own)] = self._run(nodes, taps, fork, resid)
 
-    def logits(self, rows: Indices, positions: Indices, twins: bool) -> tuple[Logits, Index, Index]:
-        """The logits at some new nodes, each computed once, with the rows that are the requests'
-        own and, if `twins`, the rows that are unsteered. Those come first.
+    def logits(self, rows: Indices, positions: Indices, twins: bool) -> tuple[Picked, Picked]:
+        """The logits at some new nodes, each computed once: the requests' own and, if `twins`,
+        the unsteered ones.
         """
-        kinds = (STEERED, PLAIN) if twins else (STEERED, STEERED)
+        kinds = [STEERED] * (not self._biases) + [PLAIN] * (twins or bool(self._biases))
         wanted = np.stack([self.tree.paths[2 * rows + kind, positions] for kind in kinds])
         slots, where = np.unique(wanted, return_inverse=True)
         is_plain = slots < self.tree.ends[PLAIN]
-        self._plain_rows = int(is_plain.sum())
         shift = np.where(is_plain, self._firsts[PLAIN], self._firsts[STEERED] - self._plain_count)
-        steered, plain = self.tensor(where.reshape(2, -1))
-        return self._network.logits(self._outputs[self.tensor(slots - shift)]), steered, plain
+        logits = self._network.logits(self._outputs[self.tensor(slots - shift)])
+        found = self.tensor(where.reshape(len(kinds), -1))
+        plain = logits[: is_plain.sum()], found[-1]
+        if not self._biases:
+            return (logits, found[0]), plain
+        steered = logits.new_empty(len(rows), logits.shape[1])
+        for own, row, position, twin in zip(steered, rows, positions, where.flat, strict=True):
+            torch.add(logits[twin], self._biases[self._lanes[row].labels[position]], out=own)
+        return (steered, torch.arange(len(rows))), plain
 
     def tensor(self, indices: Indices) -> Index:
         return torch.from_numpy(np.ascontiguousarray(indices)).to(self._network.device)
@@ -159,6 +170,23 @@ class TreeDecoder:
         wave = Wave(self._cache, self.tree.paths, lanes, positions, self._network.device)
         run = Run(self.tensor(tokens), self.tensor(positions), wave.attend, taps, first, resid)
         return self._network.run(run).to(self._network.dtype)
+
+
+@torch.no_grad()
+def _biases(path: FastPath, lanes: Sequence[Lane]) -> dict[int, Tensor]:
+    """What each label adds to the logits, if that is all that these lanes' edits do.
+
+    It saves half the work of the head. A GPU would lose more by adding row by row.
+    """
+    net = path.network
+    if not (net.linear_head and path.scored and net.device.type == "cpu"):
+        return {}
+    labels = sorted({0}.union(*(lane.labels for lane in lanes)))
+    if (additions := path.schedule.additions(labels, Place(net.n_layers - 1))) is None:
+        return {}
+    sums = [sum((e.vector.values for e in own), torch.zeros(net.d_model)) for own in additions]
+    logits = net.logits(torch.stack(sums))
+    return dict(zip(labels, logits - logits[0], strict=True))
 
 
 def _keep(kept: list[Resid], resid: Resid) -> Resid:

@@ -43,6 +43,7 @@ class HookedNetwork(Network):
                 vars(module)["cfg"] = cfg
         for layer, block in enumerate(model.blocks):
             block.attn.forward = partial(self._attention, layer, block.attn)
+        self.linear_head = adapter.post_norm and self.dtype == torch.float32
         self.narrow(slice(None))  # HookedTransformer's own would copy W_U at every call.
 
     def narrow(self, vocabulary: Int[Tensor, " token"] | slice) -> None:

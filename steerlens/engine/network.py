@@ -53,6 +53,8 @@ class Network(ABC):
 
     longest: int | None = None
     """The longest sequence that it gets right, if there is such a limit."""
+    linear_head = False
+    """Whether a vector added to the last block's output only adds a bias to the logits."""
     kv_bytes = 0
     """What one token's keys and values take in one block, once that has been measured."""
 

@@ -100,6 +100,13 @@ class Schedule:
                     plan[place].append((edit, rows))
         return {place: partial(_apply, own) for place, own in plan.items()}
 
+    def additions(self, labels: Sequence[int], place: Place) -> list[list[Edit]] | None:
+        """Each label's edits, provided that all they do is add a vector at `place`."""
+        edits = list(self._labels)
+        chosen = [list(edits[label]) for label in labels]
+        manners = {(e.mode, e.keep_norm, *e.places) for own in chosen for e in own}
+        return chosen if manners == {("add", False, place)} else None
+
     def _label(self, steering: Intervention, pattern: Sequence[bool]) -> int:
         active = tuple(edit for edit, on in zip(steering.edits, pattern, strict=True) if on)
         return self._labels.setdefault(active, len(self._labels))

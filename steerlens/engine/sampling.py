@@ -20,7 +20,11 @@ from steerlens.engine.vocabulary import tiles
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models.tokenizing import Ids
 
-_SHORTLISTS = (64, 1024)  # Most nuclei fit the first; the rest are retried, at last on all tokens.
+_SHORTLISTS = (
+    128,
+    768,
+    6144,
+)  # A nucleus that overflows one tries the next, then all tokens.
 _GROUP = 16
 
 

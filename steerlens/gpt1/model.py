@@ -1,6 +1,6 @@
 """GPT-1 with HookedTransformer's interface, on TransformerLens 3 and 4."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Self
 
@@ -18,7 +18,14 @@ from steerlens.errors import InputError, ModelError, check_choice
 from steerlens.gpt1.base import BaseModel, GPT1Config
 from steerlens.gpt1.blocks import Block, Embed, FullMask, PosEmbed, Resid, Tokens, Unembed
 from steerlens.gpt1.generation import GenerationMethods
-from steerlens.gpt1.post_norm import NOT_A_SUM, NOT_FOLDABLE, PostNormCache, refused
+from steerlens.gpt1.post_norm import (
+    NOT_A_SUM,
+    NOT_FOLDABLE,
+    NOT_READ_DIRECTLY,
+    PostNormCache,
+    check_not_an_edge_tool,
+    refused,
+)
 from steerlens.gpt1.text import Mask, Side, Text
 
 Logits = Float[Tensor, "batch pos d_vocab"]
@@ -172,6 +179,13 @@ class GPT1(GenerationMethods, BaseModel):
             return output, activations
         return output, PostNormCache(activations, self, has_batch_dim=not remove_batch_dim)
 
+    def hooks(self, fwd_hooks: Iterable[tuple[Any, Any]] = (), *args: Any, **kwargs: Any) -> Any:
+        """Add hooks for the length of a `with` block, unless their tool would be wrong here."""
+        fwd_hooks = list(fwd_hooks)
+        for point, hook in fwd_hooks:
+            check_not_an_edge_tool(hook, str(point))
+        return HookedRootModule.hooks(self, fwd_hooks, *args, **kwargs)
+
     def check_hooks_to_add(
         self, hook_point: HookPoint, hook_point_name: str, *args: Any, **kwargs: Any
     ) -> None:
@@ -251,4 +265,5 @@ class GPT1(GenerationMethods, BaseModel):
     load_and_process_state_dict = refused("load_and_process_state_dict", NOT_FOLDABLE)
     fold_layer_norm = refused("fold_layer_norm", NOT_FOLDABLE)
     center_writing_weights = refused("center_writing_weights", NOT_FOLDABLE)
+    tl_parameters = refused("SVDInterpreter", NOT_READ_DIRECTLY)  # It alone asks for these.
     generate_stream = refused("generate_stream", "it needs BOS and EOS tokens. Use generate.")

@@ -23,6 +23,23 @@ NOT_FOLDABLE = (
     "folding and centring keep the output only if LayerNorm comes before each sublayer, and "
     "GPT-1's comes after, on the stream itself. Use the weights as they are loaded."
 )
+NOT_READ_DIRECTLY = (
+    "it reads a layer's weights straight through the unembedding, and leaves out the LayerNorms "
+    "that GPT-1 applies to the stream in between. Use steerlens.logit_lens on a direction."
+)
+_EDGE_ENDS = ("hook_q_input", "hook_k_input", "hook_v_input", "hook_mlp_in")
+
+
+def check_not_an_edge_tool(hook: object, point: str) -> None:
+    """These tools are functions, not methods, so they can only be known by the hooks they add."""
+    origin = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
+    tools = {
+        "Direct path patching": "direct_path" in origin,
+        "Edge attribution": "attribution_patching" in origin and point.endswith(_EDGE_ENDS),
+    }
+    for name, found in tools.items():
+        if found and origin.startswith("transformer_lens."):
+            refused(name, NOT_A_SUM)()
 
 
 def refused(name: str, reason: str) -> Callable[..., NoReturn]:

@@ -57,13 +57,14 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     exact = all(own.is_cpu and own.dtype == torch.float32 for own in (x, *fixed))
     shaped = weight.ndim == 2 and x.ndim > 1 and (bias is None or bias.shape == weight.shape[:1])
     large = weight.numel() >= _SMALLEST and x.numel() > 0
-    return (
-        plain
-        and exact
-        and shaped
-        and large
-        and (weight.is_contiguous() or weight.T.is_contiguous())
-    )
+    return plain and exact and shaped and large and _well_laid(weight)
+
+
+def _well_laid(weight: Tensor) -> bool:
+    """Without AVX-512, oneDNN is the slower on transposed weights whose rows share cache sets."""
+    if not weight.T.is_contiguous():
+        return weight.is_contiguous()
+    return len(weight) % 1024 > 0 or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _product(

@@ -138,6 +138,17 @@ def test_batching_padding_and_caching_change_nothing(
     assert check(model, reference(family), prompts, conditions, batch_size, **options) != general
 
 
+@pytest.mark.parametrize("positions", POSITIONS, ids=str)
+def test_at_gpt1s_last_block_an_addition_is_a_logit_bias(tiny_model, positions, monkeypatch):
+    real, made = fast._biases, []
+    monkeypatch.setattr(fast, "_biases", lambda *own: made.append(real(*own)) or made[-1])
+    conditions = [[tiny.vector(2)], [-tiny.vector(2), tiny.vector(2, seed=1)]]
+    for keep_norm in (True, False):
+        how = {"positions": positions, "keep_norm": keep_norm}
+        assert check(tiny_model(), reference("gpt1"), PROMPTS[:2], conditions, **how)
+    assert list(map(len, made)) == [0, 3]
+
+
 @pytest.mark.parametrize("family", ["gpt1", "gemma2"])
 @pytest.mark.parametrize("sharing", [0, 10**9])
 def test_both_kernels_and_small_waves(tiny_model, family, sharing, monkeypatch):

@@ -52,7 +52,7 @@ def test_workers_let_the_model_go_and_use_the_threads_that_were_asked_for(client
 
 
 def test_a_wait_for_workers_is_announced_and_a_lost_cluster_keeps_the_rows(run):
-    options = {"processes": False, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"processes": False, "protocol": "inproc://", "dashboard_address": None}
     with (
         distributed.LocalCluster(n_workers=0, threads_per_worker=1, **options) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,

@@ -1,7 +1,11 @@
+from functools import partial
 from importlib.metadata import version
 
 import pytest
+import torch
 from torch.testing import assert_close
+from transformer_lens import SVDInterpreter, patching
+from transformer_lens.tools.analysis import attribution_patching, direct_path_patching
 
 from steerlens.errors import ModelError
 
@@ -20,6 +24,7 @@ from steerlens.errors import ModelError
         lambda cache: cache.model.accumulated_bias(2),
         lambda cache: cache.model.all_composition_scores("Q"),
         lambda cache: cache.model.process_weights_(),
+        lambda cache: SVDInterpreter(cache.model),
         lambda cache: cache.model.load_and_process_state_dict(cache.model.state_dict()),
         lambda cache: cache.model.fold_layer_norm(cache.model.state_dict()),
         lambda cache: cache.model.center_writing_weights(cache.model.state_dict()),
@@ -29,6 +34,19 @@ def test_pre_norm_helpers_raise(small, ids, call):
     _, cache = small.run_with_cache(ids)
     with pytest.raises(ModelError, match="would be wrong on GPT-1"):
         call(cache)
+
+
+@pytest.mark.filterwarnings("ignore:get_act_patch_direct_path is most accurate")
+def test_tools_for_edges_raise_and_node_attribution_runs(small, ids):
+    _, cache = small.run_with_cache(ids)
+    tools = patching if hasattr(patching, "get_act_patch_direct_path") else direct_path_patching
+    with pytest.raises(ModelError, match="Direct path patching would be wrong on GPT-1"):
+        tools.get_act_patch_direct_path(small, ids, cache, cache, torch.sum, 0, 0, verbose=False)
+    attribute = partial(attribution_patching.attribution_patch, small, ids, ids.flip(1), torch.sum)
+    # Version 3 has no edge attribution, and says so itself.
+    with pytest.raises((ModelError, NotImplementedError), match=r"Edge attribution would|'edge'"):
+        attribute(attribution_patching.EdgeAttributionConfig(granularity="edge"))
+    assert any(attribute().node_scores.values())
 
 
 def test_logit_lens_is_the_model_cut_short(small, reference, ids):
