@@ -69,7 +69,9 @@ class FastPath:
         found = torch.zeros(2, len(order), device=self.network.device)
         for tile in tiles(len(order), self.d_vocab, found.device, held=True):
             own = order[tile]
-            steered, plain = decoder.logits(rows[own], positions[own], divergence)
+            steered, plain = decoder.logits(
+                rows[own], positions[own], divergence, precise=not divergence
+            )
             found[0, tile] = log_probs(*steered, decoder.tensor(targets[own]))
             if divergence:
                 found[1, tile] = divergences(*plain, *steered)
@@ -141,7 +143,9 @@ class TreeDecoder:
                 taps = self._path.schedule.taps(nodes[:, 3].tolist(), net.device)
                 self._outputs[self.tensor(len(plain) + own)] = self._run(nodes, taps, fork, resid)
 
-    def logits(self, rows: Indices, positions: Indices, twins: bool) -> tuple[Picked, Picked]:
+    def logits(
+        self, rows: Indices, positions: Indices, twins: bool, precise: bool = False
+    ) -> tuple[Picked, Picked]:
         """The logits at some new nodes, each computed once: the requests' own and, if `twins`,
         the unsteered ones.
         """
@@ -150,7 +154,7 @@ class TreeDecoder:
         slots, where = np.unique(wanted, return_inverse=True)
         is_plain = slots < self.tree.ends[PLAIN]
         shift = np.where(is_plain, self._firsts[PLAIN], self._firsts[STEERED] - self._plain_count)
-        logits = self._network.logits(self._outputs[self.tensor(slots - shift)])
+        logits = self._network.logits(self._outputs[self.tensor(slots - shift)], precise=precise)
         found = self.tensor(where.reshape(len(kinds), -1))
         plain = logits[: is_plain.sum()], found[-1]
         if not self._biases:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -73,9 +74,12 @@ class Network(ABC):
         finally:
             self._run = None
 
-    def logits(self, resid: Resid) -> Logits:
-        """Pass the last block's output through the model's own head, with its scale and cap."""
-        with quick_products(self.device, self.dtype):
+    def logits(self, resid: Resid, *, precise: bool = False) -> Logits:
+        """Pass the last block's output through the model's own head, with its scale and cap.
+
+        The quick products round twice as much, which shows in logits near 800, as Pythia's are.
+        """
+        with nullcontext() if precise else quick_products(self.device, self.dtype):
             return self._head(resid)
 
     @abstractmethod

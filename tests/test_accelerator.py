@@ -1,22 +1,30 @@
-"""On a GPU, everything gives what it gives on the CPU, where the other tests check it."""
+"""On another device, everything gives what it gives on the CPU, where the other tests check it.
+
+That device is a GPU if there is one, or the stand-in under `pytest -p tests.stand_in`.
+"""
 
 from functools import cache, partial
 
 import pandas as pd
 import pytest
 import torch
+from accelerate import dispatch_model
+from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import steerlens as sl
 from steerlens.models import adapt
 from tests import tiny
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+DEVICE = torch.accelerator.current_accelerator(check_available=True)
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="there is no GPU")
 
 BUILTIN = sl.Pairs.builtin()
 PAIRS = sl.Pairs(BUILTIN.positive[::7], BUILTIN.negative[::7])
-SOME = ["gpt1", "llama", tiny.FAMILIES[-1]]
+# HookedTransformer refuses a subclass of Tensor, which the stand-in's tensors are.
+FAMILIES = [own for own in tiny.FAMILIES if torch.cuda.is_available() or "hooked" not in own]
+SOME = dict.fromkeys(["gpt1", "llama", FAMILIES[-1]])
 
-on_gpu = cache(partial(tiny.build, device="cuda"))
+on_gpu = cache(partial(tiny.build, device=DEVICE))
 same_table = partial(pd.testing.assert_frame_equal, atol=1e-3, rtol=1e-3)
 
 
@@ -25,13 +33,13 @@ def both(tiny_model):
     """`both(family, work)` is `work(model)` on the GPU, and on the CPU."""
 
     def run(family, work):
-        assert adapt(on_gpu(family)).device.type == "cuda"
+        assert adapt(on_gpu(family)).device.type == DEVICE.type
         return work(on_gpu(family)), work(tiny_model(family))
 
     return run
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_sweep(both, family):
     vectors = {"early": tiny.vector(0), "last": tiny.vector(2).one_bit(4)}
     gpu, cpu = both(
@@ -97,7 +105,7 @@ def test_controls_and_a_second_model_on_another_device(both, tiny_model):
 @pytest.mark.parametrize("family", SOME)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays_close(tiny_model, family, dtype):
-    half, full = tiny.build(family, dtype, "cuda"), tiny_model(family)
+    half, full = tiny.build(family, dtype, DEVICE), tiny_model(family)
     vec = sl.extract(full, PAIRS)[1].with_strength(0.5)
     assert sl.extract(half, PAIRS)[1].cosine(vec) > 0.99
     options = {"scorers": tiny.vowels, "max_new_tokens": 1, "temperature": 0}
@@ -106,3 +114,41 @@ def test_half_precision_stays_close(tiny_model, family, dtype):
     assert agree.mean() > 0.85
     assert (ours["nll"] - exact["nll"])[agree].abs().mean() < 0.03
     assert sl.compress(half, vec, PAIRS, 4, steps=1).k == 4
+
+
+@pytest.mark.parametrize("family", SOME)
+def test_evaluating_gating_and_projecting(both, family):
+    def work(model):
+        gated = sl.Intervention(tiny.vector(), when=sl.probe(model, PAIRS, layers=1)[1])
+        return (
+            sl.evaluate(model, gated, PAIRS, neutral=tiny.PROMPTS[:2]).summary(),
+            sl.project(model, tiny.vector(), tiny.PROMPTS).table,
+        )
+
+    for gpu, cpu in zip(*both(family, work), strict=True):
+        same_table(gpu, cpu)
+
+
+def test_a_model_spread_over_two_devices(tiny_model):
+    plain, lower = tiny.reference("llama"), ["embed_tokens", "rotary_emb", "layers.0"]
+    places = {f"model.{name}": "cpu" for name in lower} | {"lm_head": str(DEVICE)}
+    places |= {f"model.{name}": str(DEVICE) for name in ("layers.1", "layers.2", "norm")}
+    dispatch_model(plain, places, main_device="cpu")
+    spread = build_bridge_from_module(
+        plain, type(plain).__name__, hf_config=plain.config, tokenizer=tiny.tokenizer()
+    )
+    whole = tiny_model("llama")
+    assert len(adapt(spread).devices) == 2
+    jobs = [
+        lambda m: sl.extract(m, PAIRS).table,
+        lambda m: sl.extract(m, PAIRS, method="gradient").table,
+        lambda m: sl.probe(m, PAIRS).table,
+        lambda m: sl.rogue_channels(m, PAIRS).table,
+        lambda m: sl.logit_lens(m, tiny.vector()).table,
+        lambda m: sl.project(m, tiny.vector(), tiny.PROMPTS).table,
+        lambda m: sl.evaluate(m, tiny.vector(), PAIRS).table,
+        lambda m: sl.sweep(m, tiny.vector(), tiny.PROMPTS, scorers=tiny.vowels).generations,
+        lambda m: pd.DataFrame(sl.compress(m, tiny.vector(), PAIRS, 4, steps=1).values),
+    ]
+    for job in jobs:
+        same_table(job(spread), job(whole))
