@@ -1,68 +1,87 @@
-"""The cosine law, and `compress` against magnitude, for one model and concept.
+"""`compress` against magnitude on GPT-1's block 9, and the figure of effect against bits.
 
-python benchmarks/compression.py --model gpt2 --layer 7
+python benchmarks/compression.py OUT [--pairs FILE] [--prompts FILE] [--samples 16]
+
+Everything is stored in the folder OUT, and the same command resumes from it.
 """
 
 import argparse
-import tempfile
-import time
 from functools import partial
+from pathlib import Path
+
+import pandas as pd
+from equal_cost import SST2, at_cost, climb, kept
+from matplotlib.figure import Figure
 
 import steerlens as sl
+from steerlens.drawing.style import MUTED, series_style
 
-SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
+SIZES = (3, 12, 48, 192)
+TITLES = {"vader": "VADER", "classifier": "SST-2"}
+
+
+def draw(table, path):
+    figure = Figure(figsize=(8.4, 3.4), dpi=130, layout="constrained")
+    for ax, (scorer, rows) in zip(
+        figure.subplots(1, 2), table.groupby("scorer", sort=False), strict=True
+    ):
+        for index, (method, own) in enumerate(rows.groupby("method", sort=False)):
+            errors = own["effect"] - own["effect_low"], own["effect_high"] - own["effect"]
+            ax.errorbar(own["bits"], own["effect"], errors, label=method, **series_style(index))
+        ax.axhline(rows["effect"].iloc[0], color=MUTED, lw=1, ls=":", zorder=0)
+        ax.set(xscale="log", xlabel="Bits", ylabel=f"Effect under {TITLES[scorer]}", ylim=0)
+        ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(frameon=False, loc="lower right")
+    figure.savefig(path)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="gpt1")
-    parser.add_argument("--layer", type=int, default=9)
-    parser.add_argument("--strength", type=float, default=0.25)
-    parser.add_argument("--concept", default="sentiment")
-    parser.add_argument("--pairs", help="a file to use instead of the concept's built-in pairs")
-    parser.add_argument("--prompts", help="a file to use instead of the built-in prompts")
-    parser.add_argument("--samples", type=int, default=1)
-    parser.add_argument("-k", type=int, nargs="+", default=[12], help="sizes to compress to")
-    parser.add_argument(
-        "--law", type=int, nargs="*", default=[192, 48, 3], help="more sizes by magnitude"
-    )
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--pairs", help="default: the built-in sentiment pairs")
+    parser.add_argument("--prompts", help="default: the built-in prompts")
+    parser.add_argument("--samples", type=int, default=4)
     args = parser.parse_args()
+    model = sl.load_model("gpt1")
+    pairs = sl.Pairs.read(args.pairs) if args.pairs else sl.Pairs.builtin()
+    dense = sl.extract(model, pairs, layers=9)[9].with_strength(0.25)
+    sweep = partial(
+        sl.sweep,
+        model,
+        prompts=args.prompts and sl.read_prompts(args.prompts),
+        samples=args.samples,
+        scorers=["vader", SST2],
+        out=args.out / "sweep",
+    )
+    cost = sweep({"mean difference": dense}, strengths=0.25).summary()["nll_cost"][0]
+    vectors = {"mean difference": dense}
+    vectors["train"] = kept(
+        args.out / "train.json", partial(sl.train, model, pairs, 9, max_nll_cost=cost)
+    )
+    for k in SIZES:
+        made = kept(args.out / f"{k}.json", partial(sl.compress, model, dense, pairs, k))
+        vectors |= {f"signs by compress/{k}": made, f"signs by magnitude/{k}": dense.one_bit(k)}
+    ladders = {name: climb(sweep, name, vec, cost) for name, vec in vectors.items()}
+    result = sl.SweepResult.load(args.out / "sweep")
 
-    model = sl.load_model(args.model)
-    pairs = sl.Pairs.read(args.pairs) if args.pairs else sl.Pairs.builtin(args.concept)
-    dense = sl.extract(model, pairs, layers=args.layer)[args.layer].with_strength(args.strength)
-    by_magnitude = {f"{k} signs by magnitude": dense.one_bit(k) for k in args.k + args.law}
-    by_magnitude |= {f"top {k}": dense.top_k(k) for k in args.law}
-    compressed = {}
-    for k in args.k:
-        start = time.perf_counter()
-        vec = compressed[f"{k} signs by compress"] = sl.compress(model, dense, pairs, k)
-        print(
-            f"{time.perf_counter() - start:.0f} s, cosine {vec.cosine(dense):.2f}: {vec.to_text()}"
-        )
-
-    with tempfile.TemporaryDirectory() as out:  # The second sweep reads its rows from the first.
-        run = partial(
-            sl.sweep,
-            model,
-            prompts=args.prompts and sl.read_prompts(args.prompts),
-            samples=args.samples,
-            scorers=["vader", SST2] if args.concept == "sentiment" else args.concept,
-            out=out,
-        )
-        result = run({"dense": dense} | compressed | by_magnitude)
-        if args.law:
-            print(sl.retention(run({"dense": dense} | by_magnitude)))
+    print("Each vector as it comes:", vectors["signs by compress/12"].to_text(), sep="\n")
+    settings = {name: (name, round(vec.strength, 4)) for name, vec in vectors.items()}
     for scorer in result.scorers:
-        table = result.summary(scorer).drop(columns=["layer", "kind", "k"])
-        print(
-            scorer,
-            table.assign(kept=table["effect"] / table["effect"][0]).round(3).to_string(),
-            sep="\n",
+        table = (
+            result.summary(scorer).set_index(["vector", "strength"]).loc[list(settings.values())]
         )
-        for k in args.k:
-            gain = result.compare(f"{k} signs by compress", f"{k} signs by magnitude", scorer)
-            print("compress less magnitude, k = {}: {:.2f} [{:.2f}, {:.2f}]".format(k, *gain))
+        table["share"] = table["effect"] / table["effect"].iloc[0]
+        print(table.filter(regex="effect|share|cost$|repetition|samples|scorer").round(2))
+
+    table = pd.DataFrame(
+        {"method": name.partition("/")[0], "k": vec.k, "bits": vec.bits, "scorer": scorer}
+        | dict(at_cost(result, ladders[name], cost, scorer))
+        for scorer in result.scorers
+        for name, vec in vectors.items()
+    )
+    table["share"] = table["effect"] / table.groupby("scorer")["effect"].transform("first")
+    print(f"At the mean difference's cost of {cost:.3f}:", table.round(2).to_string(), sep="\n")
+    draw(table, args.out / "effect-by-bits.png")
 
 
 if __name__ == "__main__":
