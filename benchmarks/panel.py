@@ -35,36 +35,49 @@ def run_cell(name, concept, folder):
         model,
         samples=SAMPLES,
         scorers=["vader", SST2] if concept == "sentiment" else [concept, pairs],
-        fluency_model=sl.load_model(MODELS["smollm2" if name == "gpt2" else "gpt2"]),
         out=folder / "sweep",
     )
     ladders = {method: climb(sweep, method, vec, COST) for method, vec in vectors.items()}
-    first = {"strengths": ladders[MEAN]["strength"][0], "controls": sl.Controls(kinds=["prefix"])}
-    prompted = sweep({MEAN: mean}, **first)
-    return sl.SweepResult.load(folder / "sweep"), ladders, prompted
+    second = sl.load_model(MODELS["smollm2" if name == "gpt2" else "gpt2"])
+    nearby = {
+        method: sweep({method: vec}, strengths=nearest(ladders[method]), fluency_model=second)
+        for method, vec in vectors.items()
+    }
+    prompted = sweep(
+        {MEAN: mean},
+        strengths=nearest(ladders[MEAN]),
+        fluency_model=second,
+        controls=sl.Controls(kinds=["prefix"]),
+    )
+    return sl.SweepResult.load(folder / "sweep"), ladders, nearby, prompted
 
 
-def figures(result, ladders, prompted):
+def nearest(rungs):
+    """The strength whose cost is nearest the panel's, and whose text is fluent if any is."""
+    distance = (rungs["nll_cost"] - COST).abs()
+    return (
+        rungs.assign(distance=distance).sort_values(["repetitive", "distance"])["strength"].iloc[0]
+    )
+
+
+def figures(result, ladders, nearby, prompted):
     """A row per method and scorer. Side effects are those of the rung nearest the cost."""
     for order, scorer in enumerate(result.scorers):
         which = {"scorer": scorer, "first": not order}
         rows = {m: at_cost(result, rungs, COST, scorer) for m, rungs in ladders.items()}
         versus = result.at_cost(COST, scorer, versus=MAGNITUDE).set_index("vector")
-        for method, rungs in ladders.items():
-            rung = nearest(rungs, rows[method]["strength"])
+        for method in ladders:
+            rung = nearby[method].summary().iloc[0]
             yield {"method": method, **which, **rows[method]} | {
                 "share": rows[method]["effect"] / rows[MEAN]["effect"],
                 **versus.loc[method].filter(like="difference"),
+                "rung_nll_cost": rung["nll_cost"],
                 **rung[["second_nll_cost", "repetition"]],
             }
         row = prompted.summary(scorer).iloc[-1]
         wanted = row.filter(regex="^effect|nll_cost$|^repetition$")
         share = row["effect"] / rows[MEAN]["effect"]
         yield {"method": "prompting", **which, **wanted, "share": share}
-
-
-def nearest(rungs, strength):
-    return rungs.loc[(rungs["strength"] - strength).abs().idxmin()]
 
 
 def main():
@@ -75,13 +88,12 @@ def main():
     args = parser.parse_args()
     tables = {}
     for cell in ((name, concept) for name in args.models for concept in args.concepts):
-        result, ladders, prompted = run_cell(*cell, args.out / "-".join(cell))
-        tables[cell] = table = pd.DataFrame(figures(result, ladders, prompted))
+        result, ladders, nearby, prompted = run_cell(*cell, args.out / "-".join(cell))
+        tables[cell] = table = pd.DataFrame(figures(result, ladders, nearby, prompted))
         print(*cell, table.drop(columns="first").round(2).to_string(index=False), sep="\n")
-        for row in table[table["first"] & table["method"].isin(ladders)].itertuples():
-            strength = nearest(ladders[row.method], row.strength)["strength"]
-            for own in result.samples(row.method, strength, n=2).itertuples():
-                print(f"{row.method}: {own.prompt} + {own.positive!r} − {own.negative!r}")
+        for method, rung in nearby.items():
+            for own in rung.samples(n=2).itertuples():
+                print(f"{method}: {own.prompt} + {own.positive!r} − {own.negative!r}")
         print(flush=True)
     whole = pd.concat(tables, names=["model", "concept"]).reset_index(level=[0, 1])
     whole.to_csv(args.out / "panel.csv", index=False)

@@ -47,6 +47,7 @@ from .scoring import vader as vader
 from .scoring import word_list as word_list
 from .search import TuneResult as TuneResult
 from .search import compress as compress
+from .search import train as train
 from .search import tune as tune
 from .steering import Intervention as Intervention
 from .steering import attach as attach

@@ -189,6 +189,13 @@ def test_compress_prints_the_vector_that_it_saves(run, monkeypatch):
     assert sl.load_vectors("signs.safetensors")[2].to_text() in printed
 
 
+def test_train_prints_the_vector_that_it_saves(run, monkeypatch):
+    monkeypatch.setattr(samples, "_SAMPLES", 24)
+    status, printed = run("train", "-k", "8", "--layer", "1", "-o", "trained.safetensors")
+    assert status == 0, printed
+    assert sl.load_vectors("trained.safetensors")[1].to_text() in printed
+
+
 def test_a_stored_vector_is_never_given_another_concepts_pairs(folder, tmp_path, capsys):
     tiny.vector().save(tmp_path / "v.safetensors")
     assert (

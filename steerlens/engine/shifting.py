@@ -21,7 +21,7 @@ from steerlens.models.tokenizing import Ids, pad
 from steerlens.sites import Place
 
 Result = TypeVar("Result")
-Shift = Float[Tensor, "*#text 1 d_model"] | Float[Tensor, " d_model"]
+Shift = Float[Tensor, "text #pos d_model"] | Float[Tensor, " d_model"]
 
 
 class Sample(NamedTuple):

@@ -5,6 +5,7 @@ import steerlens as sl
 from steerlens.models import adapt
 from steerlens.models.tokenizing import encode
 from steerlens.search import samples
+from steerlens.search.search import Search
 from tests import naive, tiny
 
 BUILTIN = sl.Pairs.builtin()
@@ -34,21 +35,41 @@ def divergence(plus, plain, minus):
     return sum(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
 
 
+def likeness(found, dense):
+    """The cosine between two vectors' changes to each token's mean probability."""
+    a, b = ((plus.exp().mean(0) / minus.exp().mean(0)).log() for plus, _, minus in (found, dense))
+    return float(torch.cosine_similarity(a, b, 0))
+
+
 @pytest.mark.parametrize("family", ["gpt1", "llama", tiny.FAMILIES[-1]])
-def test_k_equal_signs_that_act_like_the_vector_on_other_text(tiny_model, family):
+def test_k_equal_signs_that_act_more_like_the_vector_than_its_largest_do(tiny_model, family):
     model, vec = tiny_model(family), tiny.vector(norm=1.5)
     found = sl.compress(model, vec, PAIRS, 6, steps=3)
     assert (found.k, found.kind, found.layer) == (6, "compressed", 1)
     assert torch.equal(sl.SteeringVector.from_text(found.to_text()).values, found.values)
-    dense, sparse = signed_log_probs(model, family, vec), signed_log_probs(model, family, found)
+    dense, sparse, largest = (
+        signed_log_probs(model, family, own) for own in (vec, found, vec.one_bit(6))
+    )
     assert nll_rise(*sparse) == pytest.approx(nll_rise(*dense), rel=0.25)
     assert 0.5 < divergence(*sparse) / divergence(*dense) < 2
-    assert (
-        torch.cosine_similarity(
-            (dense[0] - dense[2]).flatten(), (sparse[0] - sparse[2]).flatten(), 0
-        )
-        > 0.3
-    )
+    assert likeness(sparse, dense) > likeness(largest, dense)
+
+
+def test_magnitudes_signs_win_where_the_search_finds_worse(tiny_model, monkeypatch):
+    vec = tiny.vector(norm=1.5)
+    monkeypatch.setattr(Search, "_finalists", lambda *_: [-vec.one_bit(6).values])
+    assert sl.compress(tiny_model(), vec, PAIRS, 6).cosine(vec.one_bit(6)) == pytest.approx(1)
+
+
+@pytest.mark.weights
+def test_on_gpt1_12_signs_clearly_beat_the_12_largest(gpt1, monkeypatch):
+    monkeypatch.setattr(samples, "_SAMPLES", 88)
+    dense = sl.extract(gpt1, BUILTIN, layers=9)[9].with_strength(0.25)
+    named = {"found": sl.compress(gpt1, dense, BUILTIN, 12, steps=3), "largest": dense.one_bit(12)}
+    result = sl.sweep(gpt1, named, sl.builtin_prompts()[:48])
+    assert result.compare("found", "largest").low > 0
+    found, largest = result.summary()["nll_cost"]
+    assert found < largest + 0.1
 
 
 def test_it_skips_large_coordinates_that_the_model_never_reads():
