@@ -137,9 +137,9 @@ class Pairs:
         """Pairs from a DataFrame, a `datasets.Dataset` or a list of dicts.
 
         The table has `positive` and `negative` columns, or `text` with a two-valued `label`, and
-        may have a `prompt` and a `group`. The arguments of those names choose other columns.
-        A cell holds a text or messages. `positive_label` is needed unless the positive side's
-        label is 1, true or positive.
+        may have a `prompt`. The arguments of those names choose other columns, and `group` names
+        one whose rows are held out together. A cell holds a text or messages. `positive_label` is
+        needed unless the positive side's label is 1, true or positive.
         """
         rows = Table.of(table)
         check_rows(rows.source, len(rows.rows))

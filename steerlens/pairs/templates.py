@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 _WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
+_AGAINST = " / "
 
 
 class _Filled(NamedTuple):
@@ -20,6 +21,9 @@ def template_groups(
 ) -> tuple[tuple[str, str], ...] | None:
     """Each pair's context and contrast, or None unless they form a grid."""
     pairs = list(map(_split, positive, negative))
+    plus, minus = zip(*(pair.contrast.partition(_AGAINST)[::2] for pair in pairs), strict=True)
+    if {*plus} <= {*minus}:  # Answers such as A and B: holding one out would unbalance both parts.
+        return None
     grids = [grid for grid in (_labels(pairs), _labels(_widen(pairs))) if _is_grid(grid)]
     return min(grids, key=lambda grid: len({context for context, _ in grid}), default=None)
 
@@ -41,7 +45,7 @@ def _split(positive: str, negative: str) -> _Filled:
     sides = [_WORD.findall(positive), _WORD.findall(negative)]
     start = _shared_start(sides)
     end = _shared_start([words[start:][::-1] for words in sides])
-    contrast = " / ".join(" ".join(words[start : len(words) - end]) for words in sides)
+    contrast = _AGAINST.join(" ".join(words[start : len(words) - end]) for words in sides)
     return _Filled(sides[0][:start], contrast, sides[0][len(sides[0]) - end :])
 
 

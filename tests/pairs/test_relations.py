@@ -45,3 +45,17 @@ def test_crossed_groups_share_no_label():
 def test_what_cannot_be_split(fraction, message):
     with pytest.raises(InputError, match=message):
         Pairs(["a"], ["b"]).split(fraction)
+
+
+def test_templated_questions_keep_both_answer_letters_in_both_parts():
+    rows = [
+        {"question": f"Is the {thing} good? {listed}", "positive": plus, "negative": minus}
+        for thing in ["film", "meal", "trip", "play", "book", "song", "room", "plan"]
+        for listed, plus, minus in (
+            ("(A) Yes (B) No", "(A)", "(B)"),
+            ("(A) No (B) Yes", "(B)", "(A)"),
+        )
+    ]
+    parts = Pairs.from_table(rows).split(0.5)
+    assert [len(part) for part in parts] == [8, 8]
+    assert all({text[-2] for text in part.positive} == {"A", "B"} for part in parts)
