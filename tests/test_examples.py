@@ -1,5 +1,6 @@
 """Every example runs to its end, with this interpreter, in an empty folder."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+# test_recipes.py runs the recipes, and checks their results too.
+NOTEBOOKS = sorted(own for own in EXAMPLES.glob("*.ipynb") if own.stem != "recipes")
 
 pytestmark = [pytest.mark.weights, pytest.mark.examples]
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
 def test_notebook(path, tmp_path):
     nbclient = pytest.importorskip("nbclient")
     import nbformat
@@ -35,3 +38,11 @@ def test_script(path, tmp_path):
     done = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout
+
+
+def test_the_tutorial_ends_in_a_figure_of_a_vector_that_steers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, names = (EXAMPLES.parent / "docs/tutorial.md").read_text("utf-8"), {}
+    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["result"].compare(("dense", 0.3, 1), ("dense", 0.3, -1)).low > 0
+    assert (tmp_path / "sea.png").read_bytes().startswith(b"\x89PNG")

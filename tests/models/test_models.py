@@ -55,7 +55,7 @@ def test_trying_a_model_does_not_run_the_users_hooks():
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_general_path_keeps_its_cache_and_leaves_the_model_alone(family):
-    """transformers 5.24 renamed the cache's argument. `make test-newest` runs this under it."""
+    """transformers 5.24 renamed the cache's argument."""
     model, widths = tiny.build(family), []
     model.add_hook("blocks.0.hook_resid_pre", lambda resid, hook: widths.append(resid.shape[1]))
     sl.generate(model, "the room was", max_new_tokens=4, temperature=0)
