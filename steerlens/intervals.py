@@ -55,6 +55,18 @@ def interval(
     return Interval(estimate, float(low), float(high))
 
 
+def wilson(share: float, variance: float, count: int, critical: float) -> Interval:
+    """A share's interval, which stays open at 0 and at 1, where resampling finds no variance.
+
+    It is Wilson's, at the sample size that `variance` implies, and at most `count`.
+    """
+    size = min(count, share * (1 - share) / variance) if variance > 1e-12 else count
+    pull = critical**2 / size
+    reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((share + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
+    return Interval(share, max(0.0, min(low, share)), min(1.0, max(high, share)))
+
+
 @lru_cache(maxsize=2)
 def _resamples(count: int) -> list[UInt8[np.ndarray, "draw prompt"]]:
     """How often each prompt is in each resample. Seeded, so that a table is repeatable."""

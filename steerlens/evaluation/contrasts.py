@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from steerlens.errors import InputError
 from steerlens.evaluation.conditions import BASELINE, Condition, Setting
 from steerlens.evaluation.manifest import Manifest
-from steerlens.intervals import Interval, interval
+from steerlens.intervals import Interval, interval, wilson
 from steerlens.steering.intervention import rounded
 
 Selector = str | Setting | tuple[str, float | None, int]
@@ -84,6 +85,15 @@ class Contrasts:
             return interval(by_prompt)
         totals = by_prompt.groupby(lambda key: self._units.get(key, key)).agg(["sum", "count"])
         return interval(totals.to_numpy(), lambda means: means[:, 0] / means[:, 1])
+
+    def share_of(self, by_prompt: pd.Series) -> Interval:
+        """`interval_of`, for the share of prompts that pass a test."""
+        found = self.interval_of(by_prompt)
+        if (count := len({self._units.get(key, key) for key in by_prompt.index})) < 2:
+            return found
+        critical = stats.t.ppf(0.975, count - 1)
+        variance = ((found.high - found.low) / (2 * critical)) ** 2
+        return wilson(min(max(found.estimate, 0), 1), variance, count, critical)
 
     def spread(self, setting: Setting, contrast: Any, name: str, label: str) -> Mapping[str, float]:
         """For a pooled control, the least and the most that `contrast(draw)` comes to."""

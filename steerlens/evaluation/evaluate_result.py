@@ -48,9 +48,14 @@ class Evaluation(Result):
             row: dict[str, Any] = {"sign": sign} | contrasts.interval(shift, "margin").columns(
                 "shift"
             )
-            for name in ("probability", "accuracy"):
-                level = np.clip(contrasts.interval(side, name), 0, 1).tolist()
-                row |= Interval(*level).columns(name)
+            levels = {
+                "probability": Interval(
+                    *np.clip(contrasts.interval(side, "probability"), 0, 1).tolist()
+                ),
+                "accuracy": contrasts.share_of(contrasts.by_prompt(side, "accuracy")),
+            }
+            for name, level in levels.items():
+                row |= level.columns(name)
                 row |= contrasts.interval(shift, name).columns(f"{name}_shift")
             row |= (UNKNOWN if setting[0] == PREFIX else contrasts.interval(side, "kl")).columns(
                 "kl"
@@ -91,7 +96,7 @@ class Evaluation(Result):
         measure, rows = self._contrasts.interval_of, []
         for name, slopes in self._slopes.items():
             for answer, own in [("all", slopes), *slopes.groupby(self._answers)]:
-                wrong = Interval(*np.clip(measure((own <= 0).astype(float)), 0, 1).tolist())
+                wrong = self._contrasts.share_of((own <= 0).astype(float))
                 row = {"vector": name, "answer": answer, "pairs": len(own)}
                 rows.append(row | measure(own).columns("slope") | wrong.columns("wrong_way"))
         return pd.DataFrame(rows)

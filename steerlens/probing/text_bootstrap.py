@@ -10,7 +10,7 @@ from jaxtyping import Float
 from scipy import stats
 
 from steerlens.extraction.reading import Reading
-from steerlens.intervals import Interval
+from steerlens.intervals import Interval, wilson
 from steerlens.pairs import Pairs
 from steerlens.pairs.relations import Codes, Flags, Relations
 
@@ -75,12 +75,5 @@ class TextBootstrap:
         return Interval(*np.clip(draws[0] + np.array([0, -reach, reach]), low, high).tolist())
 
     def share_interval(self, draws: Draws) -> Interval:
-        """Wilson's interval at the effective sample size, which stays open at 0 and at 1."""
-        share, variance = float(np.clip(draws[0].round(12), 0, 1)), draws[1:].var(ddof=1)
-        size = float(self.relations.units.max() + 1)
-        if variance > 1e-12:
-            size = min(size, share * (1 - share) / variance)
-        pull = self.critical**2 / size
-        reach = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
-        low, high = ((share + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
-        return Interval(share, max(0.0, min(low, share)), min(1.0, max(high, share)))
+        share, count = float(np.clip(draws[0].round(12), 0, 1)), int(self.relations.units.max()) + 1
+        return wilson(share, draws[1:].var(ddof=1), count, self.critical)

@@ -151,3 +151,15 @@ def test_half_precision_stays_close(tiny_model):
 def test_bad_input(tiny_model, pairs, options, message):
     with pytest.raises(sl.InputError, match=message):
         sl.evaluate(tiny_model(), tiny.vector(), pairs, **options)
+
+
+def test_a_share_of_none_or_all_keeps_an_open_interval(tiny_model):
+    model = tiny_model("gpt2")
+    vec = sl.extract(model, LONG, method="gradient")[2].replace(fingerprint=None)
+    result = sl.evaluate(model, vec, LONG, strengths=0.01, neutral=False)
+    row, baseline = result.steerability().iloc[0], result.summary().iloc[0]
+    reach = 2.365**2 / (8 + 2.365**2)  # Wilson's, with Student's t for eight pairs
+    assert row["wrong_way"] == 0
+    assert row["wrong_way_high"] == pytest.approx(reach, abs=1e-3)
+    assert baseline["accuracy"] in (0, 1)
+    assert baseline["accuracy_high"] - baseline["accuracy_low"] == pytest.approx(reach, abs=1e-3)
