@@ -20,6 +20,10 @@ SIZES = (3, 12, 48, 192)
 TITLES = {"vader": "VADER", "classifier": "SST-2"}
 
 
+def bits(vec):
+    return 32 * vec.d_model if vec.kind == "dense" else vec.bits
+
+
 def draw(table, path):
     figure = Figure(figsize=(8.4, 3.4), dpi=130, layout="constrained")
     for ax, (scorer, rows) in zip(
@@ -71,10 +75,12 @@ def main():
             result.summary(scorer).set_index(["vector", "strength"]).loc[list(settings.values())]
         )
         table["share"] = table["effect"] / table["effect"].iloc[0]
-        print(table.filter(regex="effect|share|cost$|repetition|samples|scorer").round(2))
+        print(
+            table.filter(regex="effect|share|cost$|repetition|samples|scorer").round(2).to_string()
+        )
 
     table = pd.DataFrame(
-        {"method": name.partition("/")[0], "k": vec.k, "bits": vec.bits, "scorer": scorer}
+        {"method": name.partition("/")[0], "k": vec.k, "bits": bits(vec), "scorer": scorer}
         | dict(at_cost(result, ladders[name], cost, scorer))
         for scorer in result.scorers
         for name, vec in vectors.items()

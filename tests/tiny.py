@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import torch
 import transformers as hf
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformer_lens.model_bridge import TransformerBridge
 
@@ -14,6 +15,8 @@ import steerlens as sl
 from steerlens.gpt1 import from_transformers
 
 TL3 = version("transformer-lens").startswith("3.")
+LOSES_CACHE = TL3 and Version(hf.__version__) >= Version("5.24")
+"""Whether a bridge's own cached passes are wrong, steered or not."""
 LAYERS, WIDTH, VOCAB, CONTEXT = 3, 32, 500, 96
 END = "<|endoftext|>"
 TEMPLATE = (

@@ -30,7 +30,7 @@ class BridgeNetwork(Network):
         super().__init__(adapter)
         self._model, self._layer = self._copy.root, 0
         config = self._model.config.get_text_config()
-        if not self._model._supports_attention_backend or self._model._is_stateful:
+        if not self._model.is_backend_compatible():
             raise Unfit(f"{adapter.architecture} does not use transformers' shared attention")
         self._windows, self.longest = _windows(config, self.n_layers), _longest(config)
         for module in self._model.modules():

@@ -84,6 +84,7 @@ def test_a_gate_leaves_the_other_prompts_exactly_as_they_were(tiny_model, family
         model.add_hook("hook_embed", lambda x, hook: x)
     assert (gate.predict(model, prompts) > 0.5).tolist() == [True, False, False]
     gated, greedy = sl.Intervention(vec, when=gate), {"max_new_tokens": 4, "do_sample": False}
+    greedy["use_past_kv_cache"] = not tiny.LOSES_CACHE
     for run in (sl.generate, lambda m, own: m.generate(own, verbose=False, **greedy)):
         plain = run(model, prompts)
         with sl.attach(model, vec):

@@ -10,6 +10,7 @@ from tests import naive, tiny
 FAMILIES = ["gpt1", "gpt2", "llama", *["hooked-gpt2"] * tiny.TL3]
 POSITIONS = ["all", "prompt", "response", [0, 1], [-1]]
 TEXTS = ["the room was", "we sat down for dinner and then"]
+needs_own_cache = pytest.mark.skipif(tiny.LOSES_CACHE, reason="this bridge loses its own cache")
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -59,6 +60,7 @@ def test_the_models_own_generate(tiny_model, family, positions, cached):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("place", [(0, "resid_pre"), (1, "resid_post")])
 @pytest.mark.parametrize("positions", ["prompt", [3]])
+@needs_own_cache
 def test_a_hand_written_cached_loop_with_fresh_hooks(tiny_model, family, place, positions):
     model, vec, ids = tiny_model(family), tiny.vector(place[0], site=place[1]), [5, 9, 2, 7]
     keyword = "past_key_values" if hasattr(model, "original_model") else "past_kv_cache"
@@ -72,6 +74,7 @@ def test_a_hand_written_cached_loop_with_fresh_hooks(tiny_model, family, place, 
 
 @pytest.mark.parametrize("positions", ["prompt", "response"])
 @pytest.mark.parametrize("method", ["generate", "hf_generate"])
+@needs_own_cache
 def test_a_recurrent_models_own_generate(tiny_model, positions, method):
     model, vec, ids = tiny_model("mamba"), tiny.vector(0, norm=8), (5, 9, 2, 7)
     how = {"max_new_tokens": 5, "do_sample": False, "stop_at_eos": False}
