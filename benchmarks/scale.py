@@ -28,7 +28,7 @@ def measure(what, size):
     else:
         prompts = varied(sl.builtin_prompts()[:24], size if what == "prompts" else 24)
         tokens = size if what == "new tokens" else 24
-        sl.sweep(model, vec, prompts, strengths=0.25, max_new_tokens=tokens)
+        sl.sweep(model, vec, prompts, strengths=0.25, scorers="vader", max_new_tokens=tokens)
     return time.perf_counter() - start, peak_gb()
 
 
