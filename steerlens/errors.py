@@ -1,7 +1,8 @@
 """What steerlens raises. Every message names the cause and the remedy."""
 
+import math
 from collections.abc import Collection
-from numbers import Integral
+from numbers import Integral, Real
 
 
 class SteerlensError(Exception):
@@ -36,6 +37,12 @@ def check_count(name: str, value: object, low: int = 1, high: int | None = None)
             return count
     span = f"of at least {low}" if high is None else f"from {low} to {high:,}"
     raise InputError(f"{name} must be a whole number {span}, not {value!r}.")
+
+
+def check_nats(name: str, value: object) -> None:
+    """Raise unless `value` is a cost: a positive, finite number."""
+    if not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise InputError(f"{name} must be a positive number of nats, not {value!r}.")
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

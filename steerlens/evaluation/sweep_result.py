@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
 from steerlens.drawing import Canvas, SweepView, samples_html, sweep_figure, table_html
-from steerlens.errors import InputError, check_choice
+from steerlens.errors import InputError, check_choice, check_nats
 from steerlens.evaluation.conditions import BASELINE, Condition, Setting
 from steerlens.evaluation.contrasts import Selector
 from steerlens.evaluation.equal_cost import at_cost
@@ -113,8 +112,7 @@ class SweepResult(Result):
         It is NaN for a vector that has not reached the cost before its text turns repetitive.
         `versus` names a vector, and adds each one's `difference` from it and `ratio` to it.
         """
-        if not (isinstance(cost, Real) and 0 < cost < math.inf):
-            raise InputError(f"cost must be a positive number of nats, not {cost!r}.")
+        check_nats("cost", cost)
         column, names = self._scorer(scorer), list(dict.fromkeys(n for n, _ in self.settings))
         if versus is not None:
             check_choice("versus", versus, tuple(names))

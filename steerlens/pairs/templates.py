@@ -7,12 +7,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 _WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
-_AGAINST = " / "
 
 
 class _Filled(NamedTuple):
     before: list[str]
-    contrast: str
+    contrast: tuple[str, str]
     after: list[str]
 
 
@@ -21,7 +20,7 @@ def template_groups(
 ) -> tuple[tuple[str, str], ...] | None:
     """Each pair's context and contrast, or None unless they form a grid."""
     pairs = list(map(_split, positive, negative))
-    plus, minus = zip(*(pair.contrast.partition(_AGAINST)[::2] for pair in pairs), strict=True)
+    plus, minus = zip(*(pair.contrast for pair in pairs), strict=True)
     if {*plus} <= {*minus}:  # Answers such as A and B: holding one out would unbalance both parts.
         return None
     grids = [grid for grid in (_labels(pairs), _labels(_widen(pairs))) if _is_grid(grid)]
@@ -38,15 +37,17 @@ def _is_grid(groups: Sequence[tuple[str, str]]) -> bool:
 
 
 def _labels(pairs: Sequence[_Filled]) -> tuple[tuple[str, str], ...]:
-    return tuple((" ".join([*pair.before, "{}", *pair.after]), pair.contrast) for pair in pairs)
+    return tuple(
+        (" ".join([*pair.before, "{}", *pair.after]), " / ".join(pair.contrast)) for pair in pairs
+    )
 
 
 def _split(positive: str, negative: str) -> _Filled:
     sides = [_WORD.findall(positive), _WORD.findall(negative)]
     start = _shared_start(sides)
     end = _shared_start([words[start:][::-1] for words in sides])
-    contrast = _AGAINST.join(" ".join(words[start : len(words) - end]) for words in sides)
-    return _Filled(sides[0][:start], contrast, sides[0][len(sides[0]) - end :])
+    plus, minus = (" ".join(words[start : len(words) - end]) for words in sides)
+    return _Filled(sides[0][:start], (plus, minus), sides[0][len(sides[0]) - end :])
 
 
 def _widen(pairs: Sequence[_Filled]) -> list[_Filled]:

@@ -6,6 +6,7 @@ from itertools import islice
 
 import torch
 
+from steerlens.engine.engine import Tick
 from steerlens.engine.shifting import Sample, Shifting
 from steerlens.errors import NoEffectError
 from steerlens.models import Adapter
@@ -16,8 +17,6 @@ from steerlens.search.optimiser import ascend, chooser
 from steerlens.search.samples import examples, own_samples
 from steerlens.search.signs import Vector
 from steerlens.vectors import SteeringVector
-
-Tick = Callable[[float], object]
 
 PREPARATION = 6
 """The ticks that a search takes besides its steps. Each takes about as long as a step."""
@@ -50,7 +49,7 @@ class Search:
         self._start, self._tick, width = start, tick, adapter.d_model
         self.samples = own_samples(adapter, pairs, seed)
         count = math.ceil(_HELD_OUT * len(self.samples))
-        self.held_out, self._searched = self.samples[:count], self.samples[count:]
+        self._held_out, self._searched = self.samples[:count], self.samples[count:]
         tick(1.5)
         self.examples = texts = examples(adapter, pairs, seed)
         longest = max(len(own.ids) for own in (*self.samples, *texts.positive, *texts.negative))
@@ -87,7 +86,9 @@ class Search:
             finalists.append(self._sized(plain.values, budget))
         merits = []
         for values in finalists:
-            values, outcome = self.scaled(values, self.held_out, lambda own: own.cost / budget, 0.1)
+            values, outcome = self.scaled(
+                values, self._held_out, lambda own: own.cost / budget, 0.1
+            )
             merits.append((outcome.gain * math.sqrt(budget / max(outcome.cost, 1e-30)), values))
         self._tick(1)
         gain, values = max(merits, key=lambda own: own[0] if math.isfinite(own[0]) else -math.inf)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Callable
-from numbers import Real
 
 import torch
 
-from steerlens.errors import InputError, NoEffectError, check_count
+from steerlens.errors import NoEffectError, check_count, check_nats
 from steerlens.extraction import extract
 from steerlens.models import Model, adapt
 from steerlens.pairs import Pairs, check_pairs
@@ -45,14 +44,11 @@ def train(
     """
     adapter = adapt(model)
     check_pairs(pairs)
-    if not (isinstance(max_nll_cost, Real) and 0 < max_nll_cost < math.inf):
-        raise InputError(f"max_nll_cost must be a positive number of nats, not {max_nll_cost!r}.")
+    check_nats("max_nll_cost", max_nll_cost)
     k = None if k is None else check_count("k", k, 1, adapter.d_model)
     steps, seed = check_count("steps", steps, 0), check_count("seed", seed, 0)
-    layer, answered = (
-        adapter.resolve_layer(layer),
-        all(t.prompt and t.response for t in pairs.texts),
-    )
+    layer = adapter.resolve_layer(layer)
+    answered = all(text.prompt and text.response for text in pairs.texts)
     start = extract(model, pairs, layers=layer, site=site, pool="response" if answered else "last")
     if start[layer].norm == 0:
         raise NoEffectError(f"The two sides do not differ at block {layer}. Check the pairs.")
