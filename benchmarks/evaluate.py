@@ -12,8 +12,8 @@ from measuring import BLOCKS, MODELS, apart, machine, warm
 from transformers import AutoModelForCausalLM
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode
 
 COUNT, LENGTH = 32, 100
 STRENGTHS = [0.05, 0.1, 0.15, 0.2, 0.25]  # With both signs and the baseline, 11 conditions.

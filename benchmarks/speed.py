@@ -11,8 +11,8 @@ from measuring import BLOCKS, MODELS, apart, machine, peak_gb, warm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode
 
 PROMPTS = sl.builtin_prompts()[:24]
 SYSTEM = (

@@ -17,7 +17,7 @@ import spacy
 from tokenizers.models import BPE
 
 from steerlens.files import fetch
-from steerlens.gpt1.tokenizer import TOKENIZER_FILES, read_tokenizer
+from steerlens.models.gpt1.tokenizer import TOKENIZER_FILES, read_tokenizer
 
 SENTENCE_END = re.compile(r"""(?<=[a-z]{3}[.!?])\s+(?=["'A-Z])|(?<=[.!?]")\s+(?=["A-Z])|\n\s*\n""")
 

@@ -4,7 +4,7 @@ python benchmarks/tuning.py
 """
 
 import steerlens as sl
-from steerlens.search.tuning import STRENGTHS
+from steerlens.evaluation.tuning import STRENGTHS
 
 BUDGET = 0.3
 model, prompts = sl.load_model("gpt1"), sl.builtin_prompts()[:48]

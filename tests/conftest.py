@@ -45,7 +45,7 @@ def study_prompts(shared):
 @pytest.fixture(scope="session")
 def study_vectors(study_activations, study_pairs):
     """With the study's block norms, as `replicate` has them."""
-    from steerlens.extraction.extract import mean_differences
+    from steerlens.fitting.extraction.extract import mean_differences
 
     return mean_differences(study_activations, study_pairs, study_activations.read_norms.tolist())
 
@@ -74,7 +74,7 @@ def few_pairs():
 
 @pytest.fixture(scope="session")
 def study_activations(gpt1, study_pairs):
-    from steerlens.extraction import activations
+    from steerlens.fitting.extraction import activations
 
     return activations(gpt1, study_pairs)
 

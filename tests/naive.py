@@ -4,8 +4,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from steerlens.models.tokenizing import encode
-from steerlens.texts import Text
+from steerlens.data.texts import Text
+from steerlens.data.tokenizing import encode
 from tests.tiny import blocks
 
 

@@ -8,7 +8,7 @@ import torch
 
 import steerlens as sl
 from steerlens.cli import main
-from steerlens.search import samples
+from steerlens.fitting.search import samples
 from tests import tiny
 
 SHORT = ["--max-new-tokens", "4"]

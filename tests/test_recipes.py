@@ -14,8 +14,8 @@ from sklearn.preprocessing import StandardScaler
 from transformers import AutoModelForCausalLM
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode
 from tests import naive
 
 pytestmark = [pytest.mark.weights, pytest.mark.examples]

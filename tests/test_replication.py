@@ -7,12 +7,12 @@ import pytest
 
 import steerlens as sl
 from steerlens.files import sole_writer
-from steerlens.intervals import Interval
 from steerlens.replication import run, stages
 from steerlens.replication.claims import judge
 from steerlens.replication.design import Design
 from steerlens.replication.outputs import write_outputs
 from steerlens.replication.verdicts import Check, verdict_of
+from steerlens.stats.intervals import Interval
 from tests import tiny
 
 HOSTILE = '</td><script>window.ran = 1</script><img src="x.png" onerror="window.ran = 1">'

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformer_lens.model_bridge import TransformerBridge
 
 import steerlens as sl
-from steerlens.gpt1 import from_transformers
+from steerlens.models.gpt1 import from_transformers
 
 TL3 = version("transformer-lens").startswith("3.")
 LOSES_CACHE = TL3 and Version(hf.__version__) >= Version("5.24")

@@ -8,13 +8,13 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
+from steerlens.data import Pairs
 from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.extraction import Activations, Pool, activations
-from steerlens.extraction.activations import Layers
+from steerlens.fitting.extraction import Activations, Pool, activations
+from steerlens.fitting.extraction.activations import Layers
 from steerlens.models import Model
-from steerlens.pairs import Pairs
-from steerlens.probing.text_bootstrap import Draws, TextBootstrap, relations_of
+from steerlens.stats.text_bootstrap import Draws, TextBootstrap, relations_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,7 +13,7 @@ from scipy import stats
 from steerlens.drawing import Canvas, retention_figure, table_html
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
-from steerlens.intervals import UNKNOWN, Interval, interval
+from steerlens.stats.intervals import UNKNOWN, Interval, interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,15 +11,15 @@ from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from steerlens.data import builtin_prompts
+from steerlens.data.texts import as_texts
+from steerlens.data.tokenizing import Ids, encode, pad
 from steerlens.drawing import Canvas, table_html, tokens_figure
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.adapter import Logits, Mask, Resid, Tokens, own_pass
 from steerlens.models.batching import Batch, padded_batches, pass_bytes
-from steerlens.models.tokenizing import Ids, encode, pad
-from steerlens.pairs import builtin_prompts
 from steerlens.sites import Place
-from steerlens.texts import as_texts
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import fitted
 

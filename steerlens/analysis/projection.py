@@ -8,6 +8,16 @@ import numpy as np
 import pandas as pd
 import torch
 
+from steerlens.data import Pairs
+from steerlens.data.texts import Text, as_texts
+from steerlens.data.tokenizing import (
+    Ids,
+    encode,
+    encode_continuations,
+    pad,
+    prompt_lengths,
+    spell,
+)
 from steerlens.drawing import Canvas, projection_figure, tokens_html
 from steerlens.engine import Request
 from steerlens.engine.engine import settle_gates
@@ -16,18 +26,8 @@ from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.batching import Batch, padded_batches, pass_bytes
 from steerlens.models.products import quick_products
-from steerlens.models.tokenizing import (
-    Ids,
-    encode,
-    encode_continuations,
-    pad,
-    prompt_lengths,
-    spell,
-)
-from steerlens.pairs import Pairs
 from steerlens.progress import progress
 from steerlens.steering import Steering, as_intervention
-from steerlens.texts import Text, as_texts
 from steerlens.vectors import VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, fitted
 

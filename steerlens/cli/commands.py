@@ -8,8 +8,8 @@ import steerlens as sl
 from steerlens.cli import inputs, printing
 from steerlens.cli.inputs import Workspace
 from steerlens.cli.printing import say
+from steerlens.data.texts import shown
 from steerlens.files import atomic_path, write_csv
-from steerlens.texts import shown
 from steerlens.vectors.vector import summarise
 
 

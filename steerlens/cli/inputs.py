@@ -8,12 +8,12 @@ from typing import Any
 from transformers.utils import logging
 
 import steerlens as sl
+from steerlens.data.texts import names_a_file
 from steerlens.engine.sampling import SamplingOptions
+from steerlens.evaluation.scoring import as_scorers, shared_concept
+from steerlens.evaluation.scoring.pair_judge import ENCODER
 from steerlens.models import Model, adapt
-from steerlens.scoring import as_scorers, shared_concept
-from steerlens.scoring.pair_judge import ENCODER
 from steerlens.sites import DEFAULT_SITE, Place
-from steerlens.texts import names_a_file
 from steerlens.vectors import formats
 from steerlens.vectors.fitting import check_belongs
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from steerlens.data.tokenizing import Ids
 from steerlens.engine.fast import FastPath
 from steerlens.engine.general import GeneralPath
 from steerlens.engine.paths import choose_network
@@ -17,7 +18,6 @@ from steerlens.errors import check_count
 from steerlens.models import Adapter, abilities
 from steerlens.models.adapter import Logits
 from steerlens.models.batching import Batch, in_batches
-from steerlens.models.tokenizing import Ids
 from steerlens.steering import Intervention
 from steerlens.steering.positions import check_reach
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from steerlens.data.tokenizing import Ids
 from steerlens.engine.attention import Cache, Indices, Wave
 from steerlens.engine.network import Network, Run
 from steerlens.engine.requests import Choose, Index, Likelihood, Request, Schedule
 from steerlens.engine.tree import PLAIN, STEERED, Lane, Node, Tree, node_counts
 from steerlens.engine.vocabulary import divergences, log_probs, tiles
 from steerlens.models.adapter import Logits, Resid, Taps
-from steerlens.models.tokenizing import Ids
 from steerlens.sites import Place
 
 _WAVE = 1024  # tokens in one pass

@@ -6,13 +6,13 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from steerlens.data.tokenizing import Ids, pad
 from steerlens.engine.requests import UNSTEERED, Choose, Likelihood, Request, Schedule
 from steerlens.engine.vocabulary import divergences, log_probs
 from steerlens.models import Adapter, abilities
 from steerlens.models.adapter import Logits, Mask, Tokens
 from steerlens.models.batching import in_batches, pass_bytes
 from steerlens.models.products import quick_products
-from steerlens.models.tokenizing import Ids, pad
 from steerlens.steering.tracking import Prompts, declared
 
 

@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Unpack
 
+from steerlens.data.texts import as_texts
+from steerlens.data.tokenizing import Ids, decode, encode, encode_continuations
 from steerlens.engine.engine import Engine, in_order
 from steerlens.engine.requests import UNSTEERED, Request
 from steerlens.engine.sampling import Sampling, SamplingOptions, noise_key
 from steerlens.errors import InputError, brief, check_count
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.tokenizing import Ids, decode, encode, encode_continuations
 from steerlens.progress import progress
 from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
 from steerlens.steering.attachments import standing
 from steerlens.steering.positions import check_positions
-from steerlens.texts import as_texts
 
 
 def generate(

@@ -11,8 +11,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from steerlens.data.tokenizing import Ids
 from steerlens.models.adapter import Logits, Resid, Taps
-from steerlens.models.tokenizing import Ids
 from steerlens.sites import Place
 from steerlens.steering import Edit, Intervention
 from steerlens.steering.positions import is_steered

@@ -16,9 +16,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from steerlens.data.tokenizing import Ids
 from steerlens.engine.vocabulary import tiles
 from steerlens.errors import InputError, ModelError, check_count
-from steerlens.models.tokenizing import Ids
 
 _SHORTLISTS = (
     128,

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from steerlens.data.tokenizing import Ids, pad
 from steerlens.engine.attention import causal
 from steerlens.engine.network import Run
 from steerlens.engine.paths import choose_network
@@ -17,7 +18,6 @@ from steerlens.models import Adapter
 from steerlens.models.adapter import Logits, Mask, Resid, Tokens
 from steerlens.models.batching import Batch, padded_batches, pass_bytes
 from steerlens.models.products import quick_products
-from steerlens.models.tokenizing import Ids, pad
 from steerlens.sites import Place
 
 Result = TypeVar("Result")

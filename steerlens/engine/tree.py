@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from steerlens.models.tokenizing import Ids, shared_start
+from steerlens.data.tokenizing import Ids, shared_start
 
 PLAIN, STEERED = 0, 1
 

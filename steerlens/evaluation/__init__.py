@@ -6,5 +6,16 @@ from steerlens.evaluation.evaluate_result import Evaluation
 from steerlens.evaluation.running import SweepInterrupted
 from steerlens.evaluation.sweep import sweep
 from steerlens.evaluation.sweep_result import SweepResult
+from steerlens.evaluation.tune_result import TuneResult
+from steerlens.evaluation.tuning import tune
 
-__all__ = ["Controls", "Evaluation", "SweepInterrupted", "SweepResult", "evaluate", "sweep"]
+__all__ = [
+    "Controls",
+    "Evaluation",
+    "SweepInterrupted",
+    "SweepResult",
+    "TuneResult",
+    "evaluate",
+    "sweep",
+    "tune",
+]

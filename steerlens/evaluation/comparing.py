@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from steerlens.data import Pairs
+from steerlens.data.texts import Text
+from steerlens.data.tokenizing import Ids, encode, prompt_lengths, shared_start
 from steerlens.engine import Engine, Request
 from steerlens.engine.engine import Tick
 from steerlens.errors import InputError, SteerlensWarning, brief
-from steerlens.evaluation.conditions import KEY, PREFIX, conditions_in
 from steerlens.evaluation.controls import prefixed
-from steerlens.evaluation.manifest import Manifest
 from steerlens.models import Adapter
-from steerlens.models.tokenizing import Ids, encode, prompt_lengths, shared_start
-from steerlens.pairs import Pairs
-from steerlens.texts import Text
+from steerlens.storage.conditions import KEY, PREFIX, conditions_in
+from steerlens.storage.manifest import Manifest
 
 COLUMNS = KEY | {"margin": "float64", "kl": "float64"}
 _FEW_ANSWERS = 8  # With at most this many different responses, the data is multiple choice.

@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import stats
 
 from steerlens.errors import InputError
-from steerlens.evaluation.conditions import BASELINE, Condition, Setting
-from steerlens.evaluation.manifest import Manifest
-from steerlens.intervals import Interval, interval, wilson
+from steerlens.stats.intervals import Interval, interval, wilson
 from steerlens.steering.intervention import rounded
+from steerlens.storage.conditions import BASELINE, Condition, Setting
+from steerlens.storage.manifest import Manifest
 
 Selector = str | Setting | tuple[str, float | None, int]
 Contrast = list[tuple[Condition, float]]

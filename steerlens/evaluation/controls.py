@@ -10,16 +10,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.chat import chat_pairs, instructed
+from steerlens.data import CONCEPTS, Pairs, builtin_prefixes, check_pairs
+from steerlens.data.chat import chat_pairs, instructed
+from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.engine import noise_key
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.extraction import Pool, activations
+from steerlens.evaluation.scoring import shared_concept
+from steerlens.fitting.extraction import Pool, activations
 from steerlens.models import Adapter
-from steerlens.pairs import CONCEPTS, Pairs, builtin_prefixes, check_pairs
-from steerlens.scoring import shared_concept
 from steerlens.sites import Place, Site
 from steerlens.steering import Intervention
-from steerlens.texts import Text, as_texts, is_templated
 from steerlens.vectors import SteeringVector
 
 Kind = Literal["random", "shuffled", "random_support", "prefix"]

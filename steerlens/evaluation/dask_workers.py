@@ -17,9 +17,9 @@ from distributed import Client, WorkerPlugin, as_completed, get_worker
 
 from steerlens.errors import ModelError, SteerlensWarning
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.identity import ModelRecord
 from steerlens.models.loading import loader_of
 from steerlens.steering.attachments import taken_off
+from steerlens.storage.identity import ModelRecord
 
 TASK_ROWS = 256
 

@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from steerlens.chat import REQUEST, template_options, templated
+from steerlens.data import Pairs, check_pairs
+from steerlens.data.chat import REQUEST, template_options, templated
+from steerlens.data.concepts import neutral_texts
+from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.errors import SteerlensWarning, check_count
 from steerlens.evaluation.comparing import Comparing
-from steerlens.evaluation.conditions import Named, name_interventions
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.evaluate_result import Evaluation
 from steerlens.evaluation.planning import as_controls, fitted_all, plan
 from steerlens.evaluation.running import Resources, run
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt
-from steerlens.pairs import Pairs, check_pairs
-from steerlens.pairs.concepts import neutral_texts
 from steerlens.steering import Mode, Positions
 from steerlens.steering.positions import check_reach
-from steerlens.texts import Text, as_texts, is_templated
+from steerlens.storage.conditions import Named, name_interventions
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -10,10 +10,10 @@ from scipy.special import expit
 from steerlens.drawing import Canvas, dose_figure, slopes_figure, table_html
 from steerlens.errors import InputError, check_choice
 from steerlens.evaluation.comparing import COLUMNS
-from steerlens.evaluation.conditions import BASELINE, PREFIX, Setting
 from steerlens.evaluation.contrasts import Contrast, Contrasts, Selector
 from steerlens.evaluation.results import Result
-from steerlens.intervals import UNKNOWN, Interval
+from steerlens.stats.intervals import UNKNOWN, Interval
+from steerlens.storage.conditions import BASELINE, PREFIX, Setting
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

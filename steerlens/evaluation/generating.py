@@ -7,14 +7,14 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from steerlens.data.tokenizing import Ids, decode, encode
 from steerlens.engine import Engine, Request, Sampling, noise_key
 from steerlens.engine.engine import Tick
 from steerlens.engine.generation import mean_nll
-from steerlens.evaluation.conditions import KEY, PREFIX, conditions_in
 from steerlens.evaluation.controls import prefixed
-from steerlens.evaluation.manifest import Manifest
 from steerlens.models import Adapter
-from steerlens.models.tokenizing import Ids, decode, encode
+from steerlens.storage.conditions import KEY, PREFIX, conditions_in
+from steerlens.storage.manifest import Manifest
 
 COLUMNS = KEY | {"text": "str", "tokens": "int64", "nll": "float64", "repetition": "float64"}
 

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
+from steerlens.data import Pairs
 from steerlens.engine.paths import choose_network
 from steerlens.errors import InputError
-from steerlens.evaluation.conditions import Grid, check_strengths, conditions_for
 from steerlens.evaluation.controls import Controls
-from steerlens.evaluation.manifest import Manifest
+from steerlens.evaluation.scoring import shared_concept
 from steerlens.models import Adapter
-from steerlens.models.identity import ModelRecord
-from steerlens.pairs import Pairs
-from steerlens.scoring import shared_concept
 from steerlens.steering import Intervention
+from steerlens.storage.conditions import Grid, check_strengths, conditions_for
+from steerlens.storage.identity import ModelRecord
+from steerlens.storage.manifest import Manifest
 
 
 def fitted_all(adapter: Adapter, named: Mapping[str, Intervention]) -> dict[str, Intervention]:

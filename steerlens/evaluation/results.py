@@ -8,12 +8,12 @@ from typing import ClassVar, Self
 import pandas as pd
 
 from steerlens.errors import FileError, SteerlensWarning
-from steerlens.evaluation.conditions import KEY, Setting
 from steerlens.evaluation.contrasts import Contrasts
-from steerlens.evaluation.folder import Folder
-from steerlens.evaluation.manifest import Manifest
 from steerlens.files import PathLike
 from steerlens.steering import Intervention
+from steerlens.storage.conditions import KEY, Setting
+from steerlens.storage.folder import Folder
+from steerlens.storage.manifest import Manifest
 from steerlens.vectors import SteeringVector
 
 _DESCRIPTION = {

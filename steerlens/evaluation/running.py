@@ -10,13 +10,13 @@ import pandas as pd
 
 from steerlens.engine.engine import Tick
 from steerlens.errors import FileError, SteerlensWarning, check_count
-from steerlens.evaluation.conditions import BASELINE_NAME, KEY, PREFIX, Condition, Grid
-from steerlens.evaluation.folder import Folder
-from steerlens.evaluation.manifest import Manifest
 from steerlens.evaluation.score_columns import ScoreColumns
 from steerlens.files import PathLike, sole_writer
 from steerlens.models import Adapter
 from steerlens.progress import progress
+from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX, Condition, Grid
+from steerlens.storage.folder import Folder
+from steerlens.storage.manifest import Manifest
 
 if TYPE_CHECKING:
     from distributed import Client

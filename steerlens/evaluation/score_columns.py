@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from steerlens.data.tokenizing import encode_continuations
 from steerlens.engine.generation import mean_nll
 from steerlens.errors import InputError
 from steerlens.evaluation.generating import COLUMNS
-from steerlens.evaluation.manifest import Manifest
+from steerlens.evaluation.scoring import Scorer
 from steerlens.models import Adapter
-from steerlens.models.identity import ModelRecord
-from steerlens.models.tokenizing import encode_continuations
-from steerlens.scoring import Scorer
-from steerlens.scoring.identity import ScorerRecord
+from steerlens.storage.identity import ModelRecord
+from steerlens.storage.manifest import Manifest
+from steerlens.storage.scorer_record import ScorerRecord
 
 SECOND_NLL, TEMPLATED = "second_nll", "templated"
 _RECHECKED = 16

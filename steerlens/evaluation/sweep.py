@@ -5,23 +5,23 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Unpack
 
+from steerlens.data import builtin_prompts
+from steerlens.data.texts import as_texts, is_templated, shown
 from steerlens.engine import Request, Sampling
 from steerlens.engine.engine import check_positions_reached
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import check_count
-from steerlens.evaluation.conditions import Named, name_interventions
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.generating import Generating
 from steerlens.evaluation.planning import as_controls, fitted_all, plan
 from steerlens.evaluation.running import Resources, run
 from steerlens.evaluation.score_columns import ScoreColumns
+from steerlens.evaluation.scoring import Scorers, scorers_for
 from steerlens.evaluation.sweep_result import SweepResult
 from steerlens.files import PathLike
 from steerlens.models import Model, adapt
-from steerlens.pairs import builtin_prompts
-from steerlens.scoring import Scorers, scorers_for
 from steerlens.steering import Mode, Positions
-from steerlens.texts import as_texts, is_templated, shown
+from steerlens.storage.conditions import Named, name_interventions
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -11,7 +11,6 @@ import pandas as pd
 
 from steerlens.drawing import Canvas, SweepView, samples_html, sweep_figure, table_html
 from steerlens.errors import InputError, check_choice, check_nats
-from steerlens.evaluation.conditions import BASELINE, Condition, Setting
 from steerlens.evaluation.contrasts import Selector
 from steerlens.evaluation.equal_cost import at_cost
 from steerlens.evaluation.generating import COLUMNS
@@ -23,12 +22,13 @@ from steerlens.evaluation.score_columns import (
     check_column_name,
     questions,
 )
+from steerlens.evaluation.scoring import Scorers, as_scorers
+from steerlens.evaluation.scoring.scorer import checked_scores
 from steerlens.files import PathLike, write_csv
-from steerlens.intervals import UNKNOWN, Interval, interval
 from steerlens.models import Model, adapt
-from steerlens.scoring import Scorers, as_scorers
-from steerlens.scoring.identity import ScorerRecord
-from steerlens.scoring.scorer import checked_scores
+from steerlens.stats.intervals import UNKNOWN, Interval, interval
+from steerlens.storage.conditions import BASELINE, Condition, Setting
+from steerlens.storage.scorer_record import ScorerRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,10 +12,10 @@ import torch
 
 from steerlens.errors import FileError, InputError, ModelError, SteerlensError
 from steerlens.files import PathLike, fetch
-from steerlens.gpt1 import load_gpt1
 from steerlens.models.adapter import Model
 from steerlens.models.batching import out_of_memory
 from steerlens.models.first_use import adapt
+from steerlens.models.gpt1 import load_gpt1
 
 HUB_NAMES = {"gpt1": "openai-community/openai-gpt", "gpt2": "openai-community/gpt2"}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

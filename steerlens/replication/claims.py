@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from steerlens.analysis.cosine_law import RetentionResult
-from steerlens.intervals import UNKNOWN, Interval
 from steerlens.replication.design import scaled_k
 from steerlens.replication.findings import Findings
 from steerlens.replication.verdicts import Check, verdict_of
+from steerlens.stats.intervals import UNKNOWN, Interval
 
 _MATCH = 0.2
 _ALL_SIGNS = "0.93 at block 9, 0.71 at 11"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from steerlens.errors import FileError
 from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
-from steerlens.models.identity import ModelRecord
+from steerlens.storage.identity import ModelRecord
 
 FORMAT, VERSION = "steerlens.replication", 2  # Version 1 did not record the model's weights.
 _RECORD = "replication.json"

@@ -13,26 +13,26 @@ import pandas as pd
 from steerlens.analysis.channels import rank_channels
 from steerlens.analysis.cosine_law import SPARSE_KINDS, retention
 from steerlens.analysis.lens import LensResult, logit_lens
+from steerlens.data import CONCEPTS, Pairs, builtin_prompts
+from steerlens.data.texts import as_texts
+from steerlens.data.tokenizing import encode
 from steerlens.drawing import Canvas, claims_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
-from steerlens.extraction import activations
-from steerlens.extraction.extract import mean_differences
-from steerlens.extraction.reading import pair_readings
+from steerlens.evaluation.scoring.choosing import Spec, as_scorers
 from steerlens.files import PathLike
+from steerlens.fitting.extraction import activations
+from steerlens.fitting.extraction.extract import mean_differences
+from steerlens.fitting.extraction.reading import pair_readings
+from steerlens.fitting.probing.by_block import probe_activations, split
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.identity import ModelRecord
-from steerlens.models.tokenizing import encode
-from steerlens.pairs import CONCEPTS, Pairs, builtin_prompts
-from steerlens.probing.by_block import probe_activations, split
 from steerlens.replication import stages
 from steerlens.replication.claims import judge
 from steerlens.replication.design import PROMPTS, Design, scaled_block
 from steerlens.replication.findings import Findings
 from steerlens.replication.folder import claimed, digest, write_once
 from steerlens.replication.outputs import REPORT, write_outputs
-from steerlens.scoring.choosing import Spec, as_scorers
-from steerlens.texts import as_texts
+from steerlens.storage.identity import ModelRecord
 from steerlens.vectors import VectorSet, load_vectors
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 import torch
 
 from steerlens.errors import InputError, check_choice
+from steerlens.fitting.probing import Probe
 from steerlens.models import Adapter, check_place
-from steerlens.probing import Probe
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.steering.modes import Mode, Rows, Rule, Values, rule_for
 from steerlens.steering.positions import Chosen, Run, check_positions

@@ -8,10 +8,10 @@ from torch import Tensor
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError, ModelError
+from steerlens.fitting.probing import Probe
 from steerlens.models import Adapter
 from steerlens.models.adapter import Resid, own_pass, tapped
 from steerlens.models.user_hooks import muted
-from steerlens.probing import Probe
 from steerlens.sites import Place
 from steerlens.steering.edit import Edit
 from steerlens.steering.intervention import Intervention

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 from steerlens.documents import read_document, write_document
 from steerlens.errors import InputError
 from steerlens.files import PathLike
+from steerlens.fitting.probing import Probe
 from steerlens.models import Adapter
-from steerlens.probing import Probe
 from steerlens.sites import Site
 from steerlens.steering.edit import Edit
 from steerlens.steering.modes import Mode

@@ -7,7 +7,7 @@ from scipy import stats
 
 import steerlens as sl
 from steerlens.analysis.channels import rank_channels
-from steerlens.extraction import activations
+from steerlens.fitting.extraction import activations
 from tests import tiny
 
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode
 from tests import tiny
 
 PROMPT = "we sat down for dinner and then"

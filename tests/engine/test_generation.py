@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode, tokenize
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode, tokenize
 from tests import naive, tiny
 
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.engine import Engine, Request, Sampling, attention, fast
 from steerlens.engine.engine import in_order
 from steerlens.engine.network import Network
 from steerlens.engine.requests import UNSTEERED
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode
 from steerlens.sites import SITES
 from tests import naive, tiny
 

@@ -8,9 +8,9 @@ import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import steerlens as sl
+from steerlens.data.tokenizing import decode, encode, encode_continuations
 from steerlens.models import adapt
 from steerlens.models.adapter import short_name
-from steerlens.models.tokenizing import decode, encode, encode_continuations
 from tests import naive, tiny
 
 

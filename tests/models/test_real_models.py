@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode
 from tests import naive, tiny
 
 pytestmark = pytest.mark.weights

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode, pad
 from steerlens.models import adapt
-from steerlens.models.tokenizing import encode, pad
 from tests import naive, tiny
 
 FAMILIES = ["gpt1", "gpt2", "llama", *["hooked-gpt2"] * tiny.TL3]

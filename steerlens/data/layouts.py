@@ -1,0 +1,120 @@
+"""Turn the layouts that contrast data comes in into two sides."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from steerlens.data.entries import CONVERSATION, PROMPT, TEXT, Entry, prompt_column, read_entries
+from steerlens.data.labels import positive_rows
+from steerlens.data.table import Header, Table, column_key, has_header, named, option
+from steerlens.data.table_files import FileOptions
+from steerlens.data.text_lists import open_list
+from steerlens.errors import FileError, InputError
+from steerlens.files import PathLike
+
+_POSITIVE = ("positive", "pos", "chosen", "answer_matching_behavior", "answer_matching_behaviour")
+_NEGATIVE = ("negative", "neg", "rejected", *(n.replace("_m", "_not_m") for n in _POSITIVE[3:]))
+_LABEL = ("label", "labels", "class", "target", "sentiment", "polarity")
+_ROW_NUMBER = re.compile(r"|id|idx|index|unnamed.*|_index_level.*")
+_NAME_SIDES = f"{option('positive')} and {option('negative')}"
+_NAME_LABELLED = f"{option('text')} and {option('label')}"
+
+
+class Columns(NamedTuple):
+    """What the user said about a table's columns."""
+
+    positive: str | None
+    negative: str | None
+    text: str | None
+    label: str | None
+    positive_label: str | int | None
+    prompt: str | None
+    group: str | None
+
+    @property
+    def headers(self) -> dict[str, Header]:
+        """The columns that each layout needs, for those that these options allow."""
+        plus = named(self.positive, "positive", _POSITIVE)
+        minus = named(self.negative, "negative", _NEGATIVE)
+        layouts = {"pairs": (plus, minus), "labelled": (named(self.label, "label", _LABEL),)}
+        labels = self.text or self.label or self.positive_label is not None
+        asked = {"pairs": self.positive or self.negative, "labelled": labels}
+        if all(asked.values()):
+            raise InputError(f"Give either {_NAME_SIDES}, or the options for labels, not both.")
+        return {n: own for n, own in layouts.items() if asked[n] or not any(asked.values())}
+
+
+Sides = tuple[list[Entry], list[Entry], bool]
+"""The positive and the negative texts, and whether they are paired."""
+
+
+def one_table(table: Table, given: Columns) -> Sides:
+    """Pairs or labelled texts, whichever the columns show."""
+    layouts = given.headers
+    found = [n for n, own in layouts.items() if len(layouts) == 1 or has_header(table.columns, own)]
+    if not found:
+        raise FileError(
+            f"{table.source} has neither positive and negative columns nor text and label columns; "
+            f"{table}. Add such a header, or name the columns with {_NAME_SIDES} or with "
+            f"{_NAME_LABELLED}. If the file holds one side, give the other side's file too."
+        )
+    if len(found) > 1 and has_header(table.columns, (TEXT,)):
+        raise FileError(
+            f"{table.source} could hold pairs or labelled texts; {table}. "
+            f"Choose with {_NAME_SIDES}, or with {_NAME_LABELLED}."
+        )
+    return (_pairs if found[0] == "pairs" else _labelled)(table, given, layouts[found[0]])
+
+
+def two_files(paths: Sequence[PathLike], given: Columns, how: FileOptions) -> Sides:
+    """One list for each side. They are paired if they are equally long."""
+    if given.label is not None or given.positive_label is not None:
+        raise InputError(
+            f"With one file per side, the file is the label. Leave out {option('label')} and "
+            f"{option('positive_label')}, or give a single file."
+        )
+    sides = []
+    columns = (given.positive, _POSITIVE), (given.negative, _NEGATIVE)
+    for path, (name, usual) in zip(paths, columns, strict=True):
+        name = name or given.text
+        table, index = open_list(path, name, (usual, TEXT, CONVERSATION, PROMPT), "text", how)
+        sides.append(_column(table, index, given, alone=bool(name)))
+    return sides[0], sides[1], len(sides[0]) == len(sides[1])
+
+
+def _column(table: Table, column: int, given: Columns, alone: bool) -> list[Entry]:
+    """A column's texts. One that the user named is read `alone`, unless a prompt is named too."""
+    unprompted = alone and given.prompt is None
+    prompt = None if unprompted else prompt_column(table, given.prompt, [column])
+    return read_entries(table, prompt, given.group, table.values(column))
+
+
+def _pairs(table: Table, given: Columns, header: Header) -> Sides:
+    first = table.require(header[0], f"Name the positive column with {option('positive')}.")
+    second = table.require(header[1], f"Name the negative column with {option('negative')}.")
+    if first == second:
+        raise InputError(f"{_NAME_SIDES} name the same column. Give two different ones.")
+    negatives = []
+    for row in table.rows:  # A multiple-choice record lists its other answers: each makes a pair.
+        value = row.cells[second]
+        several = isinstance(value, list) and value and not isinstance(value[0], dict)
+        negatives += [(row, second, other) for other in (value if several else [value])]
+    positives = [(row, first, row.cells[first]) for row, *_ in negatives]
+    prompt = prompt_column(table, given.prompt, (first, second))
+    entries = read_entries(table, prompt, given.group, positives + negatives)
+    return entries[: len(positives)], entries[len(positives) :], True
+
+
+def _labelled(table: Table, given: Columns, header: Header) -> Sides:
+    label = table.require(header[0], f"Name the labels with {option('label')}.")
+    taken = {column_key(name) for name in (table.columns[label], given.prompt, given.group)}
+    others = [c for c in map(column_key, table.columns) if c not in taken]
+    others = [c for c in others if not _ROW_NUMBER.fullmatch(c)]
+    usual = (own for own in (TEXT, CONVERSATION, PROMPT) if has_header(others, (own,)))
+    names = named(given.text, "text", (others[0],) if len(others) == 1 else next(usual, TEXT))
+    text = table.require(names, f"Name the column of texts with {option('text')}.")
+    if text == label:
+        raise InputError(f"{_NAME_LABELLED} name the same column. Give two different ones.")
+    entries = _column(table, text, given, alone=bool(given.text))
+    sides = list(zip(entries, positive_rows(table, label, given.positive_label), strict=True))
+    return [e for e, yes in sides if yes], [e for e, yes in sides if not yes], False

@@ -1,0 +1,154 @@
+"""Rows of named cells that remember where they came from."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from steerlens.data.texts import check_whole
+from steerlens.errors import FileError, InputError, brief, listing
+
+MAX_ROWS = 1_000_000
+_MAX_FIELDS = 1000
+
+Names = tuple[str, ...]
+"""The names that one column may go by."""
+Header = tuple[Names, ...]
+"""The columns that a layout needs."""
+
+
+class Row(NamedTuple):
+    place: str  # "row 7" or "line 7", as the user's spreadsheet or editor counts
+    cells: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns and non-blank rows. A bare list has one column, without a name."""
+
+    source: str
+    columns: Sequence[str]
+    rows: Sequence[Row]
+    header_in_doubt: bool = False  # The first row has no known name, so it may be data.
+
+    @classmethod
+    def of(cls, data: Any) -> "Table":
+        """A DataFrame, a `datasets.Dataset`, a dict of columns or a list of dicts."""
+        if hasattr(data, "features") and hasattr(data, "to_pandas"):
+            # A class's number says nothing of its side, and its name may.
+            names = {c: f.names for c, f in data.features.items() if hasattr(f, "int2str")}
+            data = data.to_pandas().replace({c: dict(enumerate(n)) for c, n in names.items()})
+        elif isinstance(data, Mapping) and all(isinstance(c, list | tuple) for c in data.values()):
+            data = pd.DataFrame({name: pd.Series(c, dtype=object) for name, c in data.items()})
+        if isinstance(data, pd.DataFrame):
+            rows = zip(data.index, data.itertuples(index=False), strict=True)
+            return tabulate("The table", data.columns, ((f"index {i}", r) for i, r in rows))
+        if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
+            raise InputError(
+                f"Give a DataFrame, one split of a Dataset, or a list of dicts, not {brief(data)}. "
+                "Open a file with Pairs.read."
+            )
+        return from_records("The table", [(f"index {i}", item) for i, item in enumerate(data)])
+
+    def find(self, names: Iterable[str], remedy: str) -> int | None:
+        """The index of the one column that goes by any of `names`."""
+        wanted = set(map(column_key, names))
+        found = [i for i, column in enumerate(self.columns) if column_key(column) in wanted]
+        if len(rivals := [self.columns[i] for i in found]) > 1:
+            remedy = remedy if len(set(map(column_key, rivals))) > 1 else "Rename all but one."
+            raise FileError(f"{self.source} has rival columns {listing(rivals)}. {remedy}")
+        return found[0] if found else None
+
+    def require(self, names: Names, remedy: str) -> int:
+        """Like `find`, but a missing column is an error."""
+        if (index := self.find(names, remedy)) is None:
+            raise FileError(f"{self.source} has no column {names[0]!r}; {self}. {remedy}")
+        return index
+
+    def values(self, column: int) -> list[tuple[Row, int, Any]]:
+        return [(row, column, row.cells[column]) for row in self.rows]
+
+    def text(self, row: Row, column: int, value: object = ...) -> str:
+        """A cell, or a `value` within it, once it is known to be a text."""
+        value = row.cells[column] if value is ... else value
+        where = f"{self.source}, {row.place}: {brief(self.columns[column] or 'the value')}"
+        if is_blank(value):
+            raise FileError(f"{where} is empty. Fill it in or delete the entry.")
+        if not isinstance(value, str | Real | np.bool_):
+            raise FileError(f"{where} is {brief(value)}. Make it one text.")
+        check_whole(str(value), where, FileError)
+        return str(value)
+
+    def __str__(self) -> str:
+        named = [column for column in self.columns if column]
+        return f"its columns are {listing(named)}" if named else "its values have no names"
+
+
+def tabulate(source: str, columns: Iterable[Any], rows: Iterable[tuple[str, Iterable]]) -> Table:
+    """A table of the rows that are not blank."""
+    listed = (
+        Row(place, [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells])
+        for place, cells in rows
+    )
+    return Table(source, [*map(str, columns)], [r for r in listed if not all(map(is_blank, r[1]))])
+
+
+def from_records(source: str, records: Sequence[tuple[str, Any]]) -> Table:
+    """A table of dicts, or a bare list of anything else. Each comes with its place."""
+    if not any(isinstance(value, Mapping) for _, value in records):
+        return tabulate(source, [""], ((place, [value]) for place, value in records))
+    columns: dict[str, str] = {}
+    keyed = []
+    for place, value in (record for record in records if not is_blank(record[1])):
+        if not isinstance(value, Mapping):
+            raise FileError(
+                f"{source}, {place}: {brief(value)} is not an object like the other records. "
+                "Give it the same fields, or delete it."
+            )
+        keys = [column_key(name) for name in value]
+        columns.update(zip(keys, value, strict=True))
+        if len(set(keys)) < len(keys) or len(columns) > _MAX_FIELDS:
+            raise FileError(
+                f"{source}, {place}: two keys differ only in case or spacing, or there are over "
+                f"{_MAX_FIELDS:,} in all. Give every record the same few keys."
+            )
+        keyed.append((place, dict(zip(keys, value.values(), strict=True))))
+    return tabulate(source, columns.values(), ((at, map(own.get, columns)) for at, own in keyed))
+
+
+def check_rows(source: object, count: int) -> None:
+    if count > MAX_ROWS:
+        raise FileError(f"{source} is past the limit of {MAX_ROWS:,} rows or lines. Use a part.")
+
+
+def column_key(name: object) -> str:
+    """A column's name without its case and spacing."""
+    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+
+
+def has_header(columns: Iterable[object], *headers: Header) -> bool:
+    """Whether `columns` include every column of one of `headers`."""
+    keys = set(map(column_key, columns))
+    return any(all(keys & set(map(column_key, names)) for names in own) for own in headers)
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str | list | Mapping):
+        return not (value.strip() if isinstance(value, str) else value)
+    return pd.isna(value) is True
+
+
+def named(name: object, flag: str, usual: Names = ()) -> Names:
+    """The name that the user gave for a column, or else its usual ones."""
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise InputError(f"{option(flag)} must be the name of a column, not {brief(name)}.")
+    return usual if name is None else (name,)
+
+
+def option(name: str) -> str:
+    """An option as Python and the command line spell it."""
+    return f"{name}= (--{'prompt-column' if name == 'column' else name.replace('_', '-')})"

@@ -1,0 +1,117 @@
+"""Open a file of any supported format as a table."""
+
+import codecs
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+import pyarrow.parquet as pq
+import webencodings
+
+from steerlens.data.json_tables import parse_json
+from steerlens.data.sheets import below_header, find_header, parse_separated
+from steerlens.data.table import Header, Row, Table, check_rows, has_header, option, tabulate
+from steerlens.errors import FileError, InputError, brief, listing
+from steerlens.files import PathLike, check_size, check_zip, readable_file, reported_as_damage
+
+MAX_BYTES = 128 * 2**20
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_UNREAD = re.compile(r"\.(xls|ods|numbers|docx?|rtf|pdf|html?|zip|gz|zst|pkl|pt)")
+_ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", r"\"": '"', r"\'": "'", "\\\\": "\\"}
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """What the user said about how to open a file."""
+
+    encoding: str = "utf-8"
+    key: str | None = None
+    escapes: bool | None = None
+
+
+def read_table(
+    path: PathLike, headers: Sequence[Header], how: FileOptions, *, lines: bool = False
+) -> Table:
+    """Read a table that should have one of `headers`. With `lines`, plain text is a bare list."""
+    if not isinstance(path, str) and not hasattr(path, "__fspath__"):
+        raise InputError(f"Expected a file's path, not {brief(path)}. Use Pairs.from_table.")
+    file = readable_file(path, MAX_BYTES)
+    suffix = file.suffix.lower()
+    if _UNREAD.fullmatch(suffix):
+        raise FileError(f"{file} is a {suffix} file. Save or unpack it as CSV, JSON or plain text.")
+    if suffix in (".parquet", ".pq"):
+        table = _read_parquet(file)
+    elif suffix == ".xlsx":
+        table = _read_workbook(file, headers, how.key)
+    elif suffix in _JSON:
+        table = parse_json(str(file), _read_text(file, how.encoding), headers, how.key)
+    elif suffix in (".csv", ".tsv", ".tab") or not lines:
+        table = parse_separated(str(file), _read_text(file, how.encoding), headers)
+    else:
+        table = _parse_lines(str(file), _read_text(file, how.encoding), headers, how.escapes)
+    if not table.rows:
+        raise FileError(f"{file} has no rows of data; {table}. Add at least one.")
+    return table
+
+
+def _read_text(file: Path, encoding: str) -> str:
+    remedy = f"Save it as UTF-8, or name its encoding, such as cp1252, with {option('encoding')}."
+    try:  # A byte order mark overrules the encoding that was named.
+        named = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        text = io.StringIO(webencodings.decode(file.read_bytes(), named, "strict")[0], None).read()
+    except LookupError as error:
+        raise InputError(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from error
+    except UnicodeDecodeError as error:
+        line = len((error.object[: error.start] + b".").splitlines())
+        where = f"byte 0x{error.object[error.start]:02x} on line {line}"
+        raise FileError(f"{file} is not {error.encoding} text ({where}). {remedy}") from error
+    if "\0" in text or text.startswith("{\\rtf"):
+        raise FileError(f"{file} is not {encoding} text: it has zero bytes or is RTF. {remedy}")
+    check_rows(file, text.count("\n"))
+    return text.replace("\n\ufeff", "\n")  # Joining files leaves their marks behind.
+
+
+def _parse_lines(source: str, text: str, headers: Sequence[Header], escapes: bool | None) -> Table:
+    lines = {n: own for n, line in enumerate(text.split("\n"), 1) if (own := line.strip())}
+    first = re.split("[,;|]", next(iter(lines.values()), ""))
+    tabbed = any(has_header(own.split("\t"), *headers) for own in lines.values() if "\t" in own)
+    tabbed = tabbed or all("\t" in own for own in lines.values())
+    if tabbed or (first[1:] and has_header(first, *headers)):
+        return parse_separated(source, text, headers)
+    if escapes is None and (found := [n for n, line in lines.items() if r"\n" in line]):
+        raise FileError(
+            rf"{source}, line {found[0]} has \n, which could be a line break or two characters. "
+            "Say which with escapes=True (--escapes) or escapes=False (--no-escapes)."
+        )
+    if escapes:
+        lines = {n: re.sub(r"\\.", lambda e: _ESCAPES.get(e[0], e[0]), s) for n, s in lines.items()}
+    return tabulate(source, [""], ((f"line {n}", [line]) for n, line in lines.items()))
+
+
+def _read_parquet(file: Path) -> Table:
+    with reported_as_damage(file, "Parquet"), pq.ParquetFile(file) as stored:
+        groups = map(stored.metadata.row_group, range(stored.num_row_groups))
+        check_size(f"{file}, unpacked,", sum(group.total_byte_size for group in groups), MAX_BYTES)
+        check_rows(file, stored.metadata.num_rows)
+        table = stored.read()
+        rows = enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True), 1)
+    return tabulate(str(file), table.column_names, ((f"row {n}", cells) for n, cells in rows))
+
+
+def _read_workbook(file: Path, headers: Sequence[Header], key: str | None) -> Table:
+    with reported_as_damage(file, "a workbook"):
+        check_zip(file, MAX_BYTES)
+        frames = pd.read_excel(file, None, header=None, dtype=str, na_filter=False)
+    sheets = {
+        name: [Row(f"row {n + 1}", [*map(str.strip, c)]) for n, *c in own.itertuples() if any(c)]
+        for name, own in frames.items()
+    }
+    fitting = [rows for rows in sheets.values() if any(has_header(r.cells, *headers) for r in rows)]
+    if len(fitting) > 1 if key is None else key not in sheets:
+        raise FileError(f"{file} has the sheets {listing(sheets)}. Pick one with {option('key')}.")
+    name, start = find_header(sheets if key is None else {key: sheets[key]}, headers)
+    return below_header(str(file), sheets[name], start, headers)

@@ -1,0 +1,139 @@
+"""Text to tokens and back, by each model's own conventions."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
+
+import torch
+
+from steerlens.data.texts import Text, is_templated
+from steerlens.errors import InputError, brief
+from steerlens.models.adapter import Adapter, Mask, Tokens
+
+Ids = tuple[int, ...]
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+def tokenize(adapter: Adapter, texts: Sequence[str]) -> list[Ids]:
+    """Return each text's own tokens, with nothing added or cut."""
+    ids = adapter.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    return [tuple(row) for row in ids]
+
+
+def encode(adapter: Adapter, texts: Sequence[str], *, room: int = 0) -> list[Ids]:
+    """Tokenize whole texts: plain ones with one BOS if the model uses one, and templated ones
+    exactly as their template has them.
+
+    Raises unless each text leaves `room` positions of the context free.
+    """
+    bos = adapter.tokenizer.bos_token_id
+    uses_bos = adapter.model.cfg.default_prepend_bos and bos is not None and not adapter.post_norm
+    rows = []
+    for text, ids in zip(texts, tokenize(adapter, texts), strict=True):
+        if 2 * unknown_count(adapter, text, ids) > len(ids):
+            raise InputError(
+                f"{brief(text)} is mostly unknown tokens to this model, which cannot read its "
+                "characters. Reword it, or use another model."
+            )
+        if not ids:
+            raise InputError(f"{brief(text)} has no tokens. Remove it or give it text.")
+        if isinstance(text, Text) and text.closing:
+            ids = _as_in_a_finished_turn(adapter, text, ids)
+        rows.append((bos, *ids) if uses_bos and ids[0] != bos and not is_templated(text) else ids)
+        check_fits(adapter, text, len(rows[-1]), room)
+    return rows
+
+
+def encode_continuations(
+    adapter: Adapter, prompts: Sequence[str], continuations: Sequence[str]
+) -> tuple[list[Ids], list[Ids]]:
+    """Tokenize prompts and their continuations, never merging a token across the boundary."""
+    starts, ends = encode(adapter, prompts), tokenize(adapter, continuations)
+    if not adapter.post_norm:  # GPT-1's tokens carry no spaces, so its texts simply follow on.
+        # SentencePiece puts a space before a text that it tokenizes alone.
+        heads = tokenize(adapter, prompts)
+        wholes = tokenize(adapter, [p + c for p, c in zip(prompts, continuations, strict=True)])
+        ends = [
+            whole[len(head) :] if whole[: len(head)] == head else alone
+            for head, whole, alone in zip(heads, wholes, ends, strict=True)
+        ]
+    for prompt, start, end in zip(prompts, starts, ends, strict=True):
+        check_fits(adapter, prompt, len(start), len(end))
+    return starts, ends
+
+
+def prompt_lengths(adapter: Adapter, texts: Sequence[Text], rows: Sequence[Ids]) -> list[int]:
+    """How many of each text's tokens, which are `rows`, belong to its prompt alone."""
+    prompts = list({Text(text.prompt, chat=text.chat) for text in texts if text.prompt})
+    heads: dict[str, Ids] = (
+        dict(zip(prompts, encode(adapter, prompts), strict=True)) if prompts else {}
+    )
+    return [shared_start(heads.get(t.prompt, ()), ids) for t, ids in zip(texts, rows, strict=True)]
+
+
+def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
+    """How many items both begin with."""
+    return sum(takewhile(bool, map(eq, a, b)))
+
+
+def unknown_count(adapter: Adapter, text: str, ids: Ids) -> int:
+    """How many of a text's tokens stand for characters that the tokenizer lacks."""
+    tokenizer = adapter.tokenizer
+    if tokenizer.unk_token_id not in ids or tokenizer.unk_token == tokenizer.bos_token:
+        return 0
+    return ids.count(tokenizer.unk_token_id) - text.count(tokenizer.unk_token)
+
+
+def _as_in_a_finished_turn(adapter: Adapter, text: Text, alone: Ids) -> Ids:
+    """What closes a turn can merge with the response's last token, as "." does with a newline."""
+    (whole,) = tokenize(adapter, [text + text.closing])
+    count, spell = shared_start(alone, whole), adapter.tokenizer.decode
+    while count < len(whole) and len(spell(whole[:count])) < len(spell(alone)):
+        count += 1
+    return whole[:count]
+
+
+def check_fits(adapter: Adapter, text: str, length: int, room: int) -> None:
+    """Raise if `length` tokens and `room` more would run past the context."""
+    if length + room > adapter.n_ctx:
+        size = f"{length} tokens plus {room} new ones" if room else f"{length} tokens"
+        raise InputError(
+            f"{brief(text)} takes {size}, past the model's limit of {adapter.n_ctx}. "
+            f"Shorten it{', or ask for fewer new tokens' if room else ''}."
+        )
+
+
+def decode(adapter: Adapter, continuation: Ids) -> str:
+    """Return the text of a continuation, without the token that ended it."""
+    ended = bool(continuation) and continuation[-1] in adapter.stop_ids
+    return spell(adapter, continuation[: len(continuation) - ended])
+
+
+def spell(adapter: Adapter, ids: Ids) -> str:
+    """Return the text of tokens that follow some others."""
+
+    def decoded(own: Ids) -> str:
+        return adapter.tokenizer.decode(list(own), clean_up_tokenization_spaces=False)
+
+    # SentencePiece drops a leading space unless something comes before it. The real context will
+    # not do for that, since its last bytes would join the first of these.
+    lead = () if adapter.post_norm else tokenize(adapter, ["a"])[0]
+    text = decoded(lead + ids)
+    if text.endswith(2 * _BROKEN):  # A character that was cut short spoils the bytes before it.
+        shorter = (decoded(lead + ids[:-cut]) for cut in (1, 2, 3))
+        text = next((own + _BROKEN for own in shorter if not own.endswith(_BROKEN)), text)
+    return text[len(decoded(lead)) :]
+
+
+def pad(adapter: Adapter, rows: Sequence[Ids], *, left: bool = False) -> tuple[Tokens, Mask]:
+    """Pad rows into a batch. The mask comes from their lengths, so any token may be the pad."""
+    width = max(map(len, rows))
+
+    def fill(row: Ids) -> Ids:
+        gap = (0,) * (width - len(row))
+        return gap + row if left else row + gap
+
+    tokens = torch.tensor([fill(row) for row in rows], device=adapter.device)
+    mask = torch.tensor([fill((1,) * len(row)) for row in rows], device=adapter.device)
+    return tokens, mask

@@ -1,0 +1,103 @@
+"""A judge that is learned from the user's own pairs, by a sentence encoder."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from scipy import stats
+
+from steerlens.data import Pairs, check_pairs
+from steerlens.data.relations import Flags
+from steerlens.errors import InputError, ModelError
+from steerlens.evaluation.scoring.scorer import Scorer, Scores
+from steerlens.evaluation.scoring.text_models import Outputs, TextModel
+from steerlens.files import PathLike
+from steerlens.stats.folds import make_folds
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_LEAST_ACCURACY = 0.7
+_MOST_LUCK = 0.1  # the chance that a coin would do as well
+
+Embeddings = Float[np.ndarray, "text feature"]
+
+
+@dataclass(frozen=True)
+class PairJudge(Scorer):
+    accuracy: float = 0.0
+    """How often it puts a held-out positive text above its negative one."""
+
+
+def pair_judge(
+    pairs: Pairs, encoder: PathLike = ENCODER, *, name: str = "pairs", device: str | None = None
+) -> PairJudge:
+    """Score a text by where it lies between the negative texts, at 0, and the positive, at 1.
+
+    It reads the responses alone, and knows nothing of the steered model. It refuses pairs whose
+    sides it cannot tell apart when they are held out. `encoder` is a Hub name or a folder.
+    """
+    from transformers import AutoModel
+
+    check_pairs(pairs)
+    reader = TextModel(AutoModel, encoder, "a sentence encoder", device)
+    if missing := [key for key in reader.missing if "pooler" not in key]:
+        raise ModelError(f"{encoder} lacks weights, such as {missing[0]}. Name a sentence encoder.")
+    embedded = _embed(reader, [text.response.strip() or text.question for text in pairs.texts])
+    accuracy = _held_out_accuracy(embedded, pairs)
+    origin, axis = _axis(embedded, np.arange(len(embedded)) < len(pairs.positive))
+
+    def score(texts: list[str]) -> Scores:
+        return (_embed(reader, texts) - origin) @ axis
+
+    about = f"{encoder} on {len(embedded):,} texts, with a held-out accuracy of {accuracy:.2f}"
+    return PairJudge(name, score, accuracy, about=about, follow=reader.follow)
+
+
+def _embed(reader: TextModel, texts: list[str]) -> Embeddings:
+    """Mean-pooled, at unit length. A text past the encoder's limit is read in pieces."""
+
+    def summed(output: Any, mask: torch.Tensor) -> Outputs:
+        return (output.last_hidden_state.float() * mask[..., None]).sum(1)
+
+    pieces = reader.tokenizer(
+        texts, truncation=True, max_length=reader.limit, return_overflowing_tokens=True
+    )
+    sums = reader.run([ids or [0] for ids in pieces["input_ids"]], summed).double()
+    owners = torch.tensor(pieces["overflow_to_sample_mapping"])
+    whole = sums.new_zeros(len(texts), sums.shape[1]).index_add_(0, owners, sums)
+    return torch.nn.functional.normalize(whole).numpy()
+
+
+def _axis(embedded: Embeddings, positive: Flags) -> tuple[np.ndarray, np.ndarray]:
+    origin = embedded[~positive].mean(0)
+    difference = embedded[positive].mean(0) - origin
+    return origin, difference / max(difference @ difference, 1e-12)
+
+
+def _held_out_accuracy(embedded: Embeddings, pairs: Pairs) -> float:
+    """Within pairs or, if the texts are unpaired, between any two from opposite sides."""
+    remedy = "Give more pairs, whose sides differ in meaning, or use another scorer."
+    for candidate in (pairs.with_template_groups(), pairs):
+        related = candidate.relations()
+        if folds := make_folds(related, np.random.default_rng(0)):
+            break
+    else:
+        raise InputError(f"Too few of these pairs are unrelated to check a judge on. {remedy}")
+    scores, positive = np.empty(len(embedded)), related.positive
+    for train, test in folds:
+        origin, axis = _axis(embedded[train], positive[train])
+        scores[test] = (embedded[test] - origin) @ axis
+    if candidate.paired:
+        wins = scores[positive] > scores[~positive] + 1e-6
+        accuracy = float(wins.mean())
+        luck = stats.binomtest(int(wins.sum()), len(wins), alternative="greater").pvalue
+    else:
+        test = stats.mannwhitneyu(scores[positive], scores[~positive], alternative="greater")
+        accuracy, luck = float(test.statistic / positive.sum() / (~positive).sum()), test.pvalue
+    if accuracy < _LEAST_ACCURACY or luck > _MOST_LUCK:
+        raise InputError(
+            f"A judge cannot tell these sides apart: its held-out accuracy on {len(pairs):,} "
+            f"pairs is {accuracy:.2f}, which could be chance. {remedy}"
+        )
+    return accuracy

@@ -1,0 +1,60 @@
+"""`persona_pairs`: pairs that a chat model writes itself, from two descriptions."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from steerlens.data import Pairs
+from steerlens.data.chat import Conversation, chat_prompts, templated
+from steerlens.data.texts import Text
+from steerlens.engine import Sampling
+from steerlens.engine.generation import continued
+from steerlens.engine.requests import UNSTEERED
+from steerlens.engine.sampling import SamplingOptions
+from steerlens.errors import InputError, check_count
+from steerlens.models import Model, adapt
+
+_ANSWER_TOKENS = 48
+
+
+def persona_pairs(
+    model: Model,
+    positive: str,
+    negative: str,
+    questions: Iterable[str | Conversation],
+    *,
+    samples: int = 1,
+    seed: int = 0,
+    **options: Any,
+) -> Pairs:
+    """Have the model answer each question under each system prompt, and pair the answers.
+
+    The pairs are in the chat template; extract from them with `pool="response"`. `options` are
+    the sampling options of `generate`, with 48 new tokens by default, and those of the template.
+    """
+    adapter = adapt(model)
+    sampling = {
+        name: options.pop(name) for name in SamplingOptions.__annotations__ if name in options
+    }
+    how = Sampling.of({"max_new_tokens": _ANSWER_TOKENS} | sampling)
+    if positive == negative:
+        raise InputError("The two system prompts are the same. Describe opposite personas.")
+    asked = list(questions) if isinstance(questions, Iterator) else questions
+    sides = []
+    for system in (positive, negative):
+        prompts = chat_prompts(model, asked, system=system, **options) * check_count(
+            "samples", samples
+        )
+        answers = continued(adapter, prompts, UNSTEERED, how, seed)
+        sides.append(
+            [(Text.of(p).messages, a.strip()) for p, a in zip(prompts, answers, strict=True)]
+        )
+    answered = [pair for pair in zip(*sides, strict=True) if all(answer for _, answer in pair)]
+    if not answered:
+        raise InputError("The model's answers are empty. Check that it is a chat model.")
+    plus, minus = zip(*answered, strict=True)
+    return Pairs(
+        *(
+            [templated(adapter, turns, text, options) for turns, text in own]
+            for own in (plus, minus)
+        )
+    )

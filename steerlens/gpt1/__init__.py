@@ -1,6 +1,0 @@
-"""GPT-1 as a TransformerLens model, with the tokenizer it was trained with."""
-
-from steerlens.gpt1.model import GPT1
-from steerlens.gpt1.weights import from_transformers, load_gpt1
-
-__all__ = ["GPT1", "from_transformers", "load_gpt1"]

@@ -1,0 +1,269 @@
+"""GPT-1 with HookedTransformer's interface, on TransformerLens 3 and 4."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens import FactoredMatrix
+from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+from transformer_lens.hook_points import HookPoint
+from transformer_lens.HookedRootModule import HookedRootModule
+from transformer_lens.utilities import lm_cross_entropy_loss
+from transformers import PreTrainedTokenizerBase
+
+from steerlens.errors import InputError, ModelError, check_choice
+from steerlens.models.gpt1.base import BaseModel, GPT1Config
+from steerlens.models.gpt1.blocks import Block, Embed, FullMask, PosEmbed, Resid, Tokens, Unembed
+from steerlens.models.gpt1.generation import GenerationMethods
+from steerlens.models.gpt1.post_norm import (
+    NOT_A_SUM,
+    NOT_FOLDABLE,
+    NOT_READ_DIRECTLY,
+    PostNormCache,
+    check_not_an_edge_tool,
+    refused,
+)
+from steerlens.models.gpt1.text import Mask, Side, Text
+
+Logits = Float[Tensor, "batch pos d_vocab"]
+
+# Hook points that fire only when a flag of the configuration is on.
+_OPTIONAL_HOOKS = {
+    "hook_result": "use_attn_result",
+    "hook_q_input": "use_split_qkv_input",
+    "hook_k_input": "use_split_qkv_input",
+    "hook_v_input": "use_split_qkv_input",
+    "hook_attn_in": "use_attn_in",
+    "hook_mlp_in": "use_hook_mlp_in",
+}
+
+
+class Output(NamedTuple):
+    logits: Logits
+    loss: Tensor
+
+
+def _stacked(path: str) -> Any:
+    """A property that stacks one parameter of every block."""
+    read = attrgetter(path)
+    return property(
+        lambda model: torch.stack([read(block) for block in model.blocks]),
+        doc=f"Every block's `{path}`, stacked.",
+    )
+
+
+class GPT1(GenerationMethods, BaseModel):
+    """GPT-1: a `HookedTransformer` on TransformerLens 3, and a `HookedRootModule` on 4.
+
+    Get one from `load_gpt1` or `from_transformers`; the constructor leaves the weights unset.
+    """
+
+    def __init__(self, cfg: GPT1Config, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
+        # HookedTransformer's constructor would build pre-LayerNorm blocks and invent a BOS.
+        HookedRootModule.__init__(self)
+        self.cfg = cfg
+        self.tokenizer = tokenizer
+        self.embed = Embed(cfg)
+        self.hook_embed = HookPoint()
+        self.pos_embed = PosEmbed(cfg)
+        self.hook_pos_embed = HookPoint()
+        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
+        self.ln_final = nn.Identity()
+        self.unembed = Unembed(cfg)
+        self.setup()
+
+    def forward(
+        self,
+        input: Text | Tensor,
+        return_type: Literal["logits", "loss", "both"] | None = "logits",
+        loss_per_token: bool = False,
+        prepend_bos: bool | None = None,
+        padding_side: Side | None = None,
+        start_at_layer: int | None = None,
+        tokens: Tokens | None = None,
+        shortformer_pos_embed: None = None,
+        attention_mask: Mask | None = None,
+        stop_at_layer: int | None = None,
+        past_kv_cache: TransformerLensKeyValueCache | None = None,
+    ) -> Tensor | Output | None:
+        """Run on text or ids, or on a residual stream from `start_at_layer`.
+
+        The arguments are those of `HookedTransformer.forward`.
+        """
+        if return_type is not None:
+            check_choice("return_type", return_type, ("logits", "loss", "both"))
+        if start_at_layer is None:
+            resid, tokens, _, attention_mask = self.input_to_embed(
+                input, prepend_bos, padding_side, attention_mask, past_kv_cache
+            )
+        elif isinstance(input, Tensor) and input.ndim == 3:
+            resid = input
+        else:
+            raise InputError("With start_at_layer, give a residual stream: [batch, pos, d_model].")
+        for layer in range(self.cfg.n_layers)[start_at_layer:stop_at_layer]:
+            entry = None if past_kv_cache is None else past_kv_cache[layer]
+            block = self.blocks[layer]
+            resid = block(resid, past_kv_cache_entry=entry, attention_mask=attention_mask)
+        if stop_at_layer is not None:
+            return resid
+        if return_type is None:
+            return None
+        logits = self.unembed(self.ln_final(resid))
+        if return_type == "logits":
+            return logits
+        if tokens is None:
+            raise InputError("A loss from start_at_layer needs the token ids. Pass tokens=.")
+        mask = None if attention_mask is None else attention_mask[:, -tokens.shape[1] :]
+        loss = self.loss_fn(logits, tokens, mask, loss_per_token)
+        return loss if return_type == "loss" else Output(logits, loss)
+
+    def input_to_embed(
+        self,
+        input: Text | Tensor,
+        prepend_bos: bool | None = None,
+        padding_side: Side | None = None,
+        attention_mask: Mask | None = None,
+        past_kv_cache: TransformerLensKeyValueCache | None = None,
+    ) -> tuple[Resid, Tokens, None, FullMask | None]:
+        """Return the first block's input, the ids, None (no shortformer) and the full mask."""
+        tokens, mask = self._tokens_and_mask(input, prepend_bos, padding_side, attention_mask)
+        rows, past = past_kv_cache[0].past_keys.shape[:2] if past_kv_cache else (len(tokens), 0)
+        if rows != len(tokens):
+            raise InputError(f"past_kv_cache has {rows} rows, not {len(tokens)}. Make a new one.")
+        if past + tokens.shape[1] > self.cfg.n_ctx:
+            raise InputError(
+                f"{past + tokens.shape[1]:,} tokens are past GPT-1's {self.cfg.n_ctx} positions. "
+                "Shorten the text."
+            )
+        full_mask: FullMask | None = mask
+        if past_kv_cache is not None:
+            full_mask = past_kv_cache.append_attention_mask(mask)
+        elif attention_mask is None and mask.all():
+            full_mask = None
+        embed = self.hook_embed(self.embed(tokens))
+        resid = embed + self.hook_pos_embed(self.pos_embed(tokens, past, full_mask))
+        return resid, tokens, None, full_mask
+
+    def loss_fn(
+        self,
+        logits: Logits,
+        tokens: Tokens,
+        attention_mask: Mask | None = None,
+        per_token: bool = False,
+    ) -> Tensor:
+        """Next-token cross-entropy in at least float32, without the padding."""
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        tokens = tokens.to(logits.device)
+        if attention_mask is None:
+            attention_mask = self._padding_mask(tokens, None)
+        return lm_cross_entropy_loss(logits, tokens, attention_mask, per_token)
+
+    def run_with_cache(
+        self,
+        *model_args: Any,
+        return_cache_object: bool = True,
+        remove_batch_dim: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Any, Any]:
+        """Return the output and the activations, as `HookedTransformer.run_with_cache` does."""
+        if model_args and isinstance(model_args[0], Tensor):
+            # Version 4 would take the length of one row of ids for the batch size.
+            model_args = (torch.atleast_2d(model_args[0]), *model_args[1:])
+        output, activations = HookedRootModule.run_with_cache(
+            self, *model_args, remove_batch_dim=remove_batch_dim, **kwargs
+        )
+        if not return_cache_object:
+            return output, activations
+        return output, PostNormCache(activations, self, has_batch_dim=not remove_batch_dim)
+
+    def hooks(self, fwd_hooks: Iterable[tuple[Any, Any]] = (), *args: Any, **kwargs: Any) -> Any:
+        """Add hooks for the length of a `with` block, unless their tool would be wrong here."""
+        fwd_hooks = list(fwd_hooks)
+        for point, hook in fwd_hooks:
+            check_not_an_edge_tool(hook, str(point))
+        return HookedRootModule.hooks(self, fwd_hooks, *args, **kwargs)
+
+    def check_hooks_to_add(
+        self, hook_point: HookPoint, hook_point_name: str, *args: Any, **kwargs: Any
+    ) -> None:
+        """Refuse a hook that would never fire."""
+        flag = _OPTIONAL_HOOKS.get(hook_point_name.rpartition(".")[2])
+        if flag and not getattr(self.cfg, flag):
+            raise ModelError(f"{hook_point_name} is switched off. Call model.set_{flag}(True).")
+
+    def set_use_attn_result(self, use_attn_result: bool) -> None:
+        self.cfg.use_attn_result = use_attn_result
+
+    def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
+        self.cfg.use_split_qkv_input = use_split_qkv_input
+
+    def set_use_attn_in(self, use_attn_in: bool) -> None:
+        self.cfg.use_attn_in = use_attn_in
+
+    def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
+        self.cfg.use_hook_mlp_in = use_hook_mlp_in
+
+    def to(self, *args: Any, print_details: bool = False, **kwargs: Any) -> Self:
+        """Move or cast the model. `print_details` is HookedTransformer's argument."""
+        nn.Module.to(self, *args, **kwargs)
+        if print_details:
+            print(f"Model is on {self.cfg.device}, in {self.cfg.dtype}")
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Every move and cast comes through here, and KV caches are allocated from `cfg`.
+        super()._apply(fn, recurse)
+        self.cfg.device, self.cfg.dtype = str(self.W_E.device), self.W_E.dtype
+        return self
+
+    W_E = property(attrgetter("embed.W_E"))
+    W_pos = property(attrgetter("pos_embed.W_pos"))
+    W_U = property(attrgetter("unembed.W_U"))
+    b_U = property(attrgetter("unembed.b_U"))
+    W_Q = _stacked("attn.W_Q")
+    W_K = _stacked("attn.W_K")
+    W_V = _stacked("attn.W_V")
+    W_O = _stacked("attn.W_O")
+    b_Q = _stacked("attn.b_Q")
+    b_K = _stacked("attn.b_K")
+    b_V = _stacked("attn.b_V")
+    b_O = _stacked("attn.b_O")
+    W_in = _stacked("mlp.W_in")
+    b_in = _stacked("mlp.b_in")
+    W_out = _stacked("mlp.W_out")
+    b_out = _stacked("mlp.b_out")
+
+    @property
+    def W_E_pos(self) -> Float[Tensor, "d_vocab_and_n_ctx d_model"]:
+        return torch.cat([self.W_E, self.W_pos])
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    def all_head_labels(self) -> list[str]:
+        layers, heads = range(self.cfg.n_layers), range(self.cfg.n_heads)
+        return [f"L{layer}H{head}" for layer in layers for head in heads]
+
+    def tokens_to_residual_directions(
+        self, tokens: str | int | Tensor
+    ) -> Float[Tensor, "... d_model"]:
+        """The direction of the last block's output that each token's logit reads."""
+        ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
+        return self.W_U.T[ids.squeeze() if ids.numel() == 1 else ids]
+
+    accumulated_bias = refused("accumulated_bias", NOT_A_SUM)
+    all_composition_scores = refused("all_composition_scores", NOT_A_SUM)
+    process_weights_ = refused("process_weights_", NOT_FOLDABLE)
+    load_and_process_state_dict = refused("load_and_process_state_dict", NOT_FOLDABLE)
+    fold_layer_norm = refused("fold_layer_norm", NOT_FOLDABLE)
+    center_writing_weights = refused("center_writing_weights", NOT_FOLDABLE)
+    tl_parameters = refused("SVDInterpreter", NOT_READ_DIRECTLY)  # It alone asks for these.
+    generate_stream = refused("generate_stream", "it needs BOS and EOS tokens. Use generate.")

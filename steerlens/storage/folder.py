@@ -1,0 +1,107 @@
+"""A run on disk: `manifest.json`, and a Parquet part for each batch of rows.
+
+A part's name is a hash of its bytes and of the run's identity, so one that was damaged, or that
+comes from another run, does not match its name.
+"""
+
+import hashlib
+import io
+import json
+import uuid
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pyarrow
+
+from steerlens.errors import FileError
+from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
+from steerlens.storage.manifest import Manifest
+
+_MAX_MANIFEST_BYTES = 2**30
+_PARTS = {"sweep": "generations", "evaluation": "margins"}
+
+
+class Folder:
+    """Reads and adds to one folder. Writers hold `sole_writer` on it."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path).expanduser()
+        self._manifest = self.path / "manifest.json"
+
+    def exists(self) -> bool:
+        return self._manifest.exists() or any(map(self._files, _PARTS))
+
+    def read(self) -> tuple[Manifest, dict[str, pd.DataFrame]]:
+        """The manifest, and the parts by name. Those of version 1 are adopted as they are."""
+        manifest = self._read_manifest()
+        contents = {file.name: file.read_bytes() for file in self._files(manifest.kind)}
+        if manifest.identity is None:
+            manifest = replace(manifest, identity=uuid.uuid4().hex)
+            adopted = {name: _part_name(manifest, data) for name, data in contents.items()}
+            manifest = replace(manifest, adopted=adopted)
+        parts = {}
+        for name, data in contents.items():
+            try:
+                if _part_name(manifest, data) != manifest.adopted.get(name, name):
+                    raise ValueError("wrong checksum")
+                parts[name] = pd.read_parquet(io.BytesIO(data))
+            except (ValueError, OSError, pyarrow.ArrowException) as error:
+                raise FileError(
+                    f"{self.path / _PARTS[manifest.kind] / name} is damaged or renamed, or belongs "
+                    f"to another {manifest.kind}. Delete it, and the same call redoes its rows."
+                ) from error
+        return manifest, parts
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        with atomic_path(self._manifest) as scratch:
+            scratch.write_text(json.dumps(manifest.to_json(), default=lambda number: number.item()))
+
+    def write_part(
+        self, manifest: Manifest, rows: pd.DataFrame, replacing: str | None = None
+    ) -> str:
+        """Store rows, and only then delete the part that they replace. Return the new name."""
+        parts, staged = self.path / _PARTS[manifest.kind], f".{uuid.uuid4().hex}"
+        with atomic_path(parts / staged) as scratch:
+            rows.to_parquet(scratch, index=False)
+        name = _part_name(manifest, (parts / staged).read_bytes())
+        (parts / staged).replace(parts / name)
+        if replacing not in (None, name):
+            (parts / str(replacing)).unlink()
+        return name
+
+    def create(self, manifest: Manifest, rows: pd.DataFrame) -> None:
+        """Store a whole result, or else leave the folder free for another try."""
+        manifest = replace(manifest, identity=uuid.uuid4().hex, adopted={})
+        with sole_writer(self.path):
+            if self.exists():
+                raise FileError(f"{self.path} already holds results. Choose another folder.")
+            name = self.write_part(manifest, rows)
+            try:
+                self.write_manifest(manifest)
+            except BaseException:
+                (self.path / _PARTS[manifest.kind] / name).unlink()
+                raise
+
+    def _files(self, kind: str) -> list[Path]:
+        # Hidden files are unfinished writes, or the `._` twins that macOS leaves.
+        return sorted((self.path / _PARTS[kind]).glob("[!.]*.parquet"))
+
+    def _read_manifest(self) -> Manifest:
+        if not self._manifest.exists():
+            raise FileError(f"{self.path} has no manifest.json. Give a folder written by out=.")
+        try:
+            text = readable_file(self._manifest, _MAX_MANIFEST_BYTES).read_bytes()
+            return Manifest.from_json(json.loads(text))
+        except FileError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise FileError(
+                f"{self._manifest} is damaged, or is not a sweep's manifest. "
+                "Restore it, or use another folder."
+            ) from error
+
+
+def _part_name(manifest: Manifest, data: bytes) -> str:
+    digest = hashlib.blake2b(data, digest_size=16, key=str(manifest.identity).encode())
+    return f"{digest.hexdigest()}.parquet"

@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import steerlens as sl
+from steerlens.data.tokenizing import encode
+from steerlens.evaluation.scoring import as_scorers
+from steerlens.models import adapt
+from tests import naive, tiny
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def test_a_word_list_counts_whole_words_once():
+    scorer = sl.word_list(["Pie", "ice cream", "café"], ["didn't"])
+    texts = ["PIE, pie and ice  cream", "a pied piper", "i did n't eat", "the café", ""]
+    assert scorer(texts).tolist() == [2, 0, -1, 1, 0]
+
+
+@pytest.mark.parametrize("concept", ["sentiment", "formality", "food"])
+def test_each_concepts_scorer_prefers_its_positive_side(concept):
+    (scorer,), pairs = as_scorers(concept), sl.Pairs.builtin(concept)
+    assert (scorer(pairs.positive) > scorer(pairs.negative)).mean() > 0.7
+
+
+@pytest.mark.parametrize(
+    ("scorers", "message"),
+    [
+        ("mood", "Unknown scorer"),
+        (["vader", "vader"], "different names"),
+        ({"nll": len}, "already a column"),
+        (lambda texts: [0.0 for _ in texts], "one text at a time"),
+        (lambda text: float("nan"), "finite"),
+    ],
+)
+def test_a_bad_scorer_is_refused(run, scorers, message):
+    with pytest.raises(sl.InputError, match=message):
+        run(scorers=scorers)
+
+
+@pytest.mark.weights
+def test_a_classifier_matches_transformers_pipeline():
+    from transformers import pipeline
+
+    texts = ["a fine film, if a little long for my taste", "dull", "the train left at noon"]
+    ranked = pipeline("text-classification", SST2, top_k=None, device="cpu")(texts)
+    expected = [next(x["score"] for x in row if x["label"] == "POSITIVE") for row in ranked]
+    (scorer,) = as_scorers(f"{SST2}:positive")
+    assert scorer(texts) == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(sl.InputError, match="NEGATIVE"):
+        sl.classifier(SST2, "happy")
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_regression_a_half_precision_model_and_no_pad_token(run, tmp_path, labels, dtype):
+    config = hf.GPT2Config(
+        **tiny.CONFIGS["gpt2"].to_dict() | {"id2label": dict(enumerate("ab"[:labels]))}
+    )
+    network = hf.GPT2ForSequenceClassification(config).to(dtype).eval()
+    network.save_pretrained(tmp_path / "scorer")
+    (tokenizer := tiny.tokenizer(eos_token=tiny.END)).save_pretrained(tmp_path / "scorer")
+    scorer = sl.classifier(tmp_path / "scorer", None if labels == 1 else "b")
+    outputs = torch.cat(
+        [network.float()(**tokenizer(own, return_tensors="pt")).logits for own in tiny.PROMPTS]
+    )
+    expected = outputs[:, 0] if labels == 1 else outputs.softmax(-1)[:, 1]
+    assert scorer([*tiny.PROMPTS, ""])[:-1] == pytest.approx(expected.tolist(), abs=1e-5)
+    run(scorers=scorer, samples=1, out=tmp_path / "out")
+    assert not run(scorers=scorer, out=tmp_path / "out").missing
+
+
+def test_a_judge_gives_the_probability_of_yes_against_no(tiny_model):
+    model = tiny_model("llama")
+    scorer, asked = sl.judge(model, "Is it?"), "Prompt: up\nResponse: a\n\nIs it? Answer yes or no."
+    (ids,) = encode(adapt(model), sl.chat_prompts(model, asked))
+    probs = naive.log_probs(tiny.reference("llama"), ids)[-1].exp()
+    yes, no = (
+        sum(probs[model.tokenizer.encode(w)[0]] for w in own)
+        for own in (("yes", "Yes"), ("no", "No"))
+    )
+    with sl.attach(model, tiny.vector()):
+        assert scorer([" a"], ["up"]) == pytest.approx([float(yes / (yes + no))], abs=1e-5)
+    with pytest.raises(sl.InputError, match="reads prompts"):
+        scorer(["a"])
+
+
+ANIMALS = ["dog", "puppy", "beagle", "poodle", "terrier", "spaniel", "collie", "hound"]
+THINGS = ["lamp", "ladder", "kettle", "wallet", "bicycle", "curtain", "pencil", "fence"]
+OPENERS = sl.builtin_prompts()
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("paired", [True, False])
+def test_a_judge_from_pairs_matches_its_formula(paired):
+    sides = [
+        [f"{a} the {b}." for a, b in zip(OPENERS, own, strict=False)] for own in (ANIMALS, THINGS)
+    ]
+    scorer, texts = (
+        sl.pair_judge(sl.Pairs(*sides, paired=paired)),
+        ["a husky barked", "the tax is due"],
+    )
+    encoder = hf.pipeline(
+        "feature-extraction", "sentence-transformers/all-MiniLM-L6-v2", device="cpu"
+    )
+
+    def embed(own):
+        rows = np.array([np.mean(encoder(text)[0], 0) for text in own])
+        return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+    plus, minus = (embed(own).mean(0) for own in sides)
+    expected = (embed(texts) - minus) @ (plus - minus) / np.square(plus - minus).sum()
+    assert scorer(texts) == pytest.approx(expected, abs=1e-4)
+    assert scorer.accuracy > 0.8
+    late = scorer(
+        [
+            "the tax is due . " * 110 + own * 110
+            for own in ("a husky barked . ", "the tax is due . ")
+        ]
+    )
+    assert late[0] > late[1] + 0.1
+
+
+@pytest.mark.weights
+def test_a_judge_refuses_sides_that_it_cannot_tell_apart():
+    with pytest.raises(sl.InputError, match="cannot tell these sides apart"):
+        as_scorers(sl.Pairs(OPENERS[:16], OPENERS[16:32]))
