@@ -14,7 +14,6 @@ from steerlens.evaluation.scoring import Scorer
 from steerlens.models import Adapter
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest
-from steerlens.storage.scorer_record import ScorerRecord
 
 SECOND_NLL, TEMPLATED = "second_nll", "templated"
 _RECHECKED = 16
@@ -27,7 +26,7 @@ class ScoreColumns:
         for scorer in scorers:
             check_column_name(scorer.name)
         self._scorers, self._fluency = scorers, fluency
-        self._records = {scorer.name: ScorerRecord.of(scorer) for scorer in scorers}
+        self._records = {scorer.name: scorer.about for scorer in scorers}
         self._known: dict[str, dict[tuple[str, str], float]] = {own.name: {} for own in scorers}
 
     def recorded_in(self, manifest: Manifest) -> Manifest:
@@ -40,10 +39,10 @@ class ScoreColumns:
         """Take stored scores over. Return the names under which another scorer made them."""
         impostors, tables = [], list(parts)
         for scorer in self._scorers:
-            known, record = self._known[scorer.name], stored.scorers.get(scorer.name)
+            known = self._known[scorer.name]
             for rows in (own.dropna(subset=scorer.name) for own in tables if scorer.name in own):
                 known.update(zip(_inputs(scorer, rows, stored), rows[scorer.name], strict=True))
-            if known and not (record and record.recognises(self._records[scorer.name])):
+            if known:
                 ranked = sorted(known, key=known.__getitem__)
                 picks = np.unique(np.linspace(0, len(ranked) - 1, _RECHECKED).astype(int))
                 sample = [ranked[pick] for pick in picks]

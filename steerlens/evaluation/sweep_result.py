@@ -28,7 +28,6 @@ from steerlens.files import PathLike, write_csv
 from steerlens.models import Model, adapt
 from steerlens.stats.intervals import UNKNOWN, Interval, interval
 from steerlens.storage.conditions import BASELINE, Condition, Setting
-from steerlens.storage.scorer_record import ScorerRecord
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -176,7 +175,7 @@ class SweepResult(Result):
         if isinstance(values, pd.Series):
             values = values.reindex(self.rows.index) if len(values) == len(self.rows) else []
         scores = checked_scores(name, values, self.rows["text"].tolist())
-        record = {name: ScorerRecord("scores made elsewhere")}
+        record = {name: "scores made elsewhere"}
         manifest = replace(self.manifest, scorers={**record, **self.manifest.scorers, **record})
         return SweepResult([self.rows.assign(**{name: scores})], manifest)
 
@@ -198,7 +197,7 @@ class SweepResult(Result):
     def note(self, scorer: str | None = None) -> str:
         """What the effects are measured by, and any reason for caution."""
         column = self._scorer(scorer)
-        about = self.manifest.scorers.get(column, ScorerRecord()).about
+        about = self.manifest.scorers.get(column, "")
         signs = self._contrasts.signs
         looping = any(self._repetitive(own, signs(own)) for own in self.settings)
         return (

@@ -12,10 +12,9 @@ from steerlens.errors import check_version
 from steerlens.steering import Edit, Intervention
 from steerlens.storage.conditions import Condition, Grid
 from steerlens.storage.identity import ModelRecord
-from steerlens.storage.scorer_record import ScorerRecord
 from steerlens.vectors import SteeringVector
 
-VERSION = 2
+VERSION = 3
 _LIBRARIES = ("steerlens", "torch", "transformer-lens", "transformers", "vaderSentiment")
 
 
@@ -32,7 +31,8 @@ class Manifest:
     prefixes: tuple[str, str] | None = None
     facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What tables need to know of a prompt or pair, such as the question inside its template."""
-    scorers: Mapping[str, ScorerRecord] = field(default_factory=dict)
+    scorers: Mapping[str, str] = field(default_factory=dict)
+    """What each scorer is, in words, by the name of its column."""
     fluency_model: ModelRecord | None = None
     path: str = ""
     """Which of the engine's paths the model took, and why."""
@@ -92,7 +92,6 @@ class Manifest:
             | {
                 "model": asdict(self.model),
                 "fluency_model": self.fluency_model and asdict(self.fluency_model),
-                "scorers": {name: asdict(own) for name, own in self.scorers.items()},
                 "grids": [vars(grid) for grid in self.grids],
                 "interventions": {name: own.to_dict() for name, own in self.interventions.items()},
             }
@@ -105,12 +104,12 @@ class Manifest:
             fields.pop("format")
         ]
         check_version(f"This {kind}", stored := fields.pop("version"), VERSION)
-        fields = _from_version_1(fields) if stored == 1 else fields
+        for migrate in (_from_version_1, _from_version_2)[stored - 1 :]:
+            fields = migrate(fields)
         fields |= {
             "kind": kind,
             "model": ModelRecord(**fields["model"]),
             "fluency_model": fields["fluency_model"] and ModelRecord(**fields["fluency_model"]),
-            "scorers": {name: ScorerRecord(**own) for name, own in fields["scorers"].items()},
             "prefixes": fields["prefixes"] and tuple(fields["prefixes"]),
             "interventions": {
                 n: Intervention.from_dict(i) for n, i in fields["interventions"].items()
@@ -140,6 +139,12 @@ def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
         "scorers": scorers,
         "identity": None,
     }
+
+
+def _from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
+    """It kept hashes of each scorer's code beside its description."""
+    scorers = {name: record.get("about", "") for name, record in fields["scorers"].items()}
+    return fields | {"scorers": scorers}
 
 
 def _same(a: Edit, b: Edit) -> bool:

@@ -155,7 +155,7 @@ def test_a_failing_scorer_loses_no_generation(run, tmp_path, generated, stored):
     assert_same(again, run())
 
 
-def test_a_noisy_judge_reads_only_new_texts(run, tmp_path):
+def test_a_noisy_judge_keeps_its_stored_scores(run, tmp_path):
     def sweep(**changes):
         seen, rng = [], random.Random()
 
@@ -167,7 +167,7 @@ def test_a_noisy_judge_reads_only_new_texts(run, tmp_path):
 
     (first, _), (second, seen) = sweep(samples=1), sweep()
     assert second.query("sample == 0").reset_index(drop=True).equals(first)
-    assert seen & set(second["text"]) == set(second["text"]) - set(first["text"])
+    assert seen >= set(second["text"]) - set(first["text"])
 
 
 def test_a_scorer_is_known_by_what_it_refers_to(run, tmp_path):
@@ -282,7 +282,7 @@ def test_damage_and_newer_versions_are_named(run, tmp_path):
     part.write_bytes(part.read_bytes()[:100])
     with pytest.raises(sl.FileError, match=part.name):
         sl.SweepResult.load(tmp_path)
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
     with pytest.raises(sl.FileError, match="Upgrade steerlens"):
         sl.SweepResult.load(tmp_path)
     manifest.write_text('{"name": "a web app"}')
