@@ -124,6 +124,13 @@ def nll(plain, prompt, continuation, vec=None, **how):
     return -sum(float(table[i, token]) for i, token in enumerate(continuation)) / len(continuation)
 
 
+def kl(plain, prompt, continuation, vec, **how):
+    """The mean KL(steered ‖ unsteered) at the positions that draw the continuation."""
+    ids, drawing = [*prompt, *continuation], slice(len(prompt) - 1, -1)
+    steered = log_probs(plain, ids, vec, len(prompt), **how)[drawing]
+    return float((steered.exp() * (steered - log_probs(plain, ids)[drawing])).sum(-1).mean())
+
+
 def margins(plain, adapter, pairs, vec=None, **how):
     """Σ log p(positive) − Σ log p(negative), over the tokens after those that both begin with."""
     found = []

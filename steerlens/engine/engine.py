@@ -67,8 +67,8 @@ class Engine:
                 tick(len(requests) / self._how.max_new_tokens)
             tick(len(requests) * (1 - max(map(len, outputs)) / self._how.max_new_tokens))
             with torch.no_grad():
-                losses = decoder.nll(outputs) if scored else [None] * len(requests)
-            return [Completion(*own) for own in zip(outputs, losses, strict=True)]
+                costs = decoder.costs(outputs) if scored else [()] * len(requests)
+            return [Completion(ids, *cost) for ids, cost in zip(outputs, costs, strict=True)]
 
         return self._in_batches(complete, path)
 

@@ -97,7 +97,7 @@ class TreeDecoder:
         self.tree = Tree(lanes, twins=path.scored)
         lowest, ends = self._forks.min(), self.tree.ends
         self._cache = Cache(lambda layer: ends[int(layer >= lowest)], self.tree.padding)
-        self._surprise = torch.zeros(len(lanes), device=path.network.device)
+        self._costs = torch.zeros(len(lanes), 2, device=path.network.device)
         self._lanes, self._biases = lanes, _biases(path, lanes)
 
     def step(self, live: Sequence[int], suffixes: Sequence[Ids], choose: Choose) -> list[int]:
@@ -109,13 +109,13 @@ class TreeDecoder:
             steered, plain = self.logits(rows[tile], tips[tile], scored)
             chosen.append(choose(live[tile], *steered))
             if scored:
-                found = log_probs(*plain, chosen[-1])
-                self._surprise.index_add_(0, self.tensor(rows[tile]), -found)
+                costs = [-log_probs(*plain, chosen[-1]), divergences(*steered, *plain)]
+                self._costs.index_add_(0, self.tensor(rows[tile]), torch.stack(costs, 1))
         return torch.cat(chosen).cpu().tolist()
 
-    def nll(self, continuations: Sequence[Ids]) -> list[float]:
-        totals = self._surprise.cpu().tolist()
-        return [total / len(ids) for total, ids in zip(totals, continuations, strict=True)]
+    def costs(self, continuations: Sequence[Ids]) -> list[tuple[float, float]]:
+        totals = zip(self._costs.cpu().tolist(), continuations, strict=True)
+        return [(nll / len(ids), kl / len(ids)) for (nll, kl), ids in totals]
 
     def grow(self, live: Sequence[int], suffixes: Sequence[Ids]) -> None:
         """Add tokens, and keep the last block's output for each new node."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from steerlens.data.tokenizing import Ids, pad
-from steerlens.engine.requests import UNSTEERED, Choose, Likelihood, Request, Schedule
+from steerlens.engine.requests import Choose, Likelihood, Request, Schedule
 from steerlens.engine.vocabulary import divergences, log_probs
 from steerlens.models import Adapter, abilities
 from steerlens.models.adapter import Logits, Mask, Tokens
@@ -34,13 +34,17 @@ class GeneralPath:
     def decoder(self, requests: Sequence[Request]) -> "PaddedDecoder":
         return PaddedDecoder(self, requests)
 
-    def likelihoods(self, requests: Sequence[Request], divergence: bool) -> list[Likelihood]:
+    def likelihoods(
+        self, requests: Sequence[Request], divergence: bool, swapped: bool = False
+    ) -> list[Likelihood]:
+        """If `swapped`, the steered and the unsteered model change roles."""
         tokens, mask = pad(self.adapter, [own.given for own in requests])
         lengths = [len(own.prompt) for own in requests]
         width, keep = tokens.shape[1], tokens.shape[1] + 1 - min(lengths)
         asked = torch.arange(width, device=mask.device) < mask.new_tensor(lengths)[:, None]
         prompts = Prompts(tokens, asked.long())
         labels = [label for own in requests for label in self.schedule.labels(own, width)]
+        labels, other = ([], labels) if swapped else (labels, [])
         logits = self.logits(tokens, mask, prompts, labels, keep).flatten(0, 1)
         starts = [row * keep + length - min(lengths) for row, length in enumerate(lengths)]
         counts = [len(own.continuation) for own in requests]
@@ -51,7 +55,7 @@ class GeneralPath:
         found = log_probs(logits, rows, targets).cpu().split(counts)
         if not divergence:
             return [Likelihood(own.tolist(), None) for own in found]
-        plain = self.logits(tokens, mask, prompts, [], keep).flatten(0, 1)
+        plain = self.logits(tokens, mask, prompts, other, keep).flatten(0, 1)
         apart = divergences(plain, rows, logits, rows).cpu().split(counts)
         return [Likelihood(a.tolist(), float(b.mean())) for a, b in zip(found, apart, strict=True)]
 
@@ -100,19 +104,19 @@ class PaddedDecoder:
         logits = self._path.logits(fresh, self._mask, self._prompts, labels, 1, self._cache)[:, 0]
         return choose(live, logits, torch.arange(len(live), device=logits.device)).cpu().tolist()
 
-    def nll(self, continuations: Sequence[Ids]) -> list[float]:
+    def costs(self, continuations: Sequence[Ids]) -> list[tuple[float, float]]:
         self._cache, path = None, GeneralPath(self._adapter, 0)
         asked = [
-            replace(own, steering=UNSTEERED, continuation=ids)
+            replace(own, continuation=ids)
             for own, ids in zip(self._requests, continuations, strict=True)
         ]
         batches = in_batches(
-            lambda rows: path.likelihoods([asked[row] for row in rows], divergence=False),
+            lambda rows: path.likelihoods([asked[row] for row in rows], True, swapped=True),
             range(len(asked)),
             lambda rows: path.size([asked[row] for row in rows]),
             self._adapter.devices,
         )
-        return [own.nll for _, found in batches for own in found]
+        return [(own.nll, own.divergence or 0) for _, found in batches for own in found]
 
     def _keep_only(self, live: Sequence[int]) -> None:
         places = {row: place for place, row in enumerate(self._rows)}

@@ -42,10 +42,11 @@ class Request:
 
 
 class Completion(NamedTuple):
-    """The tokens generated, with the one that ended them, and their mean unsteered NLL."""
+    """The tokens generated, with the one that ended them, and their mean unsteered NLL and KL."""
 
     tokens: Ids
-    nll: float | None
+    nll: float | None = None
+    kl: float | None = None
 
 
 class Likelihood(NamedTuple):
@@ -66,8 +67,8 @@ class Decoder(Protocol):
         """Append the prompts, or one token, to the requests that have not stopped, and choose."""
         ...
 
-    def nll(self, continuations: Sequence[Ids]) -> list[float]:
-        """Return the mean NLL of each finished continuation, without any steering."""
+    def costs(self, continuations: Sequence[Ids]) -> list[tuple[float, float]]:
+        """Return each continuation's mean unsteered NLL, and mean KL(steered ‖ unsteered)."""
         ...
 
 

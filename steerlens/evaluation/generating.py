@@ -16,7 +16,13 @@ from steerlens.models import Adapter
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
 from steerlens.storage.manifest import Manifest
 
-COLUMNS = KEY | {"text": "str", "tokens": "int64", "nll": "float64", "repetition": "float64"}
+COLUMNS = KEY | {
+    "text": "str",
+    "tokens": "int64",
+    "nll": "float64",
+    "kl": "float64",
+    "repetition": "float64",
+}
 
 
 @dataclass(frozen=True)
@@ -37,10 +43,13 @@ class GenerationJob:
             led = np.flatnonzero(rows["vector"] == PREFIX).tolist()
             bare = [self.bare_prompts[batch[i]] for i in led]
             losses[led] = mean_nll(adapter, bare, [tokens[i] for i in led])
+            divergences = np.array([own.kl for own in completions])
+            divergences[led] = np.nan
             yield rows.assign(
                 text=[decode(adapter, ids) for ids in tokens],
                 tokens=list(map(len, tokens)),
                 nll=losses,
+                kl=divergences,
                 repetition=list(map(repetition, tokens)),
             ).astype(COLUMNS)
 

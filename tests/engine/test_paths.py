@@ -50,6 +50,7 @@ def check(model, plain, prompts, conditions, batch_size=None, atol=1e-4, **how):
     for (ids, vectors, _), got in zip(cases, found, strict=True):
         assert got.tokens == naive.greedy(plain, ids, 4, vectors, adapter.stop_ids, **how)
         assert got.nll == pytest.approx(naive.nll(plain, ids, got.tokens), abs=atol)
+        assert got.kl == pytest.approx(naive.kl(plain, ids, got.tokens, vectors, **how), abs=atol)
     return path.fast
 
 

@@ -42,7 +42,9 @@ def rehearse(
     ]
     measures = [
         (sum(scores.get(token, 0) for token in set(tokens)), nll, repetition(tokens))
-        for tokens, nll in in_order(Engine(adapter, requests, Sampling()).completions(scored=True))
+        for tokens, nll, _ in in_order(
+            Engine(adapter, requests, Sampling()).completions(scored=True)
+        )
     ]
     means = np.array(measures).reshape(_TEXTS, len(steerings), -1).mean(0)
     score, cost, repeats = (means[1:] - means[0]).T
