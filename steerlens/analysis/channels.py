@@ -9,19 +9,21 @@ from jaxtyping import Float
 from scipy import stats
 
 from steerlens.data import Pairs
+from steerlens.data.relations import Flags
 from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.fitting.extraction import Activations, Pool, activations
 from steerlens.fitting.extraction.activations import Layers
+from steerlens.fitting.probing.accuracy import relations_of
 from steerlens.models import Model
-from steerlens.stats.text_bootstrap import Draws, TextBootstrap, relations_of
+from steerlens.stats.resampling import Replicates, Resampler
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 ChannelsView = Literal["channels", "energy"]
-PerChannel = Float[np.ndarray, "draw d_model"]
+PerChannel = Float[np.ndarray, "replicate d_model"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -128,10 +130,12 @@ def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
     """`rogue_channels`, for activations that are already at hand."""
     if len(read.readings) < 3:
         raise InputError("A within-class deviation needs at least three texts. Give more pairs.")
-    bootstrap = TextBootstrap(relations_of(pairs.with_template_groups(), read.readings))
+    related = relations_of(pairs.with_template_groups(), read.readings)
+    resampler = Resampler.of(related)
     tables, rows = [], []
     for index, layer in enumerate(read.layers):
-        value, std, within = _moments(read.values[:, index].double().numpy(), bootstrap)
+        features = read.values[:, index].double().numpy()
+        value, std, within = _moments(features, related.positive, resampler)
         columns = {
             "layer": layer,
             "channel": np.arange(std.shape[1]),
@@ -145,25 +149,25 @@ def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
         tables.append(pd.DataFrame(columns))
         rows.append(
             {"layer": layer}
-            | bootstrap.interval(_spearman(np.abs(value), std), -1, 1).columns("rho")
-            | bootstrap.interval(_spearman(np.abs(value), within), -1, 1).columns("rho_within")
+            | resampler.interval(_spearman(np.abs(value), std), -1, 1).columns("rho")
+            | resampler.interval(_spearman(np.abs(value), within), -1, 1).columns("rho_within")
         )
     table = pd.concat(tables, ignore_index=True)
     return ChannelsResult(table, pd.DataFrame(rows).set_index("layer"))
 
 
 def _moments(
-    features: Float[np.ndarray, "text d_model"], bootstrap: TextBootstrap
+    features: Float[np.ndarray, "text d_model"], positive: Flags, resampler: Resampler
 ) -> tuple[PerChannel, PerChannel, PerChannel]:
     """The mean difference, and the sample deviations over both sides and within them."""
     centred = features - features[0]  # A large mean would swamp a small deviation.
-    count, positive, weights = len(centred), bootstrap.relations.positive, bootstrap.weights
-    share = weights[:, positive].sum(1, keepdims=True) / weights.sum(1, keepdims=True)
+    count, share = len(centred), resampler.means(positive)[:, None]
+    means = [resampler.means(centred, side) for side in (positive, ~positive)]
     plus, minus = (
-        (bootstrap.means(centred**2, side) - bootstrap.means(centred, side) ** 2).clip(0)
-        for side in (positive, ~positive)
+        (resampler.means(centred**2, side) - mean**2).clip(0)
+        for side, mean in zip((positive, ~positive), means, strict=True)
     )
-    difference, within = bootstrap.difference(centred), share * plus + (1 - share) * minus
+    difference, within = means[0] - means[1], share * plus + (1 - share) * minus
     total = within + share * (1 - share) * difference**2
     return difference, np.sqrt(total * count / (count - 1)), np.sqrt(within * count / (count - 2))
 
@@ -173,7 +177,7 @@ def _ranks(values: Float[np.ndarray, " d_model"]) -> np.ndarray:
     return (-values).argsort(kind="stable").argsort() + 1
 
 
-def _spearman(a: PerChannel, b: PerChannel) -> Draws:
+def _spearman(a: PerChannel, b: PerChannel) -> Replicates:
     """Row by row. NaN where a row is constant."""
     x, y = (stats.rankdata(side, axis=1) - (side.shape[1] + 1) / 2 for side in (a, b))
     with np.errstate(invalid="ignore"):

@@ -21,12 +21,14 @@ from steerlens.fitting.extraction import Activations, Pool, activations
 from steerlens.fitting.extraction.activations import Layers
 from steerlens.fitting.extraction.directions import with_norm_of
 from steerlens.fitting.extraction.reading import Reading
+from steerlens.fitting.probing.accuracy import balanced_accuracy, cross_validated, relations_of
 from steerlens.fitting.probing.fitted import Probe
 from steerlens.models import Model
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Site
 from steerlens.stats.folds import Fold, make_folds, shuffled
-from steerlens.stats.text_bootstrap import Draws, TextBootstrap, relations_of
+from steerlens.stats.intervals import Interval
+from steerlens.stats.resampling import Replicates, Resampler
 from steerlens.vectors import SteeringVector, VectorSet
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ class ProbeResult:
     @property
     def vectors(self) -> VectorSet:
         """Each probe's direction."""
-        return VectorSet([own.vector for own in self.probes.values()], self._n_layers)
+        return VectorSet([kept.vector for kept in self.probes.values()], self._n_layers)
 
     @property
     def tokens_differ(self) -> bool:
@@ -79,10 +81,11 @@ class ProbeResult:
 
     def __repr__(self) -> str:
         accuracy, widest = self.table["accuracy"], self.table["contrast"].idxmax()
+        caution = ", the sides differ at the token read" if self.tokens_differ else ""
         return (
             f"ProbeResult({len(self.table)} blocks, accuracy {accuracy.min():.2f} to "
             f"{accuracy.max():.2f}, largest contrast at block {self.table['layer'][widest]}"
-            f"{', the sides differ at the token read' * self.tokens_differ})"
+            f"{caution})"
         )
 
     def _repr_html_(self) -> str:
@@ -113,22 +116,20 @@ def probe_activations(read: Activations, pairs: Pairs, seed: int) -> ProbeResult
     """`probe`, for activations that are already at hand."""
     rng = np.random.default_rng(seed)
     related, folds = split(pairs, read.readings, rng)
-    bootstrap, labels = TextBootstrap(related), related.positive
+    resampler, labels = Resampler.of(related), related.positive
     labelings = [labels, shuffled(labels, folds, rng)]
     threads = 1 if read.values[:, 0].numel() < _SMALL_FIT else None
     rows, probes = [], {}
     with threadpool_limits(threads), progress(len(read.layers), "Probing") as bar:
         for index, layer in enumerate(read.layers):
             features = read.values[:, index].double().numpy()
-            real, control = _accuracies(features, labelings, folds, bootstrap)
-            sizes = np.linalg.norm(bootstrap.difference(features), axis=1)
-            contrast = sizes / read.read_norms[index].item()
+            real, control = _accuracies(features, labelings, folds, resampler)
             probes[layer] = _fitted(read, index, features, labels)
             rows.append(
                 {"layer": layer}
-                | bootstrap.share_interval(real).columns("accuracy")
+                | cross_validated(resampler, real).columns("accuracy")
                 | {"control_accuracy": control[0]}
-                | bootstrap.interval(contrast, 0).columns("contrast")
+                | _contrast(features, labels, resampler).columns("contrast")
             )
             bar.update()
     unit = "pairs" if pairs.paired else "texts"
@@ -164,15 +165,27 @@ def _accuracies(
     features: Float[np.ndarray, "text d_model"],
     labelings: list[Flags],
     folds: list[Fold],
-    bootstrap: TextBootstrap,
-) -> list[Draws]:
-    """The held-out balanced accuracy for each labelling, under each of the bootstrap's weights."""
+    resampler: Resampler,
+) -> list[Replicates]:
+    """The held-out balanced accuracy for each labelling."""
     correct = np.zeros((len(labelings), len(features)))
     for train, test in folds:
         scaled = StandardScaler().fit(features[train]).transform(features)
         for hits, labels in zip(correct, labelings, strict=True):
             hits[test] = _predict(scaled[train], labels[train], scaled[test]) == labels[test]
-    return [bootstrap.balanced(*own) for own in zip(correct, labelings, strict=True)]
+    return [
+        balanced_accuracy(resampler, hits, labels)
+        for hits, labels in zip(correct, labelings, strict=True)
+    ]
+
+
+def _contrast(
+    features: Float[np.ndarray, "text d_model"], labels: Flags, resampler: Resampler
+) -> Interval:
+    """The length of the mean difference, as a share of the activations' mean length."""
+    difference = resampler.means(features, labels) - resampler.means(features, ~labels)
+    typical = resampler.means(np.linalg.norm(features, axis=1))
+    return resampler.norm_interval(difference / typical[:, None])
 
 
 def _fitted(

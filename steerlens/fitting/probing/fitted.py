@@ -16,9 +16,10 @@ from steerlens.errors import InputError
 from steerlens.files import PathLike
 from steerlens.fitting.extraction.activations import pooled_batches
 from steerlens.fitting.extraction.reading import Pool, Reading, pair_readings, reading, readings
+from steerlens.fitting.probing.accuracy import balanced_accuracy, relations_of
 from steerlens.models import Adapter, Model, adapt
 from steerlens.stats.intervals import Interval
-from steerlens.stats.text_bootstrap import TextBootstrap, relations_of
+from steerlens.stats.resampling import Resampler
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import fitted
 
@@ -58,10 +59,10 @@ class Probe:
         """Return the balanced accuracy on `pairs`, with its 95 % interval."""
         adapter = adapt(model)
         read = pair_readings(adapter, pairs, self._pool)
-        bootstrap = TextBootstrap(relations_of(pairs.with_template_groups(), read))
-        labels = bootstrap.relations.positive
+        related = relations_of(pairs.with_template_groups(), read)
+        resampler, labels = Resampler.of(related), related.positive
         hits = (self._read(adapter, read) > 0.5) == labels
-        return bootstrap.share_interval(bootstrap.balanced(hits, labels))
+        return resampler.share_interval(balanced_accuracy(resampler, hits, labels))
 
     def accepts(self, adapter: Adapter, prompts: Sequence[Ids]) -> list[bool]:
         """Whether it calls each of these unsteered prompts positive."""

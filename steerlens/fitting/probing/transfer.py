@@ -33,8 +33,9 @@ def probe_transfer(
     for train, pairs in data.items():
         result = probe(model, pairs, layers=block, site=site, pool=pool, seed=seed)
         for test, other in data.items():
-            own = result.table.loc[0, _ACCURACY]
-            rows.append(
-                [train, test, *(own if test == train else result[block].score(model, other))]
-            )
+            if test == train:
+                accuracy = tuple(result.table.loc[0, _ACCURACY])
+            else:
+                accuracy = result[block].score(model, other)
+            rows.append([train, test, *accuracy])
     return pd.DataFrame(rows, columns=["train", "test", *_ACCURACY])
