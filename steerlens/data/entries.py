@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from steerlens.data.choices import letter_in
 from steerlens.data.table import Row, Table, column_key, is_blank, named, option
 from steerlens.data.texts import Message, Text, as_messages
 from steerlens.errors import FileError, SteerlensWarning, brief
@@ -14,7 +15,6 @@ PROMPT = ("prompt", "prompts", "question", "questions", "instruction")
 CONVERSATION = ("messages", "conversation", "conversations")
 TEXT = ("text", "texts", "statement", "sentence", "review", "response", "completion", "answer")
 
-_LETTER_ANSWER = re.compile(r"\s*\([A-Za-z]\)\s*")
 _INVISIBLE = re.compile(r"[\u00a0\u00ad\u200b\ufeff\x00]| \Z")
 
 
@@ -52,13 +52,6 @@ def read_entries(
     return entries
 
 
-def unread_suffix(entries: Iterable[Entry]) -> str:
-    """The closing bracket, if it only ever ends answers like "(A)", whose letter is what counts."""
-    replies = [entry.text.response for entry in entries if isinstance(entry.text, Text)]
-    bracketed = [reply for reply in replies if reply.rstrip().endswith(")")]
-    return ")" if bracketed and all(map(_LETTER_ANSWER.fullmatch, bracketed)) else ""
-
-
 def _report_invisible(entries: Iterable[Entry]) -> None:
     """Warn of characters that change a text's tokens but that its author cannot see."""
     if found := [(e, match[0]) for e in entries if (match := _INVISIBLE.search(e.text))]:
@@ -94,7 +87,7 @@ def _parts(
 def _joined(prompt: str, turns: list[Message], reply: str, whole: bool) -> str:
     if not turns:
         return reply
-    reply = reply.rstrip() if _LETTER_ANSWER.fullmatch(reply) else reply
+    reply = reply.rstrip() if letter_in(reply) else reply
     spaced = not reply or prompt[-1:].isspace() or reply[0].isspace()
     text = reply if whole else prompt + " " * (not spaced) + reply
     # The joining whitespace goes with the response, since tokenizers attach it to the next word.

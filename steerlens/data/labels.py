@@ -10,7 +10,7 @@ _POSITIVE: set[str | float] = {1.0, "true", "positive", "pos"}
 
 def positive_rows(table: Table, column: int, wanted: object) -> list[bool]:
     """For each row, whether it has the `wanted` label, or by default a plainly positive one."""
-    labels = [_label_key(table.text(row, column)) for row in table.rows]
+    labels = [label_key(table.text(row, column)) for row in table.rows]
     firsts = [table.rows[labels.index(label)] for label in [*dict.fromkeys(labels)][:5]]
     shown = ", ".join(f"{brief(row.cells[column], 30)} (first in {row.place})" for row in firsts)
     found = f"{table.source}: column {brief(table.columns[column])} holds {shown}"
@@ -21,14 +21,14 @@ def positive_rows(table: Table, column: int, wanted: object) -> list[bool]:
         )
     # Beside 2 or 5, a 1 is usually the worst rating, so it proves nothing.
     rated = any(isinstance(label, float) and label not in (-1, 0, 1) for label in values)
-    chosen = values & (_POSITIVE if wanted is None else {_label_key(str(wanted))})
+    chosen = values & (_POSITIVE if wanted is None else {label_key(str(wanted))})
     if len(chosen) != 1 or (rated and wanted is None):
         missing = "" if wanted is None else f", but not {brief(wanted)}"
         raise FileError(f"{found}{missing}. Say which is positive with {option('positive_label')}.")
     return [label in chosen for label in labels]
 
 
-def _label_key(text: str) -> str | float:
+def label_key(text: str) -> str | float:
     """One value for each label: TRUE and true are the same, as are 1, 1.0 and 1,0."""
     key = text.strip().casefold()
     try:

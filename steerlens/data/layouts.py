@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from steerlens.data.choice_tables import choice_headers, read_choices
 from steerlens.data.entries import CONVERSATION, PROMPT, TEXT, Entry, prompt_column, read_entries
 from steerlens.data.labels import positive_rows
 from steerlens.data.table import Header, Table, column_key, has_header, named, option
@@ -32,16 +33,25 @@ class Columns(NamedTuple):
     group: str | None
 
     @property
-    def headers(self) -> dict[str, Header]:
-        """The columns that each layout needs, for those that these options allow."""
+    def layouts(self) -> dict[str, list[Header]]:
+        """The columns that mark each layout, for those that these options allow."""
         plus = named(self.positive, "positive", _POSITIVE)
         minus = named(self.negative, "negative", _NEGATIVE)
-        layouts = {"pairs": (plus, minus), "labelled": (named(self.label, "label", _LABEL),)}
-        labels = self.text or self.label or self.positive_label is not None
-        asked = {"pairs": self.positive or self.negative, "labelled": labels}
-        if all(asked.values()):
+        pairs: dict[str, list[Header]] = {"pairs": [(plus, minus)]}
+        labelled: dict[str, list[Header]] = {"labelled": [(named(self.label, "label", _LABEL),)]}
+        choices = {"choices": choice_headers(self.label)}
+        only_labelled = self.text or self.positive_label is not None
+        if not (self.positive or self.negative):
+            if only_labelled:
+                return labelled
+            return choices | labelled if self.label else pairs | choices | labelled
+        if only_labelled or self.label:
             raise InputError(f"Give either {_NAME_SIDES}, or the options for labels, not both.")
-        return {n: own for n, own in layouts.items() if asked[n] or not any(asked.values())}
+        return pairs
+
+    @property
+    def headers(self) -> list[Header]:
+        return [header for headers in self.layouts.values() for header in headers]
 
 
 Sides = tuple[list[Entry], list[Entry], bool]
@@ -49,21 +59,25 @@ Sides = tuple[list[Entry], list[Entry], bool]
 
 
 def one_table(table: Table, given: Columns) -> Sides:
-    """Pairs or labelled texts, whichever the columns show."""
-    layouts = given.headers
-    found = [n for n, own in layouts.items() if len(layouts) == 1 or has_header(table.columns, own)]
+    """Pairs, questions with choices, or labelled texts, whichever the columns show."""
+    layouts = given.layouts
+    found = [name for name, headers in layouts.items() if has_header(table.columns, *headers)]
+    if found[:1] == ["choices"]:
+        return *read_choices(table, given.label, given.prompt, given.group), True
+    if not found and not {"pairs", "labelled"} <= layouts.keys():
+        found = [*layouts][-1:]  # The options chose it, and its reader names the missing column.
     if not found:
         raise FileError(
             f"{table.source} has neither positive and negative columns nor text and label columns; "
             f"{table}. Add such a header, or name the columns with {_NAME_SIDES} or with "
             f"{_NAME_LABELLED}. If the file holds one side, give the other side's file too."
         )
-    if len(found) > 1 and has_header(table.columns, (TEXT,)):
+    if {"pairs", "labelled"} <= {*found} and has_header(table.columns, (TEXT,)):
         raise FileError(
             f"{table.source} could hold pairs or labelled texts; {table}. "
             f"Choose with {_NAME_SIDES}, or with {_NAME_LABELLED}."
         )
-    return (_pairs if found[0] == "pairs" else _labelled)(table, given, layouts[found[0]])
+    return (_pairs if found[0] == "pairs" else _labelled)(table, given, layouts[found[0]][0])
 
 
 def two_files(paths: Sequence[PathLike], given: Columns, how: FileOptions) -> Sides:

@@ -1,32 +1,36 @@
 """`Pairs`: the texts that define a concept."""
 
-import hashlib
 import warnings
-from collections.abc import Hashable, Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
-from numbers import Real
-from typing import Any, Self
+from numbers import Integral
+from typing import Any, Self, overload
 
 import numpy as np
 
+from steerlens.data import choices
+from steerlens.data.arguments import Groups, checked_groups, checked_texts, unzipped, with_prompts
 from steerlens.data.concepts import fill_templates
-from steerlens.data.entries import Entry, unread_suffix
+from steerlens.data.entries import Entry
+from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
 from steerlens.data.layouts import Columns, one_table, two_files
-from steerlens.data.relations import Flags, Relations
+from steerlens.data.relations import Flags, Relations, codes
+from steerlens.data.splitting import Factor, divide, split_parts
 from steerlens.data.table import Table, check_rows
 from steerlens.data.table_files import FileOptions, read_table
 from steerlens.data.templates import template_groups
-from steerlens.data.texts import Text, as_list, check_whole
-from steerlens.errors import InputError, SteerlensWarning, brief, check_count
+from steerlens.data.texts import Text
+from steerlens.errors import InputError, SteerlensWarning, brief
 from steerlens.files import PathLike
-
-_FINGERPRINT = 256  # texts
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Pairs:
     """Texts with a concept (`positive`) and without it (`negative`). Immutable.
+
+    Give the two sides, or one list of (positive, negative).
 
     Attributes:
         paired: whether row i of both sides belong together, as they do by default.
@@ -35,7 +39,8 @@ class Pairs:
         groups: for each pair, or each text if unpaired, one label per factor (say context and
             adjective), so that whole groups can be held out.
         concept: the name of the built-in set, if this is one.
-        unread_suffix: an ending that extraction leaves out, such as the ")" of "(A)".
+        unread_suffix: an ending that extraction leaves out, by default the ")" of answers such
+            as "(A)".
         conflicts: the texts that are on both sides.
     """
 
@@ -43,45 +48,50 @@ class Pairs:
     negative: tuple[str, ...]
     paired: bool
     prompts: tuple[str, ...] | None
-    groups: tuple[tuple[Hashable, ...], ...] | None
+    groups: Groups | None
     concept: str | None
     unread_suffix: str
     conflicts: tuple[str, ...] = field(init=False)
 
     def __init__(
         self,
-        positive: Iterable[str],
-        negative: Iterable[str],
+        positive: Iterable[str] | Iterable[Sequence[str]],
+        negative: Iterable[str] | None = None,
         *,
         paired: bool | None = None,
         prompts: Iterable[str] | None = None,
         groups: Iterable[Any] | None = None,
         concept: str | None = None,
-        unread_suffix: str = "",
+        unread_suffix: str | None = None,
         _places: tuple[Sequence[str], Sequence[str]] | None = None,
     ) -> None:
-        sides = _texts("positive", positive), _texts("negative", negative)
+        given: tuple[Any, Any] = unzipped(positive) if negative is None else (positive, negative)
+        plus, minus = checked_texts("positive", given[0]), checked_texts("negative", given[1])
         paired = paired is None or bool(paired)
-        if paired and len(sides[0]) != len(sides[1]):
+        if paired and len(plus) != len(minus):
             raise InputError(
-                f"There are {len(sides[0]):,} positive texts and {len(sides[1]):,} negative ones. "
+                f"There are {len(plus):,} positive texts and {len(minus):,} negative ones. "
                 "Give one of each per pair, or pass paired=False if the rows are unrelated."
             )
         if prompts is not None:
-            sides = _prompted(_texts("prompts", prompts), *sides, paired)
-        starts = [tuple(Text.of(text).prompt for text in side) for side in sides]
-        rows = len(sides[0]) if paired else len(sides[0] + sides[1])
+            plus, minus = with_prompts(checked_texts("prompts", prompts), plus, minus, paired)
+        if unread_suffix is None:
+            plus, minus, unread_suffix = choices.read_by_letter(plus, minus, paired)
         if not isinstance(unread_suffix, str):
             raise InputError(f"unread_suffix must be a string, not {brief(unread_suffix)}.")
+        if groups is not None:
+            count, unit = (len(plus), "pair") if paired else (len(plus + minus), "text")
+            groups = checked_groups(groups, count, unit)
+        negatives = set(minus)
         vars(self).update(
-            positive=sides[0],
-            negative=sides[1],
+            positive=plus,
+            negative=minus,
             paired=paired,
-            prompts=starts[0] if paired and starts[0] == starts[1] and all(starts[0]) else None,
-            groups=None if groups is None else _groups(groups, rows, paired),
+            prompts=_shared_prompts(plus, minus) if paired else None,
+            groups=groups,
             concept=concept,
             unread_suffix=unread_suffix,
-            conflicts=_conflicts(*sides),
+            conflicts=tuple(text for text in dict.fromkeys(plus) if text in negatives),
         )
         if self.conflicts:
             message = self._describe_conflicts(_places)
@@ -119,7 +129,7 @@ class Pairs:
         how = FileOptions(encoding, key, escapes)
         if negative_path is not None:
             return cls._of(*two_files((path, negative_path), columns, how))
-        return cls._of(*one_table(read_table(path, [*columns.headers.values()], how), columns))
+        return cls._of(*one_table(read_table(path, columns.headers, how), columns))
 
     @classmethod
     def from_table(
@@ -139,7 +149,8 @@ class Pairs:
         The table has `positive` and `negative` columns, or `text` with a two-valued `label`, and
         may have a `prompt`. The arguments of those names choose other columns, and `group` names
         one whose rows are held out together. A cell holds a text or messages. `positive_label` is
-        needed unless the positive side's label is 1, true or positive.
+        needed unless the positive side's label is 1, true or positive. A `question` with `choices`
+        and a key, or with scored `targets`, pairs its right answer with each of the others.
         """
         rows = Table.of(table)
         check_rows(rows.source, len(rows.rows))
@@ -154,7 +165,6 @@ class Pairs:
             [entry.text for entry in negative],
             paired=paired,
             groups=groups if any(groups) else None,
-            unread_suffix=unread_suffix(positive + negative),
             _places=([entry.place for entry in positive], [entry.place for entry in negative]),
         )
 
@@ -163,43 +173,58 @@ class Pairs:
         """The positive texts and then the negative ones, each with its prompt and response."""
         return [Text.of(text) for text in self.positive + self.negative]
 
-    @property
-    def digests(self) -> list[str]:
-        """A short hash of each of `texts`, which a chat template does not change."""
-        said = (f"{text.question}\0{text.response.strip()}".encode() for text in self.texts)
-        return [hashlib.blake2b(own, digest_size=5).hexdigest() for own in said]
+    @cached_property
+    def questions(self) -> tuple[int, ...] | None:
+        """For each pair, the number of its question. None if the texts are unpaired.
+
+        Pairs that set one right answer against different wrong ones share a question.
+        """
+        return tuple(codes(self.positive).tolist()) if self.paired else None
+
+    @cached_property
+    def letters(self) -> tuple[str, ...] | None:
+        """For each pair, the right letter, if all the answers are letters such as "(A)" or "A"."""
+        return choices.right_letters(self.positive, self.negative) if self.paired else None
 
     @property
-    def fingerprint(self) -> str:
-        """The lowest `digests`: a sample by which to tell later whether other pairs overlap."""
-        return " ".join(sorted(set(self.digests))[:_FINGERPRINT])
+    def multiple_choice(self) -> bool:
+        """Whether the answers are letters, or some prompt has several wrong answers."""
+        if self.letters is not None:
+            return True
+        if not (self.paired and any(text.question for text in self.texts)):
+            return False
+        return len({*zip(self.positive, self.negative, strict=True)}) > len({*self.positive})
 
-    def split(self, fraction: float, seed: int = 0) -> tuple[Self, Self]:
+    @property
+    def digests(self) -> list[list[str]]:
+        """For each pair, or each of `texts` if unpaired, the hashes that `held_out` looks up."""
+        sides = (self.positive, self.negative) if self.paired else (self.texts,)
+        return [digests_to_look_up(row) for row in zip(*sides, strict=True)]
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """The record of these texts that a vector from them keeps."""
+        return Fingerprint.of(self.texts).stored()
+
+    def split(self, fraction: float, seed: int = 0, *, by: Factor = None) -> tuple[Self, Self]:
         """Return (train, test), with about `fraction` in test, and nothing related on both sides.
 
         Pairs, duplicates, twins, groups and answers to one question stay together. Where factors
-        cross, a pair that would share a label with both parts is left out.
+        cross, a pair that would share a label with both parts is left out. `by` holds out one
+        factor alone, and loses no pair: "context", "contrast", or its index in `groups`.
         """
-        if not (isinstance(fraction, Real) and 0 < fraction < 1):
-            raise InputError(f"fraction is the test part's share, from 0 to 1, not {fraction!r}.")
-        if (parts := self.divide(fraction, check_count("seed", seed, 0))) is None:
-            raise InputError(
-                "These texts cannot be split, because a part would be empty. Give more texts, "
-                "in more groups, or pass paired=False if texts recur from pair to pair."
-            )
-        if left_out := int((~parts[0] & ~parts[1]).sum()):
-            message = f"{left_out:,} texts share a group with both parts, and are in neither."
-            warnings.warn(message, SteerlensWarning, stacklevel=2)
-        grouped = self.with_template_groups() if left_out else self
-        return grouped.select(parts[0]), grouped.select(parts[1])
+        grouped = self.with_template_groups()
+        train, test = split_parts(self._relations_to_try(grouped), fraction, seed, by)
+        source = self if by is None and (train | test).all() else grouped
+        return source.select(train), source.select(test)
 
     def divide(self, fraction: float, seed: int = 0) -> tuple[Flags, Flags] | None:
         """Which of `texts` are in each part of `split`, or None if it cannot be done."""
+        return divide(self._relations_to_try(self.with_template_groups()), fraction, seed)
+
+    def _relations_to_try(self, grouped: Self) -> list[Relations]:
         # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
-        for candidate in (self.with_template_groups(), self):
-            if parts := candidate.relations().divide(fraction, np.random.default_rng(seed)):
-                return parts
-        return None
+        return [pairs.relations() for pairs in ([self] if grouped is self else [grouped, self])]
 
     def relations(self, identities: Sequence[Hashable] | None = None) -> Relations:
         return Relations.of(self.positive, self.negative, self.paired, self.groups, identities)
@@ -229,9 +254,9 @@ class Pairs:
     def with_template_groups(self) -> Self:
         """A copy grouped by context (the shared words) and contrast (the differing ones).
 
-        Returns these same pairs if they already have groups, or do not form such a grid.
+        Returns these same pairs if they have groups, are multiple choice, or form no such grid.
         """
-        if self.groups is not None or not self.paired:
+        if self.groups is not None or not self.paired or self.multiple_choice:
             return self
         groups = template_groups(self.positive, self.negative)
         if groups is None:
@@ -242,8 +267,32 @@ class Pairs:
         """The number of pairs or, when unpaired, of texts on the smaller side."""
         return min(len(self.positive), len(self.negative))
 
+    @overload
+    def __getitem__(self, index: int) -> tuple[str, str]: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
+    def __getitem__(self, index: Any) -> tuple[str, str] | Self:
+        """One pair's two texts, or the pairs that a slice, a list of numbers or a mask picks.
+
+        Of unpaired texts, a slice takes that part of each side.
+        """
+        if not (self.paired or isinstance(index, slice)):
+            raise InputError(
+                "These texts are unpaired. Slice them, or index .positive or .negative."
+            )
+        if isinstance(index, Integral):
+            return self.positive[int(index)], self.negative[int(index)]
+        count = len(self.positive)
+        plus, minus = np.arange(count)[index], np.arange(len(self.negative))[index]
+        rows = plus if self.paired else np.concatenate([plus, count + minus])
+        return self.with_texts(
+            [self.positive[row] for row in plus],
+            [self.negative[row] for row in minus],
+            self.groups and [self.groups[row] for row in rows],
+        )
+
     def __repr__(self) -> str:
-        size = f"{len(self):,} pair{'s' * (len(self) != 1)}"
+        size = "1 pair" if len(self) == 1 else f"{len(self):,} pairs"
         if not self.paired:
             size = f"{len(self.positive):,} positive, {len(self.negative):,} negative, unpaired"
         name = f"{self.concept}, " if self.concept else ""
@@ -258,9 +307,11 @@ class Pairs:
             where = [places[0][i], places[1][j]] if places else [f"positive[{i}]", f"negative[{j}]"]
             examples.append(f"{brief(text)} ({' and '.join(dict.fromkeys(where))})")
         count = len(self.conflicts)
+        if count > len(examples):
+            examples.append("…")
         subject = "1 text carries" if count == 1 else f"{count:,} texts carry"
         return (
-            f"{subject} both labels: {'; '.join(examples)}{'; …' * (count > 3)}. Both copies are "
+            f"{subject} both labels: {'; '.join(examples)}. Both copies are "
             "kept, and listed in Pairs.conflicts. Remove the wrong one if it is a mistake."
         )
 
@@ -273,68 +324,6 @@ def check_pairs(pairs: object) -> None:
         )
 
 
-def _sequence(name: str, values: Any) -> list[Any]:
-    if isinstance(values, Set):
-        raise InputError(f"{name} must be a list, not set, which has no order.")
-    return as_list(values, name)
-
-
-def _texts(name: str, values: Iterable[str]) -> tuple[str, ...]:
-    texts = _sequence(name, values)
-    if not texts:
-        raise InputError(f"{name} is empty. Give at least one text.")
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise InputError(f"{name}[{index}] is {brief(text)}, not a string. Give only texts.")
-        if not text.strip():
-            raise InputError(f"{name}[{index}] is blank. Fill it in or remove it.")
-        check_whole(text, f"{name}[{index}]")
-    return tuple(text if isinstance(text, Text) else str(text) for text in texts)
-
-
-def _check_count(name: str, values: Sequence[object], count: int, paired: bool) -> None:
-    unit = "pair" if paired else "text"
-    if len(values) != count:
-        raise InputError(
-            f"There are {len(values):,} {name} for {count:,} {unit}s. Give one per {unit}."
-        )
-
-
-def _prompted(
-    prompts: tuple[str, ...], positive: tuple[str, ...], negative: tuple[str, ...], paired: bool
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    texts, count = positive + negative, len(positive)
-    each = prompts * 2 if paired and len(prompts) == count else prompts
-    _check_count("prompts", each, len(texts), paired=False)
-    for index, (prompt, text) in enumerate(zip(each, texts, strict=True)):
-        if not (text.startswith(prompt) and text[len(prompt) :].strip()):
-            raise InputError(
-                f"prompts[{index % len(prompts)}], {brief(prompt)}, must start both texts of its "
-                "pair and leave a response. Give full texts: the prompt followed by the response."
-            )
-    made = tuple(
-        Text(text, prompt, Text.of(prompt).messages, Text.of(prompt).chat)
-        for prompt, text in zip(each, texts, strict=True)
-    )
-    return made[:count], made[count:]
-
-
-def _groups(values: Iterable[Any], count: int, paired: bool) -> tuple[tuple[Hashable, ...], ...]:
-    groups = tuple(
-        tuple(labels) if isinstance(labels, Iterable) and not isinstance(labels, str) else (labels,)
-        for labels in _sequence("groups", values)
-    )
-    _check_count("groups", groups, count, paired)
-    for index, labels in enumerate(groups):
-        plain = all(isinstance(label, Hashable) for label in labels)
-        if not labels or len(labels) != len(groups[0]) or not plain:
-            raise InputError(
-                f"groups[{index}] is {brief(labels)}. Give every pair the same number of labels, "
-                "each a string or a number."
-            )
-    return groups
-
-
-def _conflicts(positive: Sequence[str], negative: Sequence[str]) -> tuple[str, ...]:
-    others = set(negative)
-    return tuple(text for text in dict.fromkeys(positive) if text in others)
+def _shared_prompts(positive: Sequence[str], negative: Sequence[str]) -> tuple[str, ...] | None:
+    plus, minus = (tuple(Text.of(text).prompt for text in side) for side in (positive, negative))
+    return plus if plus == minus and all(plus) else None

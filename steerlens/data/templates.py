@@ -21,7 +21,7 @@ def template_groups(
     """Each pair's context and contrast, or None unless they form a grid."""
     pairs = list(map(_split, positive, negative))
     plus, minus = zip(*(pair.contrast for pair in pairs), strict=True)
-    if {*plus} <= {*minus}:  # Answers such as A and B: holding one out would unbalance both parts.
+    if {*plus} <= {*minus}:  # Words that change sides, such as yes and no, are no contrasts.
         return None
     grids = [grid for grid in (_labels(pairs), _labels(_widen(pairs))) if _is_grid(grid)]
     return min(grids, key=lambda grid: len({context for context, _ in grid}), default=None)

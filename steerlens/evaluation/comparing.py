@@ -22,7 +22,6 @@ from steerlens.storage.conditions import KEY, PREFIX, conditions_in
 from steerlens.storage.manifest import Manifest
 
 COLUMNS = KEY | {"margin": "float64", "kl": "float64"}
-_FEW_ANSWERS = 8  # With at most this many different responses, the data is multiple choice.
 
 
 class Item(NamedTuple):
@@ -78,7 +77,6 @@ class Comparing:
         sides = list(zip(pairs.texts[: len(pairs)], pairs.texts[len(pairs) :], strict=True))
         items, seen = self._pair_items(sides), Counter[Item]()
         units, digests = pairs.with_template_groups().relations().independent, pairs.digests
-        answers = {text.response.strip() for text in pairs.texts}
         self._texts: dict[str, tuple[Text, ...]] = {}
         self._items: dict[tuple[str, int], Item] = {}
         self.facts: dict[str, dict[str, Any]] = {}
@@ -90,10 +88,8 @@ class Comparing:
                 self.facts[key] = {
                     "pair": number,
                     "unit": firsts.setdefault(units[number], key),
-                    "digests": digests[number :: len(pairs)],
-                    "answer": own[0].response.strip(" ().")
-                    if len(answers) <= _FEW_ANSWERS
-                    else None,
+                    "digests": digests[number],
+                    "answer": pairs.letters[number] if pairs.letters else None,
                 }
         _report_unscorable(
             [own[0] for own, item in zip(sides, items, strict=True) if not item.prompt], len(pairs)

@@ -14,6 +14,7 @@ from steerlens.evaluation.contrasts import Contrast, Contrasts, Selector
 from steerlens.evaluation.results import Result
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.storage.conditions import BASELINE, PREFIX, Setting
+from steerlens.vectors import held_out
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -196,6 +197,5 @@ class Evaluation(Result):
     def _held_out(self, setting: Setting) -> bool | None:
         """Whether the vectors came from other pairs than these, if they record that."""
         own = self._intervention(setting)
-        prints = [vec.fingerprint for vec in (own.vectors if own else ()) if vec.fingerprint]
-        digests = {digest for both in self._facts["digests"] for digest in both}
-        return digests.isdisjoint(" ".join(prints).split()) if prints else None
+        verdicts = set(held_out(self._facts["digests"], own.vectors if own else ()))
+        return False if False in verdicts else verdicts.pop()

@@ -73,9 +73,11 @@ def check_text(name: str, value: object) -> str | None:
     raise InputError(f"{name} must be a string or None, not {type(value).__name__}.")
 
 
-def check_pool(value: object) -> str | int | None:
-    """Return `extract`'s `pool`, or None if it is unknown."""
-    return int(value) if isinstance(value, Integral) else check_text("pool", value)
+def pool_as_json(value: object) -> str:
+    """Return a name, an index or a stored token choice as JSON."""
+    if isinstance(value, Mapping):
+        return as_json("pool", value)
+    return json.dumps(int(value) if isinstance(value, Integral) else check_text("pool", value))
 
 
 def as_json(name: str, value: Mapping[str, Any] | None) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +13,15 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from steerlens.data import Pairs
+from steerlens.data.fingerprints import Fingerprint
+from steerlens.data.texts import as_texts
 from steerlens.drawing import Canvas, coordinates_figure, table_html
 from steerlens.errors import InputError, check_choice, check_count, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.vectors import checks, formats, signs, sparsity
+from steerlens.vectors.provenance import joint_record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,6 +54,7 @@ class SteeringVector:
     _values: bytes
     _std: bytes | None
     _chat: str
+    _pool: str
     layer: int
     site: Site
     resid_norm: float | None
@@ -61,7 +66,6 @@ class SteeringVector:
     concept: str | None
     split_half: float | None
     read_at: str | None
-    pool: str | int | None
     fingerprint: str | None
 
     # Makes `np.float32(2) * vec` call __rmul__ instead of building an object array.
@@ -83,7 +87,7 @@ class SteeringVector:
         concept: str | None = None,
         split_half: float | None = None,
         read_at: str | None = None,
-        pool: str | int | None = None,
+        pool: str | int | Mapping[str, Any] | None = None,
         chat: Mapping[str, Any] | None = None,
         fingerprint: str | None = None,
     ) -> None:
@@ -104,7 +108,7 @@ class SteeringVector:
             concept=checks.check_text("concept", concept),
             split_half=checks.check_split_half(split_half),
             read_at=checks.check_text("read_at", read_at),
-            pool=checks.check_pool(pool),
+            _pool=checks.pool_as_json(pool),
             fingerprint=checks.check_text("fingerprint", fingerprint),
         )
 
@@ -122,6 +126,11 @@ class SteeringVector:
     def chat(self) -> dict[str, Any] | None:
         """The options of `chat_pairs` with which its texts were templated, if they were."""
         return json.loads(self._chat)
+
+    @property
+    def pool(self) -> str | int | dict[str, Any] | None:
+        """Which tokens were read: `extract`'s `pool`, or a fresh copy of a stored token choice."""
+        return json.loads(self._pool)
 
     @property
     def d_model(self) -> int:
@@ -173,6 +182,11 @@ class SteeringVector:
         moved = any(current[n] not in (None, fields.get(n, current[n])) for n in _PLACE)
         current.update(dict.fromkeys(_MEASURED_THERE * moved))
         return SteeringVector(**current | fields)
+
+    def having_seen(self, texts: Pairs | Iterable[str]) -> "SteeringVector":
+        """A copy whose `fingerprint` has these texts too, so that they never count as held out."""
+        added = Fingerprint.of(texts.texts if isinstance(texts, Pairs) else as_texts(texts, "text"))
+        return self.replace(fingerprint=(Fingerprint.parse(self.fingerprint) | added).stored())
 
     def counted_from_start(self, n_layers: int) -> "SteeringVector":
         """The same vector, with a negative block resolved for a model of this depth."""
@@ -338,14 +352,14 @@ def _add(a: SteeringVector, b: SteeringVector) -> SteeringVector:
     check_shared([a, b], "d_model", "add or subtract")
     where = {n: check_shared([a, b], n, "add or subtract") for n in ("architecture", *_PLACE)}
     origin = {name: getattr(a, name) for name in _ORIGIN if getattr(a, name) == getattr(b, name)}
-    origin["fingerprint"] = " ".join(dict.fromkeys(filter(None, (a.fingerprint, b.fingerprint))))
+    origin["fingerprint"] = joint_record([a, b]).stored()
     return SteeringVector(
         a.values + b.values,
         resid_norm=_common_resid_norm(a, b),
         std=a.std if a._std == b._std else None,
         kind="dense" if a.kind == b.kind == "dense" else "mixed",
         **where,
-        **{name: value for name, value in origin.items() if value != ""},
+        **origin,
     )
 
 

@@ -46,7 +46,7 @@ def test_repr_is_one_short_line():
         ("good", "evil", {}, "positive must be a list, not str"),
         ({"a", "b"}, ["c", "d"], {}, "not set"),
         (pd.DataFrame({"text": ["a"]}), ["c"], {}, "not DataFrame"),
-        (["a"], None, {}, "negative must be a list"),
+        (["a"], None, {}, "Give the negative texts too"),
         ([], [], {}, "positive is empty"),
         (["a", " \n"], ["b", "c"], {}, r"positive\[1\] is blank"),
         (["a"], [float("nan")], {}, r"negative\[0\] is nan, not a string"),
@@ -57,7 +57,7 @@ def test_repr_is_one_short_line():
         (["a"], ["b"], {"groups": [1, 2]}, "2 groups for 1 pairs"),
         (["a", "b"], ["c", "d"], {"groups": [(1, 2), 3]}, r"groups\[1\]"),
         (["a"], ["b"], {"groups": [1], "paired": False}, "1 groups for 2 texts"),
-        (["a"], ["b"], {"unread_suffix": None}, "unread_suffix"),
+        (["a"], ["b"], {"unread_suffix": 1}, "unread_suffix"),
     ],
 )
 def test_bad_arguments_name_the_cause(positive, negative, options, message):
@@ -112,3 +112,24 @@ def test_words_that_come_with_a_contrast_do_not_split_a_context():
 )
 def test_other_pairs_get_no_groups(pairs):
     assert pairs.with_template_groups() is pairs
+
+
+def test_a_list_of_pairs():
+    rows = [("good", "bad"), ("fine", "poor")]
+    expected = Pairs(["good", "fine"], ["bad", "poor"])
+    assert Pairs(rows) == Pairs(iter(rows)) == Pairs(np.array(rows)) == expected
+    assert list(expected) == rows
+    with pytest.raises(InputError, match="from_table"):
+        Pairs([{"positive": "good", "negative": "bad"}])
+
+
+def test_indexing_keeps_groups_and_prompts():
+    pairs = Pairs.builtin()
+    assert (pairs[:8].positive, pairs[:8].groups) == (pairs.positive[:8], pairs.groups[:8])
+    assert list(pairs[[5, 2]]) == [pairs[5], pairs[2]] and pairs[:8].concept == "sentiment"
+    assert pairs[np.arange(200) < 8] == pairs[:8]
+    assert Pairs(["q a", "r a"], ["q b", "r b"], prompts=[*"qr"])[1:].prompts == ("r",)
+    unpaired = Pairs([*"abc"], [*"de"], paired=False, groups=range(5))
+    assert unpaired[1:] == Pairs([*"bc"], ["e"], paired=False, groups=[1, 2, 4])
+    with pytest.raises(InputError, match="unpaired"):
+        unpaired[0]

@@ -59,3 +59,22 @@ def test_templated_questions_keep_both_answer_letters_in_both_parts():
     parts = Pairs.from_table(rows).split(0.5)
     assert [len(part) for part in parts] == [8, 8]
     assert all({text[-2] for text in part.positive} == {"A", "B"} for part in parts)
+
+
+@pytest.mark.parametrize(("by", "factor"), [("context", 0), ("contrast", 1), (1, 1)])
+@pytest.mark.filterwarnings("error")
+def test_a_split_on_one_factor_loses_none(by, factor):
+    builtin = Pairs.builtin()
+    train, test = Pairs(builtin.positive, builtin.negative).split(0.2, by=by)
+    assert (len(train), len(test)) == (160, 40)
+    assert not {row[factor] for row in train.groups} & {row[factor] for row in test.groups}
+
+
+def test_the_way_to_lose_none_is_named_and_checked():
+    with pytest.warns(SteerlensWarning, match="by='context'") as caught:
+        Pairs.builtin().split(0.25)
+    assert caught[0].filename == __file__
+    with pytest.raises(InputError, match="'context' or 'contrast'"):
+        Pairs.builtin().split(0.25, by="adjective")
+    with pytest.raises(InputError, match="form no grid"):
+        Pairs(TOWNS, OPENERS).split(0.25, by=0)

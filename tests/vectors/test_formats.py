@@ -55,8 +55,8 @@ def test_a_newer_version_is_refused(vec, tmp_path, name):
     path = tmp_path / name
     vec.save(path)
     before = path.read_bytes()
-    path.write_bytes(before.replace(b': 2, \\"n_l', b': 3, \\"n_l').replace(b'n": 2,', b'n": 3,'))
-    with pytest.raises(FileError, match=r"version 3.*Upgrade"):
+    path.write_bytes(before.replace(b': 3, \\"n_l', b': 4, \\"n_l').replace(b'n": 3,', b'n": 4,'))
+    with pytest.raises(FileError, match=r"version 4.*Upgrade"):
         load_vectors(path)
 
 

@@ -96,7 +96,7 @@ def test_copies_are_equal_and_any_field_tells_vectors_apart(vec):
 
 def test_from_dict_refuses_other_versions_and_shapes(vec):
     with pytest.raises(InputError, match="Upgrade"):
-        SteeringVector.from_dict(vec.to_dict() | {"version": 3})
+        SteeringVector.from_dict(vec.to_dict() | {"version": 4})
     with pytest.raises(InputError, match="to_dict"):
         SteeringVector.from_dict({"values": [1]})
 

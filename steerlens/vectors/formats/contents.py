@@ -7,7 +7,9 @@ from typing import Any
 from steerlens.errors import check_version
 from steerlens.sites import DEFAULT_SITE
 
-VERSION = 2  # adds site, pool, chat and fingerprint, whose defaults are true of version 1
+# Version 2 added site, pool, chat and fingerprint, whose defaults are true of version 1. In
+# version 3, a header lists each fingerprint once, `pool` may be an object, and `site` may be "z".
+VERSION = 3
 MAX_BYTES = 256 * 2**20
 TENSOR_FIELDS = ("values", "std")
 
@@ -26,13 +28,21 @@ class Contents:
             {name: value for name, value in fields.items() if name not in skipped}
             for fields in self.vectors
         ]
-        return json.dumps({"version": VERSION, "n_layers": self.n_layers, "vectors": vectors})
+        # The vectors of one extraction share a fingerprint, which can outweigh all their values.
+        fingerprints = list(dict.fromkeys(fields["fingerprint"] for fields in vectors))
+        for fields in vectors:
+            fields["fingerprint"] = fingerprints.index(fields["fingerprint"])
+        header = {"version": VERSION, "n_layers": self.n_layers, "vectors": vectors}
+        return json.dumps(header | {"fingerprints": fingerprints})
 
     @classmethod
     def from_header(cls, header: str) -> "Contents":
         """The fields that `header` wrote. The caller adds the tensors."""
         data = json.loads(header)
         check_version("It", data["version"], VERSION)
+        if data["version"] >= 3:
+            for fields in data["vectors"]:
+                fields["fingerprint"] = data["fingerprints"][fields["fingerprint"]]
         return cls(
             [{"site": DEFAULT_SITE} | fields for fields in data["vectors"]], data["n_layers"]
         )

@@ -1,0 +1,169 @@
+"""Benchmark records: a question with its choices and a key, or with a score for each answer."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from steerlens.data.entries import PROMPT, Entry, prompt_column, read_entries
+from steerlens.data.labels import label_key
+from steerlens.data.table import Header, Names, Row, Table, column_key, is_blank, named, option
+from steerlens.errors import FileError, brief
+
+_CHOICES = ("choices", "options", "endings")
+_SCORED = ("targets", "target_scores", "mc1_targets")
+_KEY = ("label", "answer", "answerkey", "answer_key", "answer_idx", "gold", "correct", "target")
+_OTHER_PROMPTS = ("input", "ctx", "query", "goal", "text", "sentence")
+_STEMS = ("choice", "option", "answer", "ending", "sol")
+_ONE_CHOICE = re.compile(rf"(?:{'|'.join(_STEMS)})_?([0-9a-j])|([a-j])")
+_RIGHT, _WRONG = (1.0, "true"), (0.0, "false")
+
+
+class _Question(NamedTuple):
+    row: Row
+    column: int
+    answers: list[Any]
+    names: list[str]  # what the record itself calls each answer, or else A, B, C…
+
+
+def choice_headers(label: str | None) -> list[Header]:
+    """The columns that mark a table as one of questions and their choices."""
+    key = named(label, "label", _KEY)
+    return [
+        (_CHOICES, key),
+        (_choice_names("1", "a"), _choice_names("2", "b"), key),
+        ((*_SCORED, *_CHOICES), (*PROMPT, *_OTHER_PROMPTS)),
+    ]
+
+
+def read_choices(
+    table: Table, label: str | None, prompt: str | None, group: str | None
+) -> tuple[list[Entry], list[Entry]]:
+    """Each question's right answer, paired with each of its others."""
+    listed = table.find((*_SCORED, *_CHOICES), "Keep one column of answers.")
+    if listed is not None and all(_has_scores(row.cells[listed]) for row in table.rows):
+        marked = [_scored(table, row, listed) for row in table.rows]
+    else:
+        questions = _spread(table) if listed is None else _listed(table, listed)
+        marked = [
+            (question, {index})
+            for question, index in zip(questions, _keyed(table, questions, label), strict=True)
+        ]
+    positives, negatives = [], []
+    for (row, column, answers, _), right in marked:
+        wrong = [answer for index, answer in enumerate(answers) if index not in right]
+        if not (right and wrong):
+            raise FileError(
+                f"{table.source}, {row.place}: a question needs a right answer and a wrong one. "
+                "Correct it or delete it."
+            )
+        for index in sorted(right):
+            positives += [(row, column, answers[index]) for _ in wrong]
+            negatives += [(row, column, answer) for answer in wrong]
+    asked = prompt_column(table, prompt, ())
+    if asked is None:
+        asked = table.require(_OTHER_PROMPTS, f"Name the questions with {option('prompt')}.")
+    entries = read_entries(table, asked, group, positives + negatives)
+    return entries[: len(positives)], entries[len(positives) :]
+
+
+def _choice_names(digit: str, letter: str) -> Names:
+    marks = (digit, f"_{digit}", letter, f"_{letter}")
+    return (letter, *(stem + mark for stem in _STEMS for mark in marks))
+
+
+def _has_scores(cell: object) -> bool:
+    """Whether a cell maps answers to scores, or has lists of `choices` and `labels`."""
+    return isinstance(cell, Mapping) and not _is_list(cell.get("text"))
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+
+
+def _scored(table: Table, row: Row, column: int) -> tuple[_Question, set[int]]:
+    cell = row.cells[column]
+    if _is_list(cell.get("choices")) and _is_list(cell.get("labels")):
+        answers, scores = list(cell["choices"]), list(cell["labels"])
+    else:  # Parquet gives every record the answers of all the others, without a score.
+        answers = [answer for answer, score in cell.items() if not is_blank(score)]
+        scores = [cell[answer] for answer in answers]
+    keys = [label_key(str(score)) for score in scores]
+    if len(keys) != len(answers) or not set(keys) <= {*_RIGHT, *_WRONG}:
+        raise FileError(
+            f"{table.source}, {row.place}: the answers have the scores {brief(scores)}. "
+            "Give 1 to each right answer and 0 to each wrong one."
+        )
+    right = {index for index, key in enumerate(keys) if key in _RIGHT}
+    return _Question(row, column, answers, []), right
+
+
+def _listed(table: Table, column: int) -> list[_Question]:
+    """Choices in one cell: a list, or lists of `text` and `label`."""
+    questions = []
+    for row in table.rows:
+        answers, names = row.cells[column], ascii_uppercase
+        if isinstance(answers, Mapping):
+            answers, names = answers.get("text"), answers.get("label", names)
+        if not _is_list(answers):
+            raise FileError(
+                f"{table.source}, {row.place}: {brief(table.columns[column])} is "
+                f"{brief(row.cells[column])}, not a list. Save the questions as JSON, or give each "
+                f"choice a column (A, B, …). If these are labelled texts, give {option('text')}."
+            )
+        questions.append(_Question(row, column, list(answers), [*map(str, names)]))
+    return questions
+
+
+def _spread(table: Table) -> list[_Question]:
+    """Choices in a column each. A question may leave the last of them empty."""
+    matches = {i: _ONE_CHOICE.fullmatch(column_key(name)) for i, name in enumerate(table.columns)}
+    marks = {index: match[1] or match[2] for index, match in matches.items() if match}
+    columns = sorted(marks, key=marks.__getitem__)
+    questions = []
+    for row in table.rows:
+        filled = list(columns)
+        while filled and is_blank(row.cells[filled[-1]]):
+            filled.pop()
+        answers = [table.text(row, column) for column in filled]
+        questions.append(_Question(row, columns[0], answers, list(ascii_uppercase)))
+    return questions
+
+
+def _keyed(table: Table, questions: list[_Question], label: str | None) -> list[int]:
+    """The index of each right answer, by the one reading of the key that fits every question."""
+    remedy = f"Name the column that gives the right answer with {option('label')}."
+    column = table.require(named(label, "label", _KEY), remedy)
+    keys = [label_key(table.text(question.row, column)) for question in questions]
+    readings: dict[str, Callable[[_Question], list[Any]]] = {
+        "the answer's text": lambda question: question.answers,
+        "a letter": lambda question: question.names[: len(question.answers)],
+        "a letter in brackets": lambda q: [f"({name})" for name in q.names[: len(q.answers)]],
+        "a count from 0": lambda question: list(range(len(question.answers))),
+        "a count from 1": lambda question: list(range(1, len(question.answers) + 1)),
+    }
+    fitting: dict[tuple[int, ...], str] = {}
+    furthest = 0
+    for name, reading in readings.items():
+        indices = []
+        for question, key in zip(questions, keys, strict=True):
+            possible = [label_key(str(value)) for value in reading(question)]
+            if key not in possible:
+                break
+            indices.append(possible.index(key))
+        furthest = max(furthest, len(indices))
+        if len(indices) == len(questions):
+            fitting.setdefault(tuple(indices), name)
+    name = brief(table.columns[column])
+    if not fitting:
+        row = questions[furthest].row
+        raise FileError(
+            f"{table.source}, {row.place}: {name} is {brief(row.cells[column])}, which is none of "
+            "that question's choices. Give every right answer alike: by letter, number or text."
+        )
+    if len(fitting) > 1:
+        raise FileError(
+            f"{table.source}: {name} could be {' or '.join(fitting.values())}. "
+            "Give the right answers as letters: A for the first choice."
+        )
+    return list(next(iter(fitting)))
