@@ -82,7 +82,7 @@ def _is_list(value: object) -> bool:
 
 
 def _scored(table: Table, row: Row, column: int) -> tuple[_Question, set[int]]:
-    cell = row.cells[column]
+    cell: Any = row.cells[column]
     if _is_list(cell.get("choices")) and _is_list(cell.get("labels")):
         answers, scores = list(cell["choices"]), list(cell["labels"])
     else:  # Parquet gives every record the answers of all the others, without a score.
@@ -102,7 +102,8 @@ def _listed(table: Table, column: int) -> list[_Question]:
     """Choices in one cell: a list, or lists of `text` and `label`."""
     questions = []
     for row in table.rows:
-        answers, names = row.cells[column], ascii_uppercase
+        answers: Any = row.cells[column]
+        names = ascii_uppercase
         if isinstance(answers, Mapping):
             answers, names = answers.get("text"), answers.get("label", names)
         if not _is_list(answers):

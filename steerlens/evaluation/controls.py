@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from jaxtyping import Float
@@ -73,7 +73,7 @@ class Controls:
         def control(vec: SteeringVector, kind: str, key: int) -> SteeringVector:
             rng = torch.Generator().manual_seed(key % 2**32)
             if kind == "shuffled":
-                pool = next(own for own in (self.pool, vec.pool, "last") if own is not None)
+                pool: Any = next(own for own in (self.pool, vec.pool, "last") if own is not None)
                 read = features(vec.site, pool, json.dumps(vec.chat))[vec.place]
                 values = _shuffled_difference(read, self._pairs(vectors), rng)
             elif kind == "random":
