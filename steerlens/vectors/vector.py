@@ -1,7 +1,6 @@
 """SteeringVector: exactly what gets added to one block's output, and where it came from."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from steerlens.data import Pairs
@@ -21,7 +20,7 @@ from steerlens.errors import InputError, check_choice, check_count, check_versio
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.vectors import checks, formats, signs, sparsity
-from steerlens.vectors.provenance import joint_record
+from steerlens.vectors.combining import check_shared, orthogonal_fields, sum_fields
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,8 +33,6 @@ _ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
 _PLACE = ("layer", "site", "model")
 _MEASURED_THERE = ("resid_norm", "std")
 _FIELDS = ("values", *_PLACE, "architecture", *_MEASURED_THERE, "kind", "k", "split_half", *_ORIGIN)
-# Residual norms measured on two sets of texts differ a little. Past this, neither fits a sum.
-_RESID_NORM_TOLERANCE = 0.1
 _COORDINATES_SHOWN = 12
 
 
@@ -157,6 +154,12 @@ class SteeringVector:
         return sparsity.norm(self.values)
 
     @property
+    def unit(self) -> Float[Tensor, "d_model"]:
+        """The direction, as a float32 tensor of norm 1."""
+        self._check_direction()
+        return (self.values.double() / self.norm).float()
+
+    @property
     def strength(self) -> float:
         """The norm divided by the block's residual norm."""
         if self.resid_norm is None:
@@ -180,7 +183,8 @@ class SteeringVector:
         _check_names(fields)
         current = {name: getattr(self, name) for name in _FIELDS if name != "k"}
         moved = any(current[n] not in (None, fields.get(n, current[n])) for n in _PLACE)
-        current.update(dict.fromkeys(_MEASURED_THERE * moved))
+        if moved:
+            current.update(dict.fromkeys(_MEASURED_THERE))
         return SteeringVector(**current | fields)
 
     def having_seen(self, texts: Pairs | Iterable[str]) -> "SteeringVector":
@@ -209,12 +213,22 @@ class SteeringVector:
     def with_strength(self, strength: float) -> "SteeringVector":
         """Rescale to a norm of |strength| × `resid_norm`. A negative strength flips the sign."""
         wanted = checks.check_number("strength", strength)
-        if self.strength == 0:
+        current = self.strength
+        self._check_direction()
+        return self * (wanted / current)
+
+    def without(self, *others: "SteeringVector") -> "SteeringVector":
+        """The part that is orthogonal to all the others, which may be from any block."""
+        if not others or not all(isinstance(other, SteeringVector) for other in others):
+            raise InputError("without takes one or more SteeringVectors, as in vec.without(a, b).")
+        return self.replace(**orthogonal_fields(self, others))
+
+    def _check_direction(self) -> None:
+        if self.norm == 0:
             raise InputError(
-                f"The vector for block {self.layer} is all zeros, so it has no direction to scale. "
+                f"The vector for block {self.layer} is all zeros, so it has no direction. "
                 "Check that the positive and negative texts differ, or use another block."
             )
-        return self * (wanted / self.strength)
 
     def cosine(self, other: "SteeringVector") -> float:
         """The cosine with a vector of the same width, from any block."""
@@ -224,6 +238,9 @@ class SteeringVector:
         if not (norms := self.norm * other.norm):
             raise InputError("An all-zero vector has no cosine. Compare two non-zero vectors.")
         return max(-1.0, min(1.0, float(self.values.double() @ other.values.double()) / norms))
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.values.numpy(), dtype)
 
     def __mul__(self, factor: float) -> "SteeringVector":
         if not checks.is_number(factor):
@@ -244,14 +261,16 @@ class SteeringVector:
         return self * -1
 
     def __add__(self, other: "SteeringVector") -> "SteeringVector":
-        return _add(self, other) if isinstance(other, SteeringVector) else NotImplemented
+        if not isinstance(other, SteeringVector):
+            return NotImplemented
+        return SteeringVector(**sum_fields(self, other))
 
     def __radd__(self, other: int) -> "SteeringVector":
         # sum() starts from 0.
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __sub__(self, other: "SteeringVector") -> "SteeringVector":
-        return _add(self, -other) if isinstance(other, SteeringVector) else NotImplemented
+        return self + -other if isinstance(other, SteeringVector) else NotImplemented
 
     def to_text(self) -> str:
         """The block, width, scale and signed indices of a one-bit vector, for pasting."""
@@ -286,7 +305,7 @@ class SteeringVector:
     def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw the coordinates, with the largest ones numbered."""
         table = pd.DataFrame({"coordinate": range(self.d_model), "value": self.values.numpy()})
-        title = f"{summarise([self])}, {self.kind}, k = {self.k}" * caption
+        title = f"{summarise([self])}, {self.kind}, k = {self.k}" if caption else ""
         return coordinates_figure(table, title, Canvas(ax))
 
     def _repr_html_(self) -> str:
@@ -303,30 +322,15 @@ class SteeringVector:
         )
 
     def __repr__(self) -> str:
-        parts = [f"layer={self.layer}", *[f"site={self.site!r}"] * (self.site != DEFAULT_SITE)]
+        parts = [f"layer={self.layer}"]
+        if self.site != DEFAULT_SITE:
+            parts.append(f"site={self.site!r}")
         parts += [f"kind={self.kind!r}", f"k={self.k}"]
         parts += [f"d_model={self.d_model}", f"norm={self.norm:.4g}"]
         if self.resid_norm is not None:
             parts.append(f"strength={self.strength:.3g}")
         parts += [f"{name}={v!r}" for name in ("model", "concept") if (v := getattr(self, name))]
         return f"SteeringVector({', '.join(parts)})"
-
-
-def check_shared(vectors: list[SteeringVector], name: str, action: str) -> Any:
-    """Return the one known value of the field `name`, or raise if the vectors disagree on it."""
-    known = sorted({getattr(vector, name) for vector in vectors} - {None})
-    if len(known) > 1:
-        remedy = {
-            "d_model": "Use vectors from one model.",
-            "layer": "To steer at both blocks, attach VectorSet([a, b]).",
-            "site": "To steer at both sites, attach [a, b].",
-        }.get(name, f"If they are the same, relabel one with vec.replace({name}=...).")
-        noun = "width" if name == "d_model" else name
-        raise InputError(
-            f"Cannot {action} vectors of different {noun}s "
-            f"({' and '.join(map(repr, known))}). {remedy}"
-        )
-    return known[0] if known else None
 
 
 def summarise(vectors: list[SteeringVector]) -> str:
@@ -344,30 +348,8 @@ def describe_blocks(blocks: list[int]) -> str:
     """Sorted block numbers in words: "block 9", "blocks 3, 9" or "blocks 0 to 11"."""
     if len(blocks) > 2 and blocks[-1] - blocks[0] == len(blocks) - 1:
         return f"blocks {blocks[0]} to {blocks[-1]}"
-    return f"block{'s' * (len(blocks) > 1)} {', '.join(map(str, blocks))}"
-
-
-def _add(a: SteeringVector, b: SteeringVector) -> SteeringVector:
-    """The sum, with only the metadata that is still true of it."""
-    check_shared([a, b], "d_model", "add or subtract")
-    where = {n: check_shared([a, b], n, "add or subtract") for n in ("architecture", *_PLACE)}
-    origin = {name: getattr(a, name) for name in _ORIGIN if getattr(a, name) == getattr(b, name)}
-    origin["fingerprint"] = joint_record([a, b]).stored()
-    return SteeringVector(
-        a.values + b.values,
-        resid_norm=_common_resid_norm(a, b),
-        std=a.std if a._std == b._std else None,
-        kind="dense" if a.kind == b.kind == "dense" else "mixed",
-        **where,
-        **origin,
-    )
-
-
-def _common_resid_norm(a: SteeringVector, b: SteeringVector) -> float | None:
-    if a.resid_norm is None or b.resid_norm is None:
-        return a.resid_norm or b.resid_norm
-    close = math.isclose(a.resid_norm, b.resid_norm, rel_tol=_RESID_NORM_TOLERANCE)
-    return (a.resid_norm + b.resid_norm) / 2 if close else None
+    noun = "blocks" if len(blocks) > 1 else "block"
+    return f"{noun} {', '.join(map(str, blocks))}"
 
 
 def _count_coordinates(values: Float[Tensor, "d_model"], kind: str, k: int | None) -> int:

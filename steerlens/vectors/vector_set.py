@@ -1,17 +1,21 @@
 """VectorSet: one model's vectors, at most one for each block."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, overload
 
+import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
 from steerlens.drawing import Canvas, contrast_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats
-from steerlens.vectors.vector import SteeringVector, check_shared, describe_blocks, summarise
+from steerlens.vectors.combining import check_shared
+from steerlens.vectors.summing_guard import FirstBlock, calling_instruction
+from steerlens.vectors.vector import SteeringVector, describe_blocks, summarise
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,7 +85,8 @@ class VectorSet(Mapping[int, SteeringVector]):
 
     def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw each block's contrast (its vector's strength) and split-half cosine."""
-        return contrast_figure(self.table, summarise(list(self.values())) * caption, Canvas(ax))
+        title = summarise(list(self.values())) if caption else ""
+        return contrast_figure(self.table, title, Canvas(ax))
 
     @overload
     def __getitem__(self, block: int) -> SteeringVector: ...
@@ -123,7 +128,20 @@ class VectorSet(Mapping[int, SteeringVector]):
         return VectorSet([self[block] for block in wanted], self.n_layers)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._vectors)
+        first, *others = self._vectors
+        guarded = FirstBlock(first)
+        guarded.began = calling_instruction()
+        return iter([guarded, *others])
+
+    def keys(self) -> KeysView[int]:
+        return self._vectors.keys()
+
+    def items(self) -> ItemsView[int, SteeringVector]:
+        return self._vectors.items()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        """The values, with a row for each block in the set."""
+        return np.array(list(self.values()), dtype)
 
     def __len__(self) -> int:
         return len(self._vectors)

@@ -247,3 +247,26 @@ def test_a_moved_vector_has_no_strength_until_it_is_calibrated(vec, move):
     with pytest.raises(InputError, match="calibrate"):
         moved.with_strength(0.25)
     assert vec.replace(layer=vec.layer) == vec
+
+
+def test_unit_and_array():
+    vec = SteeringVector([3.0, 0, 4], 1)
+    assert vec.unit.tolist() == pytest.approx([0.6, 0, 0.8])
+    assert (np.asarray(vec).tolist(), np.asarray(vec).dtype) == ([3, 0, 4], np.float32)
+    assert np.stack([vec, np.float32(2) * vec]).tolist() == [[3, 0, 4], [6, 0, 8]]
+    with pytest.raises(InputError, match="all zeros"):
+        _ = (0 * vec).unit
+
+
+def test_without_removes_the_whole_span():
+    vec, a, b = (SteeringVector(v, 1, resid_norm=2) for v in ([3, 5, 7], [1, 0, 0], [1, 1, 0]))
+    for others in ((a, b), (b, 1e-8 * a.replace(layer=2)), (a, b, a / 3 + b / 7)):
+        assert vec.without(*others).values.tolist() == pytest.approx([0, 0, 7], abs=1e-6)
+    assert vec.without(b, b / 3).values.tolist() == pytest.approx([-1, 1, 7])
+    assert vec.one_bit().without(a).kind == "mixed" and vec.without(a).resid_norm == 2
+    with pytest.raises(InputError, match="nothing is left"):
+        (a + b / 3).without(a, b)
+    with pytest.raises(InputError, match="different widths"):
+        vec.without(SteeringVector([1.0], 1))
+    with pytest.raises(InputError, match="one or more"):
+        vec.without([a, b])

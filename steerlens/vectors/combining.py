@@ -1,0 +1,85 @@
+"""What may be combined, and what is still true of a vector that is made from several."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from steerlens.errors import InputError
+from steerlens.vectors.provenance import joint_record
+
+if TYPE_CHECKING:
+    from steerlens.vectors.vector import SteeringVector
+
+# Residual norms measured on two sets of texts differ a little. Past this, neither fits a sum.
+_RESID_NORM_TOLERANCE = 0.1
+# Values are float32, so directions that differ by less than this differ by rounding alone.
+_ROUNDING = 1e-6
+_REMEDIES = {
+    "d_model": "Use vectors from one model.",
+    "layer": "To steer at both blocks, attach VectorSet([a, b]).",
+    "site": "To steer at both sites, attach [a, b].",
+}
+
+
+def check_shared(vectors: Sequence["SteeringVector"], name: str, action: str) -> Any:
+    """Return the one known value of the field `name`, or raise if the vectors disagree on it."""
+    known = sorted({getattr(vector, name) for vector in vectors} - {None})
+    if len(known) > 1:
+        relabel = f"If they are the same, relabel one with vec.replace({name}=...)."
+        noun = "width" if name == "d_model" else name
+        raise InputError(
+            f"Cannot {action} vectors of different {noun}s "
+            f"({' and '.join(map(repr, known))}). {_REMEDIES.get(name, relabel)}"
+        )
+    return known[0] if known else None
+
+
+def sum_fields(a: "SteeringVector", b: "SteeringVector") -> dict[str, Any]:
+    """The fields of a + b."""
+    check_shared([a, b], "d_model", "add or subtract")
+    fields = {
+        name: check_shared([a, b], name, "add or subtract")
+        for name in ("architecture", "layer", "site", "model")
+    }
+    for name in ("method", "concept", "read_at", "pool", "chat"):
+        if getattr(a, name) == getattr(b, name):
+            fields[name] = getattr(a, name)
+    if a.std is not None and b.std is not None and torch.equal(a.std, b.std):
+        fields["std"] = a.std
+    return fields | {
+        "values": a.values + b.values,
+        "resid_norm": _common_resid_norm(a, b),
+        "kind": "dense" if a.kind == b.kind == "dense" else "mixed",
+        "fingerprint": joint_record([a, b]).stored(),
+    }
+
+
+def orthogonal_fields(vec: "SteeringVector", others: Sequence["SteeringVector"]) -> dict[str, Any]:
+    """The fields of `vec` that change when the span of `others` is taken out of it."""
+    for name in ("d_model", "model"):
+        check_shared([vec, *others], name, "combine")
+    units = torch.stack([other.unit for other in others]).double()
+    _, sizes, directions = torch.linalg.svd(units, full_matrices=False)
+    basis = directions[sizes > _ROUNDING * sizes[0]]
+    values = vec.values.double()
+    rest = values - basis.T @ (basis @ values)
+    if rest.norm() <= _ROUNDING * vec.norm:
+        raise InputError(
+            "This vector lies in the span of the others, so nothing is left of it. "
+            "Check that it is not one of them."
+        )
+    return {
+        "values": rest,
+        "kind": "dense" if vec.kind == "dense" else "mixed",
+        "split_half": None,
+        "fingerprint": joint_record([vec, *others]).stored(),
+    }
+
+
+def _common_resid_norm(a: "SteeringVector", b: "SteeringVector") -> float | None:
+    if a.resid_norm is None or b.resid_norm is None:
+        return a.resid_norm or b.resid_norm
+    close = math.isclose(a.resid_norm, b.resid_norm, rel_tol=_RESID_NORM_TOLERANCE)
+    return (a.resid_norm + b.resid_norm) / 2 if close else None
