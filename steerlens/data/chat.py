@@ -8,6 +8,7 @@ from typing import Any, Literal
 from jinja2 import TemplateError
 
 from steerlens.data import Pairs, check_pairs
+from steerlens.data.arguments import check_one_each
 from steerlens.data.texts import Message, Text, as_list, as_messages, as_texts, is_templated
 from steerlens.data.tokenizing import shared_start
 from steerlens.errors import InputError, ModelError, brief, check_choice
@@ -26,23 +27,22 @@ def chat_prompts(
     prompts: str | Conversation | Iterable[str | Conversation],
     *,
     system: str | None = None,
+    prefill: str | Iterable[str] | None = None,
     **options: Any,
 ) -> list[str]:
     """Return each question or conversation, followed by the opening of the assistant's turn.
 
-    `options`, such as `enable_thinking=False`, go to the template.
+    A conversation that ends with the assistant's turn is left open, so that the model continues
+    it. `prefill` begins the answer in the same way: one text for all prompts, or one for each.
+    `options`, such as `enable_thinking=False` or `tools=`, go to the template.
     """
-    adapter = adapt(model)
-    if isinstance(prompts, Mapping) and "role" in prompts:
-        raise InputError("This is one message. Put it in a list, which makes it a conversation.")
-    listed: list[Any] = (
-        as_texts(prompts, "prompt") if isinstance(prompts, str) else as_list(prompts, "The prompts")
-    )
-    if listed and all(isinstance(own, Mapping) for own in listed):
-        listed = [listed]
-    as_texts(["…" if isinstance(own, list | tuple) and own else own for own in listed], "prompt")
-    conversations = [_conversation(adapter, own, options) for own in listed]
-    return [templated(adapter, _with_system(own, system), None, options) for own in conversations]
+    adapter, options = adapt(model), _storable(options)
+    conversations = [_conversation(adapter, prompt, options) for prompt in _listed(prompts)]
+    if prefill is not None:
+        conversations = _prefilled(conversations, prefill)
+    return [
+        templated(adapter, _with_system(turns, system), None, options) for turns in conversations
+    ]
 
 
 def chat_pairs(
@@ -62,7 +62,7 @@ def chat_pairs(
         role: With "user", texts without a prompt are questions, and have no answer.
         options: For the template, such as `enable_thinking=False`.
     """
-    adapter = adapt(model)
+    adapter, options = adapt(model), _storable(options)
     check_pairs(pairs)
     check_choice("role", role, ("assistant", "user"))
     systems = [system] * 2 if isinstance(system, str | None) else list(system)
@@ -81,26 +81,28 @@ def chat_pairs(
         made.chat, made.asked = record, bool(question)
         return made
 
-    sides = zip((pairs.positive, pairs.negative), systems, strict=True)
-    positive, negative = ([convert(Text.of(text), own) for text in side] for side, own in sides)
+    positive = [convert(Text.of(text), systems[0]) for text in pairs.positive]
+    negative = [convert(Text.of(text), systems[1]) for text in pairs.negative]
     return pairs.with_texts(positive, negative, pairs.with_template_groups().groups)
 
 
 def templated(
     adapter: Adapter, turns: Sequence[Message], answer: str | None, options: Mapping[str, Any]
 ) -> Text:
-    """The turns up to where the assistant begins or, given its `answer`, up to where that ends."""
+    """The turns up to where the assistant writes next or, given its `answer`, to the end of it."""
     if turns[-1]["role"] == "assistant":
+        if answer is None:
+            return _continued(adapter, turns, options)
         raise InputError(
-            f"The conversation ends with the assistant's {brief(turns[-1]['content'])}. "
-            "End it with the user's turn."
+            f"The conversation ends with the assistant's {brief(turns[-1]['content'])}, so no "
+            "answer can follow. End it with the user's turn."
         )
     if answer is None:
         prompt = _render(adapter, turns, options, open_turn=True)
         return Text(prompt, prompt, turns, dict(options))
     whole, frame = (
-        _render(adapter, [*turns, {"role": "assistant", "content": own}], options)
-        for own in (answer, _MARK)
+        _render(adapter, [*turns, {"role": "assistant", "content": content}], options)
+        for content in (answer, _MARK)
     )
     before, _, closing = frame.partition(_MARK)
     if _MARK not in frame or not whole.endswith(closing):
@@ -109,6 +111,18 @@ def templated(
         opening = _render(adapter, turns, options, open_turn=True)
         before = whole[: shared_start(whole, opening)]
     return Text(whole.removesuffix(closing), before, turns, dict(options), closing)
+
+
+def _continued(adapter: Adapter, turns: Sequence[Message], options: Mapping[str, Any]) -> Text:
+    """A prompt that stops where the assistant's last turn does."""
+    *earlier, last = turns
+    if not earlier or "tool_calls" in last:
+        raise InputError(
+            f"The assistant's {brief(last)} cannot be continued. Put the user's turn before the "
+            "start of an answer, and the tool's reply after a call."
+        )
+    prompt = str(templated(adapter, earlier, last["content"] or None, options))
+    return Text(prompt, prompt, turns, dict(options))
 
 
 def instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
@@ -122,9 +136,52 @@ def instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
 
 def template_options(text: Text) -> dict[str, Any]:
     """The options that went to the template itself."""
-    return {
-        n: own for n, own in (text.chat or {}).items() if n not in ("request", "system", "role")
-    }
+    ours = ("request", "system", "role")
+    return {name: value for name, value in (text.chat or {}).items() if name not in ours}
+
+
+def _storable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options with each function in `tools` as its schema, which a vector can record."""
+    if not options.get("tools"):
+        return dict(options)
+    from transformers.utils import chat_template_utils as schemas
+
+    try:
+        tools = [schemas.get_json_schema(t) if callable(t) else t for t in options["tools"]]
+    except (schemas.DocstringParsingException, schemas.TypeHintParsingException) as error:
+        raise InputError(f"A tool needs type hints and a docstring with Args: {error}") from error
+    return {**options, "tools": tools}
+
+
+def _listed(prompts: Any) -> list[Any]:
+    """One question or conversation, or several, as a list of them."""
+    if isinstance(prompts, Mapping) and "role" in prompts:
+        raise InputError("This is one message. Put it in a list, which makes it a conversation.")
+    if isinstance(prompts, str):
+        return as_texts(prompts, "prompt")
+    listed = as_list(prompts, "The prompts")
+    if listed and all(isinstance(item, Mapping) for item in listed):
+        return [listed]
+    # Conversations are checked later, so a stand-in keeps each one's place in the count.
+    as_texts(
+        ["…" if isinstance(item, list | tuple) and item else item for item in listed], "prompt"
+    )
+    return listed
+
+
+def _prefilled(
+    conversations: Sequence[list[Message]], prefill: str | Iterable[str]
+) -> list[list[Message]]:
+    starts = as_texts(prefill, "prefill", allow_blank=True)
+    if isinstance(prefill, str):
+        starts *= len(conversations)
+    check_one_each("prefills", starts, len(conversations), "prompt")
+    if any(turns[-1]["role"] == "assistant" for turns in conversations):
+        raise InputError("A conversation ends with the assistant's turn already. Drop prefill=.")
+    return [
+        [*turns, {"role": "assistant", "content": start}]
+        for turns, start in zip(conversations, starts, strict=True)
+    ]
 
 
 def _conversation(adapter: Adapter, prompt: Any, options: Mapping[str, Any]) -> list[Message]:
@@ -168,7 +225,7 @@ def _render(
             add_generation_prompt=open_turn,
             **{**options, "chat_template": _NOW.sub(lambda f: repr(_TODAY.strftime(f[2])), source)},
         )
-    except TemplateError as error:
+    except (TemplateError, TypeError) as error:
         raise ModelError(f"This model's chat template refuses: {error}. {remedy}") from error
     if system not in text:
         raise ModelError(f"This model's chat template drops the system prompt. {remedy}")

@@ -80,8 +80,8 @@ def _parts(
     own = turns(column, value, "user" if asks else "assistant")
     if prompt is not None and all(turn["role"] != "user" for turn in own):
         own = turns(prompt, row.cells[prompt], "user") + own
-    reply = own.pop()["content"] if own[-1]["role"] == "assistant" else ""
-    return "\n".join(turn["content"] for turn in own), own, reply
+    reply = (own.pop()["content"] or "") if own[-1]["role"] == "assistant" else ""
+    return "\n".join(turn["content"] for turn in own if turn["content"]), own, reply
 
 
 def _joined(prompt: str, turns: list[Message], reply: str, whole: bool) -> str:

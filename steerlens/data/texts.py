@@ -55,8 +55,10 @@ class Text(str):
     @property
     def question(self) -> str:
         """What the user last asked, without any markup. Empty if the data had no question."""
+        if not self.asked:
+            return ""
         turns = [turn["content"] for turn in self.messages if turn["role"] == "user"]
-        return (turns[-1] if turns else self.prompt).strip() * self.asked
+        return (turns[-1] if turns else self.prompt).strip()
 
     @property
     def system(self) -> str:
@@ -109,10 +111,10 @@ def as_texts(texts: str | Iterable[str], what: str, *, allow_blank: bool = False
         raise InputError(f"There are no {what}s. Give at least one.")
     for number, text in enumerate(listed, 1):
         if not isinstance(text, str):
-            chat = " Pass conversations through chat_prompts." * isinstance(text, Mapping | list)
-            raise InputError(
-                f"The {what}s must be strings, but number {number} is {brief(text)}.{chat}"
-            )
+            message = f"The {what}s must be strings, but number {number} is {brief(text)}."
+            if isinstance(text, Mapping | list):
+                message += " Pass conversations through chat_prompts."
+            raise InputError(message)
         if not (allow_blank or text.strip()):
             raise InputError(f"The {what} at number {number} is empty. Remove it or give it text.")
         check_whole(text, f"The {what} at number {number}")
@@ -122,19 +124,30 @@ def as_texts(texts: str | Iterable[str], what: str, *, allow_blank: bool = False
 def as_messages(value: Any, where: str, error: type[InputError] = InputError) -> list[Message]:
     """Return a conversation in OpenAI's or ShareGPT's form, or one turn, in the first form."""
     turns = []
-    for turn in [value] if isinstance(value, Mapping) else value:
-        own = dict(turn) if isinstance(turn, Mapping) else {}
-        role, content = own.pop("from", own.get("role")), own.pop("value", own.get("content"))
-        if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-            content = "".join(part["text"] for part in content)
-        if not (isinstance(role, str) and isinstance(content, str)):
+    for given in [value] if isinstance(value, Mapping) else value:
+        # A table gives every turn the fields of all the others, as None.
+        fields = given.items() if isinstance(given, Mapping) else ()
+        turn = {name: field for name, field in fields if field is not None}
+        role = turn.pop("from", turn.get("role"))
+        content = _joined_parts(turn.pop("value", turn.get("content")))
+        only_calls = content is None and "tool_calls" in turn
+        if not (isinstance(role, str) and (isinstance(content, str) or only_calls)):
             raise error(
-                f"{where}: {brief(turn)} is not a message. Make it one text, or a list of "
+                f"{where}: {brief(given)} is not a message. Make it one text, or a list of "
                 'messages such as {"role": "user", "content": "Hello."}.'
             )
-        check_whole(content, where, error)
-        turns.append(own | {"role": _ROLES.get(role.lower(), role.lower()), "content": content})
+        check_whole(content or "", where, error)
+        turns.append(turn | {"role": _ROLES.get(role.lower(), role.lower()), "content": content})
     return turns
+
+
+def _joined_parts(content: Any) -> Any:
+    """A list of parts as one string, if every part is text. Anything else is left as it is."""
+    if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
+        return content
+    texts: list[Any] = [part.get("text", part.get("value")) for part in content]
+    all_text = all("text" in part.get("type", "text") for part in content)
+    return "".join(texts) if all_text and all(isinstance(text, str) for text in texts) else content
 
 
 def check_whole(text: str, where: str, error: type[InputError] = InputError) -> None:

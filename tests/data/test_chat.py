@@ -8,6 +8,7 @@ import torch
 from tokenizers import pre_tokenizers
 
 import steerlens as sl
+from steerlens.data.chat import instructed
 from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
 from tests import naive, tiny
@@ -187,7 +188,7 @@ def test_persona_pairs_are_the_models_own_answers_under_each_system_prompt(model
     ("model", "prompts", "system", "message"),
     [
         (tiny.TEMPLATE, HISTORY[0], None, "one message"),
-        (tiny.TEMPLATE, HISTORY[:2], None, "ends with the assistant"),
+        (tiny.TEMPLATE, HISTORY[1:2], None, "cannot be continued"),
         (tiny.TEMPLATE, [[{"text": "a"}]], None, "not a message"),
         (tiny.TEMPLATE, "user: a\nassistant:\n", None, "template already"),
         (NO_SYSTEM + TURNS, "a", "be brief", "No system role.*user's turn"),
@@ -204,3 +205,59 @@ def test_bad_input(model, prompts, system, message):
 def test_pairs_are_not_templated_twice(model):
     with pytest.raises(sl.InputError, match="template already"):
         sl.chat_pairs(model, sl.chat_pairs(model, sl.Pairs(["a"], ["b"])))
+
+
+@every_template
+def test_the_start_of_an_answer_is_continued(model):
+    start = "Sure, here"
+    turns = [*HISTORY, {"role": "assistant", "content": start}]
+    (prompt,) = sl.chat_prompts(model, turns)
+    assert encode(adapt(model), [prompt]) == [
+        template_ids(model, turns, continue_final_message=True)
+    ]
+    assert (prompt.question, prompt.response) == ("how was it?", "")
+    assert sl.chat_prompts(model, HISTORY, prefill=start) == [prompt]
+    assert (
+        instructed(adapt(model), prompt, "be sad")
+        == sl.chat_prompts(model, turns, system="be sad")[0]
+    )
+
+
+def test_a_prefill_for_each_prompt(model):
+    begun, plain = sl.chat_prompts(model, ["up?", "down?"], prefill=["Yes: ", ""])
+    assert begun.endswith("up?\nassistant: Yes: ") and [plain] == sl.chat_prompts(model, "down?")
+    with pytest.raises(sl.InputError, match="1 prefills for 2 prompts"):
+        sl.chat_prompts(model, ["up?", "down?"], prefill=["Yes"])
+    with pytest.raises(sl.InputError, match="Drop prefill"):
+        sl.chat_prompts(model, HISTORY[:2], prefill="Yes")
+
+
+def rain(town: str):
+    """Rain.
+
+    Args:
+        town: Where.
+    """
+
+
+TOOLS = (
+    "{{ tools[0].function.name }}{% for m in messages %}<{{ m.role }}>{% if m.content is none %}"
+    "{{ m.tool_calls[0].function.name }}{% else %}{{ m.content }}{% endif %}\n{% endfor %}" + OPEN
+)
+
+
+@pytest.mark.parametrize("model", [TOOLS], indirect=True)
+def test_tools_are_rendered_as_transformers_does_and_recorded(model):
+    call = {"type": "function", "function": {"name": "rain", "arguments": {"town": "Ely"}}}
+    turns = [HISTORY[0], {"role": "assistant", "content": None, "tool_calls": [call]}]
+    with pytest.raises(sl.InputError, match="tool's reply"):
+        sl.chat_prompts(model, turns, tools=[rain])
+    turns.append({"role": "tool", "content": "wet"})
+    expected = template_ids(model, turns, tools=[rain], add_generation_prompt=True)
+    assert encode(adapt(model), sl.chat_prompts(model, turns, tools=[rain])) == [expected]
+    plain = sl.Pairs.from_table([{"messages": turns, "chosen": "good", "rejected": "bad"}])
+    pairs = sl.chat_pairs(model, plain, tools=[rain])
+    assert encode(adapt(model), pairs.positive)[0][: len(expected)] == expected
+    assert sl.extract(model, pairs)[1].chat["tools"][0]["function"]["name"] == "rain"
+    with pytest.raises(sl.InputError, match="docstring"):
+        sl.chat_prompts(model, "a", tools=[lambda town: 0])
