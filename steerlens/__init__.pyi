@@ -6,6 +6,7 @@ from .analysis import logit_lens as logit_lens
 from .analysis import project as project
 from .analysis import retention as retention
 from .analysis import rogue_channels as rogue_channels
+from .data import Labelled as Labelled
 from .data import Pairs as Pairs
 from .data import builtin_prompts as builtin_prompts
 from .data import read_prompts as read_prompts

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jinja2 import TemplateError
 
-from steerlens.data import Pairs, check_pairs
+from steerlens.data import Labelled, Pairs, check_pairs
 from steerlens.data.arguments import check_one_each
 from steerlens.data.texts import Message, Text, as_list, as_messages, as_texts, is_templated
 from steerlens.data.tokenizing import shared_start
@@ -15,6 +15,7 @@ from steerlens.errors import InputError, ModelError, brief, check_choice
 from steerlens.models import Adapter, Model, adapt
 
 Conversation = Sequence[Mapping[str, Any]]
+Data = TypeVar("Data", Pairs, Labelled)
 
 REQUEST = "Tell me something."
 _TODAY = datetime(2024, 7, 26)  # Llama 3.1's own fixed date. The real one would move every result.
@@ -47,14 +48,14 @@ def chat_prompts(
 
 def chat_pairs(
     model: Model,
-    pairs: Pairs,
+    pairs: Data,
     *,
     request: str = REQUEST,
     system: str | tuple[str | None, str | None] | None = None,
     role: Literal["assistant", "user"] = "assistant",
     **options: Any,
-) -> Pairs:
-    """Return the pairs as conversations, each ending with the assistant's answer.
+) -> Data:
+    """Return pairs or labelled texts as conversations, each ending with the assistant's answer.
 
     Args:
         request: What the user asks, where a text has no prompt of its own.
@@ -63,7 +64,8 @@ def chat_pairs(
         options: For the template, such as `enable_thinking=False`.
     """
     adapter, options = adapt(model), _storable(options)
-    check_pairs(pairs)
+    if not isinstance(pairs, Labelled):
+        check_pairs(pairs)
     check_choice("role", role, ("assistant", "user"))
     systems = [system] * 2 if isinstance(system, str | None) else list(system)
     if len(systems) != 2:
@@ -81,6 +83,10 @@ def chat_pairs(
         made.chat, made.asked = record, bool(question)
         return made
 
+    if isinstance(pairs, Labelled):
+        if systems[0] != systems[1]:
+            raise InputError("Labelled texts have no sides. Give one system prompt.")
+        return pairs.with_template_groups().with_texts(convert(t, systems[0]) for t in pairs.texts)
     positive = [convert(Text.of(text), systems[0]) for text in pairs.positive]
     negative = [convert(Text.of(text), systems[1]) for text in pairs.negative]
     return pairs.with_texts(positive, negative, pairs.with_template_groups().groups)

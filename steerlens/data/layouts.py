@@ -19,18 +19,19 @@ _LABEL = ("label", "labels", "class", "target", "sentiment", "polarity")
 _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed.*|_index_level.*")
 _NAME_SIDES = f"{option('positive')} and {option('negative')}"
 _NAME_LABELLED = f"{option('text')} and {option('label')}"
+_NAME_LABELS = f"Name the labels with {option('label')}."
 
 
 class Columns(NamedTuple):
     """What the user said about a table's columns."""
 
-    positive: str | None
-    negative: str | None
-    text: str | None
-    label: str | None
-    positive_label: str | int | None
-    prompt: str | None
-    group: str | None
+    positive: str | None = None
+    negative: str | None = None
+    text: str | None = None
+    label: str | None = None
+    positive_label: str | int | None = None
+    prompt: str | None = None
+    group: str | None = None
 
     @property
     def layouts(self) -> dict[str, list[Header]]:
@@ -120,15 +121,41 @@ def _pairs(table: Table, given: Columns, header: Header) -> Sides:
 
 
 def _labelled(table: Table, given: Columns, header: Header) -> Sides:
-    label = table.require(header[0], f"Name the labels with {option('label')}.")
-    taken = {column_key(name) for name in (table.columns[label], given.prompt, given.group)}
-    others = [c for c in map(column_key, table.columns) if c not in taken]
-    others = [c for c in others if not _ROW_NUMBER.fullmatch(c)]
-    usual = (own for own in (TEXT, CONVERSATION, PROMPT) if has_header(others, (own,)))
-    names = named(given.text, "text", (others[0],) if len(others) == 1 else next(usual, TEXT))
+    label = table.require(header[0], _NAME_LABELS)
+    entries = _texts_beside(table, label, given)
+    sides = list(zip(entries, positive_rows(table, label, given.positive_label), strict=True))
+    return [e for e, yes in sides if yes], [e for e, yes in sides if not yes], False
+
+
+def labelled_headers(given: Columns) -> list[Header]:
+    """The columns that mark a table of texts with any labels."""
+    if given.label is not None:
+        return [(named(given.label, "label"),)]
+    return [(_LABEL,), (named(given.text, "text", (*TEXT, *CONVERSATION, *PROMPT)),)]
+
+
+def labelled_rows(table: Table, given: Columns) -> tuple[list[Entry], int]:
+    """Each row's text, and the column of labels: by its name, or else the only one left."""
+    names = named(given.label, "label", _LABEL)
+    if given.label is None and not has_header(table.columns, (names,)):
+        spare = _spare_columns(table, given, given.text, *TEXT, *CONVERSATION, *PROMPT)
+        names = tuple(spare) if len(spare) == 1 and not table.header_in_doubt else names
+    label = table.require(names, _NAME_LABELS)
+    return _texts_beside(table, label, given), label
+
+
+def _texts_beside(table: Table, label: int, given: Columns) -> list[Entry]:
+    spare = _spare_columns(table, given, table.columns[label])
+    usual = (names for names in (TEXT, CONVERSATION, PROMPT) if has_header(spare, (names,)))
+    names = named(given.text, "text", tuple(spare) if len(spare) == 1 else next(usual, TEXT))
     text = table.require(names, f"Name the column of texts with {option('text')}.")
     if text == label:
         raise InputError(f"{_NAME_LABELLED} name the same column. Give two different ones.")
-    entries = _column(table, text, given, alone=bool(given.text))
-    sides = list(zip(entries, positive_rows(table, label, given.positive_label), strict=True))
-    return [e for e, yes in sides if yes], [e for e, yes in sides if not yes], False
+    return _column(table, text, given, alone=bool(given.text))
+
+
+def _spare_columns(table: Table, given: Columns, *taken: str | None) -> list[str]:
+    """The columns that are not `taken`, the prompt, the group or a row's number."""
+    used = {column_key(name) for name in (*taken, given.prompt, given.group) if name is not None}
+    keys = map(column_key, table.columns)
+    return [key for key in keys if key not in used and not _ROW_NUMBER.fullmatch(key)]

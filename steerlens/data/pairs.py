@@ -18,7 +18,7 @@ from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
 from steerlens.data.layouts import Columns, one_table, two_files
 from steerlens.data.relations import Flags, Relations, codes
 from steerlens.data.splitting import Factor, divide, split_parts
-from steerlens.data.table import Table, check_rows
+from steerlens.data.table import Table
 from steerlens.data.table_files import FileOptions, read_table
 from steerlens.data.templates import template_groups
 from steerlens.data.texts import Text
@@ -152,10 +152,8 @@ class Pairs:
         needed unless the positive side's label is 1, true or positive. A `question` with `choices`
         and a key, or with scored `targets`, pairs its right answer with each of the others.
         """
-        rows = Table.of(table)
-        check_rows(rows.source, len(rows.rows))
         columns = Columns(positive, negative, text, label, positive_label, prompt, group)
-        return cls._of(*one_table(rows, columns))
+        return cls._of(*one_table(Table.of(table), columns))
 
     @classmethod
     def _of(cls, positive: list[Entry], negative: list[Entry], paired: bool) -> Self:
@@ -172,6 +170,11 @@ class Pairs:
     def texts(self) -> list[Text]:
         """The positive texts and then the negative ones, each with its prompt and response."""
         return [Text.of(text) for text in self.positive + self.negative]
+
+    @property
+    def text_groups(self) -> Groups | None:
+        """The groups of each of `texts`."""
+        return self.groups + self.groups if self.groups and self.paired else self.groups
 
     @cached_property
     def questions(self) -> tuple[int, ...] | None:
@@ -227,7 +230,8 @@ class Pairs:
         return [pairs.relations() for pairs in ([self] if grouped is self else [grouped, self])]
 
     def relations(self, identities: Sequence[Hashable] | None = None) -> Relations:
-        return Relations.of(self.positive, self.negative, self.paired, self.groups, identities)
+        sides = np.repeat([1, 0], [len(self.positive), len(self.negative)])
+        return Relations.of(self.texts, sides, self.paired, self.text_groups, identities)
 
     def select(self, chosen: Flags) -> Self:
         """These pairs with only the `chosen` ones of `texts`."""

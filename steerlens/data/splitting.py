@@ -37,7 +37,8 @@ def split_parts(
     parts = divide(candidates, fraction, check_count("seed", seed, 0))
     if parts is None:
         raise InputError(
-            "These texts cannot be split, because a part would be empty. Give more texts, "
+            "These texts cannot be split, because a part would be empty or lack a class. "
+            "Give more texts, "
             "in more groups, or pass paired=False if texts recur from pair to pair."
         )
     if left_out := int((~parts[0] & ~parts[1]).sum()):

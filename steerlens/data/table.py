@@ -38,10 +38,20 @@ class Table:
     @classmethod
     def of(cls, data: Any) -> "Table":
         """A DataFrame, a `datasets.Dataset`, a dict of columns or a list of dicts."""
+        table = cls._of(data)
+        if not table.rows:
+            raise InputError("The table has no rows. Give at least one.")
+        check_rows(table.source, len(table.rows))
+        return table
+
+    @staticmethod
+    def _of(data: Any) -> "Table":
         if hasattr(data, "features") and hasattr(data, "to_pandas"):
             # A class's number says nothing of its side, and its name may.
             names = {c: f.names for c, f in data.features.items() if hasattr(f, "int2str")}
-            data = data.to_pandas().replace({c: dict(enumerate(n)) for c, n in names.items()})
+            data = data.to_pandas()
+            for column, classes in names.items():  # -1, which marks no label, becomes missing.
+                data[column] = data[column].map(dict(enumerate(classes)))
         elif isinstance(data, Mapping) and all(isinstance(c, list | tuple) for c in data.values()):
             data = pd.DataFrame({name: pd.Series(c, dtype=object) for name, c in data.items()})
         if isinstance(data, pd.DataFrame):
@@ -50,7 +60,7 @@ class Table:
         if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
             raise InputError(
                 f"Give a DataFrame, one split of a Dataset, or a list of dicts, not {brief(data)}. "
-                "Open a file with Pairs.read."
+                "Open a file with Pairs.read or Labelled.read."
             )
         return from_records("The table", [(f"index {i}", item) for i, item in enumerate(data)])
 

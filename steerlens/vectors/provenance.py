@@ -5,7 +5,7 @@ from functools import reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
-from steerlens.data import Pairs
+from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint
 
 if TYPE_CHECKING:
@@ -13,14 +13,15 @@ if TYPE_CHECKING:
 
 
 def held_out(
-    pairs: Pairs | Iterable[Iterable[str]], vectors: Iterable["SteeringVector"]
+    pairs: Pairs | Labelled | Iterable[Iterable[str]], vectors: Iterable["SteeringVector"]
 ) -> list[bool | None]:
     """For each pair: True if no vector saw either text, False if one did, None if it is unknown.
 
-    `pairs` may also be its stored `Pairs.digests`. Unpaired texts get one answer each.
+    `pairs` may also be its stored `Pairs.digests`. Unpaired and labelled texts get one answer each.
     """
     record = joint_record(vectors)
-    return [record.lacks(row) for row in (pairs.digests if isinstance(pairs, Pairs) else pairs)]
+    digests = pairs.digests if isinstance(pairs, Pairs | Labelled) else pairs
+    return [record.lacks(row) for row in digests]
 
 
 def joint_record(vectors: Iterable["SteeringVector"]) -> Fingerprint:

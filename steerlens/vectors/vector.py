@@ -12,7 +12,7 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
-from steerlens.data import Pairs
+from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import as_texts
 from steerlens.drawing import Canvas, coordinates_figure, table_html
@@ -187,9 +187,10 @@ class SteeringVector:
             current.update(dict.fromkeys(_MEASURED_THERE))
         return SteeringVector(**current | fields)
 
-    def having_seen(self, texts: Pairs | Iterable[str]) -> "SteeringVector":
+    def having_seen(self, texts: Pairs | Labelled | Iterable[str]) -> "SteeringVector":
         """A copy whose `fingerprint` has these texts too, so that they never count as held out."""
-        added = Fingerprint.of(texts.texts if isinstance(texts, Pairs) else as_texts(texts, "text"))
+        listed = texts.texts if isinstance(texts, Pairs | Labelled) else as_texts(texts, "text")
+        added = Fingerprint.of(listed)
         return self.replace(fingerprint=(Fingerprint.parse(self.fingerprint) | added).stored())
 
     def counted_from_start(self, n_layers: int) -> "SteeringVector":

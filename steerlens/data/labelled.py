@@ -1,0 +1,280 @@
+"""`Labelled`: texts with a class or a number each."""
+
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Shaped
+
+from steerlens.data.arguments import (
+    Groups,
+    check_one_each,
+    checked_groups,
+    checked_texts,
+    ordered_list,
+)
+from steerlens.data.choices import read_by_letter
+from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
+from steerlens.data.label_values import Kind, Label, find_class, read_labels
+from steerlens.data.layouts import Columns, labelled_headers, labelled_rows
+from steerlens.data.pairs import Pairs
+from steerlens.data.relations import Flags, Relations
+from steerlens.data.splitting import Factor, split_parts
+from steerlens.data.table import Table
+from steerlens.data.table_files import FileOptions, read_table
+from steerlens.data.texts import Text
+from steerlens.errors import InputError, SteerlensWarning, brief, listing
+from steerlens.files import PathLike
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Labelled:
+    """Texts with classes or numbers. Immutable. `Pairs` is the two-class case: see `of`.
+
+    Attributes:
+        kind: "classes" or "numbers". It must be given for whole numbers with over two values.
+        groups: for each text, one label per factor, so that whole groups can be held out.
+        paired: whether the two halves of `texts` are the sides of pairs, row by row.
+        concept, unread_suffix: as for `Pairs`.
+    """
+
+    texts: tuple[Text, ...]
+    labels: tuple[Label, ...]
+    kind: Kind
+    groups: Groups | None
+    paired: bool
+    concept: str | None
+    unread_suffix: str
+
+    def __init__(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[Any],
+        *,
+        groups: Iterable[Any] | None = None,
+        kind: Kind | None = None,
+        _places: Sequence[str] | None = None,
+    ) -> None:
+        listed, given = checked_texts("texts", texts), ordered_list("labels", labels)
+        check_one_each("labels", given, len(listed), "text")
+        places = _places or [f"labels[{index}]" for index in range(len(given))]
+        values, kind = read_labels(given, places, kind)
+        listed, _, unread_suffix = read_by_letter(listed, (), paired=False)
+        vars(self).update(
+            texts=tuple(map(Text.of, listed)),
+            labels=values,
+            kind=kind,
+            groups=None if groups is None else checked_groups(groups, len(listed), "text"),
+            paired=False,
+            concept=None,
+            unread_suffix=unread_suffix,
+        )
+        if kind == "classes":
+            _report_conflicts(listed, values, places)
+
+    @classmethod
+    def of(cls, data: "Labelled | Pairs") -> "Labelled":
+        """`Pairs` as the classes "negative" and "positive", with the same texts and relations."""
+        if isinstance(data, Labelled):
+            return data
+        if not isinstance(data, Pairs):
+            raise InputError(
+                f"Expected Labelled or Pairs, not {type(data).__name__}. Use Labelled(texts, "
+                "labels), Labelled.read(path) or Labelled.from_table(table)."
+            )
+        return cls._unchecked(
+            texts=tuple(data.texts),
+            labels=("positive",) * len(data.positive) + ("negative",) * len(data.negative),
+            kind="classes",
+            groups=data.text_groups,
+            paired=data.paired,
+            concept=data.concept,
+            unread_suffix=data.unread_suffix,
+        )
+
+    @classmethod
+    def read(
+        cls,
+        path: PathLike,
+        *,
+        text: str | None = None,
+        label: str | None = None,
+        prompt: str | None = None,
+        group: str | None = None,
+        kind: Kind | None = None,
+        key: str | None = None,
+        encoding: str = "utf-8",
+    ) -> Self:
+        """Read CSV, TSV, Excel, JSON, JSON Lines or Parquet, with the columns of `from_table`.
+
+        `key` chooses one of several lists or sheets.
+        """
+        columns = Columns(text=text, label=label, prompt=prompt, group=group)
+        table = read_table(path, labelled_headers(columns), FileOptions(encoding, key))
+        return cls._of_table(table, columns, kind)
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Any,
+        *,
+        text: str | None = None,
+        label: str | None = None,
+        prompt: str | None = None,
+        group: str | None = None,
+        kind: Kind | None = None,
+    ) -> Self:
+        """Texts and labels from a DataFrame, a `datasets.Dataset` or a list of dicts.
+
+        The table has `text` and `label` columns, and may have a `prompt`. The arguments of those
+        names choose other columns, and `group` names one whose rows are held out together.
+        """
+        columns = Columns(text=text, label=label, prompt=prompt, group=group)
+        return cls._of_table(Table.of(table), columns, kind)
+
+    @classmethod
+    def _of_table(cls, table: Table, columns: Columns, kind: Kind | None) -> Self:
+        entries, label = labelled_rows(table, columns)
+        return cls(
+            [entry.text for entry in entries],
+            [table.text(row, label) for row in table.rows],
+            groups=None if columns.group is None else [entry.group for entry in entries],
+            kind=kind,
+            _places=[entry.place for entry in entries],
+        )
+
+    @classmethod
+    def _unchecked(cls, **fields: Any) -> Self:
+        """A part or a new form of data that was checked, whose classes may now be small."""
+        made = object.__new__(cls)
+        vars(made).update(fields)
+        return made
+
+    @property
+    def classes(self) -> tuple[Label, ...] | None:
+        """The distinct classes in sorted order, or None for numbers."""
+        return tuple(sorted(set(self.labels))) if self.kind == "classes" else None
+
+    @property
+    def targets(self) -> Shaped[np.ndarray, " text"]:
+        """For each text, its index in `classes`, or its number as a float."""
+        if (classes := self.classes) is None:
+            return np.array(self.labels, float)
+        indices = {label: index for index, label in enumerate(classes)}
+        return np.array([indices[label] for label in self.labels])
+
+    @property
+    def digests(self) -> list[list[str]]:
+        """For each text, the hashes that `held_out` looks up."""
+        return [digests_to_look_up([text]) for text in self.texts]
+
+    @property
+    def fingerprint(self) -> str | None:
+        """The record of these texts that a vector from them keeps."""
+        return Fingerprint.of(self.texts).stored()
+
+    def pairs(self, label: Any, against: Any = None) -> Pairs:
+        """One class as the positive side, against all the others or the one named."""
+        if (classes := self.classes) is None:
+            raise InputError(
+                "These labels are numbers, so they have no sides. Make classes of them, as in "
+                "Labelled(data.texts, data.targets > 3).pairs(True)."
+            )
+        positive = find_class(label, classes)
+        negative = set(classes) if against is None else {find_class(against, classes)}
+        if not (negative := negative - {positive}):
+            raise InputError(f"{brief(label)} cannot be both sides. Name two different classes.")
+        plus = [row for row, found in enumerate(self.labels) if found == positive]
+        minus = [row for row, found in enumerate(self.labels) if found in negative]
+        grouped_rows = plus if self.paired else plus + minus
+        with warnings.catch_warnings(action="ignore", category=SteerlensWarning):  # said before
+            return Pairs(
+                [self.texts[row] for row in plus],
+                [self.texts[row] for row in minus],
+                paired=self.paired,
+                groups=self.groups and [self.groups[row] for row in grouped_rows],
+                concept=self.concept if positive == "positive" else None,
+                unread_suffix=self.unread_suffix,
+            )
+
+    def split(self, fraction: float, seed: int = 0, *, by: Factor = None) -> tuple[Self, Self]:
+        """Return (train, test) as `Pairs.split` does, with every class in both parts."""
+        self.check_classes(2, "A split")
+        grouped = self.with_template_groups()
+        candidates = [self] if grouped is self else [grouped, self]
+        train, test = split_parts([data.relations() for data in candidates], fraction, seed, by)
+        source = self if by is None and (train | test).all() else grouped
+        return source.select(train), source.select(test)
+
+    def check_classes(self, least: int, purpose: str) -> None:
+        """Raise unless each class has `least` unrelated texts, naming those that have fewer."""
+        if self.kind == "numbers":
+            return
+        related = self.relations()
+        clusters = related.independent if len(related.factors) == 1 else related.units
+        sizes = Counter(label for label, _ in set(zip(self.labels, clusters, strict=True)))
+        if small := sorted(label for label, size in sizes.items() if size < least):
+            raise InputError(
+                f"{purpose} needs {least} unrelated texts of each class, and has fewer of "
+                f"{listing(small)}. Duplicates, twins and the texts of a group count once. Add "
+                "texts, or leave those classes out."
+            )
+
+    def relations(self, identities: Sequence[Hashable] | None = None) -> Relations:
+        numbers = self.kind == "numbers"
+        return Relations.of(self.texts, self.targets, self.paired, self.groups, identities, numbers)
+
+    def select(self, chosen: Flags) -> Self:
+        """Only the `chosen` texts."""
+        if not np.any(chosen):
+            raise InputError("No text is chosen. Choose at least one.")
+        half = len(self) // 2
+        return self._replace(
+            texts=tuple(compress(self.texts, chosen)),
+            labels=tuple(compress(self.labels, chosen)),
+            groups=self.groups and tuple(compress(self.groups, chosen)),
+            paired=self.paired and np.array_equal(chosen[:half], chosen[half:]),
+        )
+
+    def with_texts(self, texts: Iterable[str]) -> Self:
+        """The same labels and groups, on these forms of the texts."""
+        return self._replace(texts=tuple(map(Text.of, texts)))
+
+    def with_template_groups(self) -> Self:
+        """As `Pairs.with_template_groups`. Only texts that came from pairs can form a grid."""
+        if self.groups is not None or not self.paired:
+            return self
+        groups = self.pairs("positive").with_template_groups().text_groups
+        return self if groups is None else self._replace(groups=groups)
+
+    def _replace(self, **fields: Any) -> Self:
+        return self._unchecked(**vars(self) | fields)
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __repr__(self) -> str:
+        if (classes := self.classes) is None:
+            labels = f"numbers from {min(self.labels):g} to {max(self.labels):g}"
+        else:
+            labels = f"{len(classes):,} classes: {listing(classes, 5)}"
+        return f"Labelled({len(self):,} texts, {labels})"
+
+
+def _report_conflicts(texts: Sequence[str], labels: Sequence[Label], places: Sequence[str]) -> None:
+    firsts: dict[str, int] = {}
+    for row, text in enumerate(texts):
+        first = firsts.setdefault(text, row)
+        if labels[first] != labels[row]:
+            warnings.warn(
+                f"{brief(text)} is both {brief(labels[first])} ({places[first]}) and "
+                f"{brief(labels[row])} ({places[row]}). Every text with two classes is kept; "
+                "remove the wrong copy if it is a mistake.",
+                SteerlensWarning,
+                stacklevel=3,
+            )
+            return
