@@ -9,12 +9,13 @@ from typing import NamedTuple
 from steerlens.data.choices import letter_in
 from steerlens.data.table import Row, Table, column_key, is_blank, named, option
 from steerlens.data.texts import Message, Text, as_messages
-from steerlens.errors import FileError, SteerlensWarning, brief
+from steerlens.errors import FileError, SteerlensWarning, brief, listing
 
 PROMPT = ("prompt", "prompts", "question", "questions", "instruction")
 CONVERSATION = ("messages", "conversation", "conversations")
 TEXT = ("text", "texts", "statement", "sentence", "review", "response", "completion", "answer")
 
+_SPEAKERS = {"system": ("system",), "user": (*PROMPT, *CONVERSATION), "assistant": TEXT}
 _INVISIBLE = re.compile(r"[\u00a0\u00ad\u200b\ufeff\x00]| \Z")
 
 
@@ -35,21 +36,43 @@ def prompt_column(table: Table, name: str | None, taken: Iterable[int]) -> int |
     return None if empty else column
 
 
+def holds_questions(table: Table, column: int) -> bool:
+    return column_key(table.columns[column]) in PROMPT
+
+
 def read_entries(
-    table: Table, prompt: int | None, group: str | None, values: Sequence[tuple[Row, int, object]]
+    table: Table,
+    prompt: int | None,
+    group: str | None,
+    values: Sequence[tuple[Row, int, object]],
+    role: str = "assistant",
 ) -> list[Entry]:
-    """Join prompts to responses. Each of `values` is a row, a column and what it holds there."""
-    parts = [_parts(table, prompt, *value) for value in values]
+    """Join prompts to responses. Each of `values` is a row, a column and what it holds there.
+
+    `role` is the speaker of a value that is a bare text.
+    """
+    parts = [_parts(_conversation(table, prompt, *value, role)) for value in values]
     # A table may hold whole texts beside their prompts.
     whole = all(text.startswith(head) and text[len(head) :].strip() for head, _, text in parts)
     factor = None if group is None else table.require(named(group, "group"), "Check the group.")
     entries = []
-    for (row, *_), own in zip(values, parts, strict=True):
+    for (row, *_), (head, turns, reply) in zip(values, parts, strict=True):
         label = None if factor is None else table.text(row, factor)
         place = f"{Path(table.source).name}, {row.place}"
-        entries.append(Entry(_joined(*own, whole), place, label))
+        entries.append(Entry(_joined(head, turns, reply, whole), place, label))
     _report_invisible(entries)
     return entries
+
+
+def read_questions(table: Table, column: int) -> list[str]:
+    """A column of prompts. A conversation is kept up to its last answer."""
+    entries = []
+    for row, _, cell in table.values(column):
+        head, turns, reply = _parts(_turns(table, row, column, cell, "assistant"))
+        text = Text(head.rstrip(), head.rstrip(), turns) if turns else reply
+        entries.append(Entry(text, f"{Path(table.source).name}, {row.place}", None))
+    _report_invisible(entries)
+    return [entry.text for entry in entries]
 
 
 def _report_invisible(entries: Iterable[Entry]) -> None:
@@ -57,7 +80,7 @@ def _report_invisible(entries: Iterable[Entry]) -> None:
     if found := [(e, match[0]) for e in entries if (match := _INVISIBLE.search(e.text))]:
         (text, place, _), character = found[0]
         what = "ends with a space" if character == " " else f"has an invisible {character!r}"
-        others = f" (and {len(found) - 1:,} more like it)" * (len(found) > 1)
+        others = f" (and {len(found) - 1:,} more like it)" if len(found) > 1 else ""
         warnings.warn(
             f"{place}{others}: {brief(text)} {what}, which changes its "
             "tokens. It is kept; edit the file if that is not meant.",
@@ -66,22 +89,56 @@ def _report_invisible(entries: Iterable[Entry]) -> None:
         )
 
 
-def _parts(
-    table: Table, prompt: int | None, row: Row, column: int, value: object
-) -> tuple[str, list[Message], str]:
+def _conversation(
+    table: Table, prompt: int | None, row: Row, column: int, value: object, role: str
+) -> list[Message]:
+    """A value's turns, after those of the row's prompt unless it has a question of its own."""
+    turns = _turns(table, row, column, value, role)
+    if "tool_calls" in turns[-1]:
+        raise FileError(
+            f"{table.source}, {row.place}: the answer is a tool call, which has no text to read. "
+            "Write the call out as the answer's content, or delete the entry."
+        )
+    if prompt is not None and all(turn["role"] != "user" for turn in turns):
+        return _turns(table, row, prompt, row.cells[prompt], "user") + turns
+    return turns
+
+
+def _turns(table: Table, row: Row, column: int, value: object, role: str) -> list[Message]:
+    """A text, some messages, or an object with the fields that a table would have as columns."""
+    if isinstance(value, Mapping) and (turns := _nested_turns(table, row, column, value)):
+        return turns
+    if isinstance(value, list | Mapping) and value:
+        return as_messages(value, f"{table.source}, {row.place}", FileError)
+    return [{"role": role, "content": table.text(row, column, value)}]
+
+
+def _nested_turns(table: Table, row: Row, column: int, fields: Mapping) -> list[Message]:
+    if {"role", "from"} & fields.keys():  # one message
+        return []
+    where, turns = f"{table.source}, {row.place}", []
+    for role, names in _SPEAKERS.items():
+        found = [name for name in fields if column_key(name) in names]
+        if len(found) > 1:
+            raise FileError(f"{where} has rival fields {listing(found)}. Keep one.")
+        if found and not (role == "system" and is_blank(fields[found[0]])):
+            turns += _turns(table, row, column, fields[found[0]], role)
+    known = {name for names in _SPEAKERS.values() for name in names}
+    unread = [name for name in fields if column_key(name) not in known]
+    if turns and turns[-1]["role"] != "assistant" and unread:
+        raise FileError(
+            f"{where} has no response, unless that is {listing(unread)}. Call it 'response', "
+            "or delete those fields."
+        )
+    return turns
+
+
+def _parts(turns: list[Message]) -> tuple[str, list[Message], str]:
     """The prompt as plain text and as turns, and the response, which a bare question lacks."""
-
-    def turns(column: int, value: object, role: str) -> list[Message]:
-        if isinstance(value, list | Mapping) and value:
-            return as_messages(value, f"{table.source}, {row.place}", FileError)
-        return [{"role": role, "content": table.text(row, column, value)}]
-
-    asks = prompt is None and column_key(table.columns[column]) in PROMPT
-    own = turns(column, value, "user" if asks else "assistant")
-    if prompt is not None and all(turn["role"] != "user" for turn in own):
-        own = turns(prompt, row.cells[prompt], "user") + own
-    reply = (own.pop()["content"] or "") if own[-1]["role"] == "assistant" else ""
-    return "\n".join(turn["content"] for turn in own if turn["content"]), own, reply
+    reply = ""
+    if turns[-1]["role"] == "assistant":
+        turns, reply = turns[:-1], turns[-1]["content"] or ""
+    return "\n".join(turn["content"] for turn in turns if turn["content"]), turns, reply
 
 
 def _joined(prompt: str, turns: list[Message], reply: str, whole: bool) -> str:
@@ -89,6 +146,7 @@ def _joined(prompt: str, turns: list[Message], reply: str, whole: bool) -> str:
         return reply
     reply = reply.rstrip() if letter_in(reply) else reply
     spaced = not reply or prompt[-1:].isspace() or reply[0].isspace()
-    text = reply if whole else prompt + " " * (not spaced) + reply
+    separator = "" if spaced else " "
+    text = reply if whole else prompt + separator + reply
     # The joining whitespace goes with the response, since tokenizers attach it to the next word.
     return Text(text, prompt.rstrip(), turns)

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from steerlens.data.choice_tables import choice_headers, read_choices
-from steerlens.data.entries import CONVERSATION, PROMPT, TEXT, Entry, prompt_column, read_entries
+from steerlens.data.entries import (
+    CONVERSATION,
+    PROMPT,
+    TEXT,
+    Entry,
+    holds_questions,
+    prompt_column,
+    read_entries,
+)
 from steerlens.data.labels import positive_rows
 from steerlens.data.table import Header, Table, column_key, has_header, named, option
 from steerlens.data.table_files import FileOptions
@@ -88,20 +96,30 @@ def two_files(paths: Sequence[PathLike], given: Columns, how: FileOptions) -> Si
             f"With one file per side, the file is the label. Leave out {option('label')} and "
             f"{option('positive_label')}, or give a single file."
         )
-    sides = []
+    lists = []
     columns = (given.positive, _POSITIVE), (given.negative, _NEGATIVE)
     for path, (name, usual) in zip(paths, columns, strict=True):
         name = name or given.text
-        table, index = open_list(path, name, (usual, TEXT, CONVERSATION, PROMPT), "text", how)
-        sides.append(_column(table, index, given, alone=bool(name)))
-    return sides[0], sides[1], len(sides[0]) == len(sides[1])
+        table, column = open_list(path, name, (usual, TEXT, CONVERSATION, PROMPT), "text", how)
+        lists.append((table, column, bool(name)))
+    # Both sides have one speaker, and a column that is named as a side is only a side.
+    asks = all(holds_questions(table, column) for table, column, _ in lists)
+    asks = asks and not (given.positive or given.negative)
+    positive, negative = (
+        _column(table, column, given, alone, asks) for table, column, alone in lists
+    )
+    return positive, negative, len(positive) == len(negative)
 
 
-def _column(table: Table, column: int, given: Columns, alone: bool) -> list[Entry]:
-    """A column's texts. One that the user named is read `alone`, unless a prompt is named too."""
+def _column(table: Table, column: int, given: Columns, alone: bool, asks: bool) -> list[Entry]:
+    """A column's texts. One that the user named is read `alone`, unless a prompt is named too.
+
+    If it `asks`, texts that follow no prompt are the user's turn.
+    """
     unprompted = alone and given.prompt is None
     prompt = None if unprompted else prompt_column(table, given.prompt, [column])
-    return read_entries(table, prompt, given.group, table.values(column))
+    role = "user" if asks and prompt is None else "assistant"
+    return read_entries(table, prompt, given.group, table.values(column), role)
 
 
 def _pairs(table: Table, given: Columns, header: Header) -> Sides:
@@ -151,7 +169,7 @@ def _texts_beside(table: Table, label: int, given: Columns) -> list[Entry]:
     text = table.require(names, f"Name the column of texts with {option('text')}.")
     if text == label:
         raise InputError(f"{_NAME_LABELLED} name the same column. Give two different ones.")
-    return _column(table, text, given, alone=bool(given.text))
+    return _column(table, text, given, alone=bool(given.text), asks=holds_questions(table, text))
 
 
 def _spare_columns(table: Table, given: Columns, *taken: str | None) -> list[str]:

@@ -70,10 +70,10 @@ def _check_above(source: str, header: Row, above: Sequence[Row]) -> None:
     """A title is skipped quietly. Rows as full as the header may be data."""
     full = [row for row in above if _filled(row) >= _filled(header)]
     if full and _filled(header) == 1 and header.place == f"row {len(above) + 1}":
+        name = "".join(map(str, header.cells))
         raise FileError(
-            f"{source}, {header.place}: {brief(''.join(header.cells))} could be a header under a "
-            "title, or one text among others. Start the file with its header, or leave an empty "
-            "row under the title."
+            f"{source}, {header.place}: {brief(name)} could be a header under a title, or one text "
+            "among others. Start the file with its header, or leave an empty row under the title."
         )
     if sum(map(_filled, full)) > 1:
         warnings.warn(
@@ -103,7 +103,7 @@ def _rows(source: str, text: str, **dialect: Any) -> Iterator[Row]:
             if any(map(str.strip, cells)):
                 yield Row(place, [cell.strip(" \t\N{NO-BREAK SPACE}") for cell in cells])
             line = reader.line_num + 1
-            place = f"row {number}" + f" (line {line})" * (line != number)
+            place = f"row {number}" if line == number else f"row {number} (line {line})"
     except csv.Error as error:
         raise FileError(
             f"{source}, {place}: a quotation mark is unclosed or misplaced, or a cell is too "

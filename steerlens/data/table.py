@@ -27,6 +27,13 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
+class UnreadableCell:
+    """A cell that is an error only if its column is used."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Table:
     """Columns and non-blank rows. A bare list has one column, without a name."""
 
@@ -86,6 +93,8 @@ class Table:
         """A cell, or a `value` within it, once it is known to be a text."""
         value = row.cells[column] if value is ... else value
         where = f"{self.source}, {row.place}: {brief(self.columns[column] or 'the value')}"
+        if isinstance(value, UnreadableCell):
+            raise FileError(f"{where} {value.reason}")
         if is_blank(value):
             raise FileError(f"{where} is empty. Fill it in or delete the entry.")
         if not isinstance(value, str | Real | np.bool_):
@@ -100,11 +109,17 @@ class Table:
 
 def tabulate(source: str, columns: Iterable[Any], rows: Iterable[tuple[str, Iterable]]) -> Table:
     """A table of the rows that are not blank."""
-    listed = (
-        Row(place, [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells])
-        for place, cells in rows
-    )
+    listed = (Row(place, [*map(_without_arrays, cells)]) for place, cells in rows)
     return Table(source, [*map(str, columns)], [r for r in listed if not all(map(is_blank, r[1]))])
+
+
+def _without_arrays(cell: Any) -> Any:
+    """pandas holds the lists of a `datasets` table as arrays, at every depth."""
+    if isinstance(cell, dict):
+        return {name: _without_arrays(value) for name, value in cell.items()}
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist()
+    return [*map(_without_arrays, cell)] if isinstance(cell, list) else cell
 
 
 def from_records(source: str, records: Sequence[tuple[str, Any]]) -> Table:
@@ -127,7 +142,8 @@ def from_records(source: str, records: Sequence[tuple[str, Any]]) -> Table:
                 f"{_MAX_FIELDS:,} in all. Give every record the same few keys."
             )
         keyed.append((place, dict(zip(keys, value.values(), strict=True))))
-    return tabulate(source, columns.values(), ((at, map(own.get, columns)) for at, own in keyed))
+    rows = ((place, map(record.get, columns)) for place, record in keyed)
+    return tabulate(source, columns.values(), rows)
 
 
 def check_rows(source: object, count: int) -> None:
@@ -143,7 +159,7 @@ def column_key(name: object) -> str:
 def has_header(columns: Iterable[object], *headers: Header) -> bool:
     """Whether `columns` include every column of one of `headers`."""
     keys = set(map(column_key, columns))
-    return any(all(keys & set(map(column_key, names)) for names in own) for own in headers)
+    return any(all(keys & set(map(column_key, names)) for names in header) for header in headers)
 
 
 def is_blank(value: object) -> bool:

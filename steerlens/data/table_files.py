@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import pandas as pd
 import pyarrow.parquet as pq
 import webencodings
 
 from steerlens.data.json_tables import parse_json
-from steerlens.data.sheets import below_header, find_header, parse_separated
-from steerlens.data.table import Header, Row, Table, check_rows, has_header, option, tabulate
-from steerlens.errors import FileError, InputError, brief, listing
-from steerlens.files import PathLike, check_size, check_zip, readable_file, reported_as_damage
+from steerlens.data.sheets import parse_separated
+from steerlens.data.table import Header, Table, check_rows, has_header, option, tabulate
+from steerlens.data.workbooks import read_workbook
+from steerlens.errors import FileError, InputError, brief
+from steerlens.files import PathLike, check_size, readable_file, reported_as_damage
 
 MAX_BYTES = 128 * 2**20
 
@@ -38,7 +38,7 @@ def read_table(
 ) -> Table:
     """Read a table that should have one of `headers`. With `lines`, plain text is a bare list."""
     if not isinstance(path, str) and not hasattr(path, "__fspath__"):
-        raise InputError(f"Expected a file's path, not {brief(path)}. Use Pairs.from_table.")
+        raise InputError(f"Expected a file's path, not {brief(path)}. Use from_table.")
     file = readable_file(path, MAX_BYTES)
     suffix = file.suffix.lower()
     if _UNREAD.fullmatch(suffix):
@@ -46,7 +46,7 @@ def read_table(
     if suffix in (".parquet", ".pq"):
         table = _read_parquet(file)
     elif suffix == ".xlsx":
-        table = _read_workbook(file, headers, how.key)
+        table = read_workbook(file, headers, how.key, MAX_BYTES)
     elif suffix in _JSON:
         table = parse_json(str(file), _read_text(file, how.encoding), headers, how.key)
     elif suffix in (".csv", ".tsv", ".tab") or not lines:
@@ -76,10 +76,10 @@ def _read_text(file: Path, encoding: str) -> str:
 
 
 def _parse_lines(source: str, text: str, headers: Sequence[Header], escapes: bool | None) -> Table:
-    lines = {n: own for n, line in enumerate(text.split("\n"), 1) if (own := line.strip())}
+    lines = {n: line for n, line in enumerate(map(str.strip, text.split("\n")), 1) if line}
     first = re.split("[,;|]", next(iter(lines.values()), ""))
-    tabbed = any(has_header(own.split("\t"), *headers) for own in lines.values() if "\t" in own)
-    tabbed = tabbed or all("\t" in own for own in lines.values())
+    tabbed = any(has_header(line.split("\t"), *headers) for line in lines.values() if "\t" in line)
+    tabbed = tabbed or all("\t" in line for line in lines.values())
     if tabbed or (first[1:] and has_header(first, *headers)):
         return parse_separated(source, text, headers)
     if escapes is None and (found := [n for n, line in lines.items() if r"\n" in line]):
@@ -88,8 +88,12 @@ def _parse_lines(source: str, text: str, headers: Sequence[Header], escapes: boo
             "Say which with escapes=True (--escapes) or escapes=False (--no-escapes)."
         )
     if escapes:
-        lines = {n: re.sub(r"\\.", lambda e: _ESCAPES.get(e[0], e[0]), s) for n, s in lines.items()}
+        lines = {number: _unescaped(line) for number, line in lines.items()}
     return tabulate(source, [""], ((f"line {n}", [line]) for n, line in lines.items()))
+
+
+def _unescaped(line: str) -> str:
+    return re.sub(r"\\.", lambda found: _ESCAPES.get(found[0], found[0]), line)
 
 
 def _read_parquet(file: Path) -> Table:
@@ -100,18 +104,3 @@ def _read_parquet(file: Path) -> Table:
         table = stored.read()
         rows = enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True), 1)
     return tabulate(str(file), table.column_names, ((f"row {n}", cells) for n, cells in rows))
-
-
-def _read_workbook(file: Path, headers: Sequence[Header], key: str | None) -> Table:
-    with reported_as_damage(file, "a workbook"):
-        check_zip(file, MAX_BYTES)
-        frames = pd.read_excel(file, None, header=None, dtype=str, na_filter=False)
-    sheets = {
-        name: [Row(f"row {n + 1}", [*map(str.strip, c)]) for n, *c in own.itertuples() if any(c)]
-        for name, own in frames.items()
-    }
-    fitting = [rows for rows in sheets.values() if any(has_header(r.cells, *headers) for r in rows)]
-    if len(fitting) > 1 if key is None else key not in sheets:
-        raise FileError(f"{file} has the sheets {listing(sheets)}. Pick one with {option('key')}.")
-    name, start = find_header(sheets if key is None else {key: sheets[key]}, headers)
-    return below_header(str(file), sheets[name], start, headers)

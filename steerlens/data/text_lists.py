@@ -2,10 +2,9 @@
 
 import warnings
 
-from steerlens.data.entries import CONVERSATION, PROMPT, TEXT, read_entries
+from steerlens.data.entries import CONVERSATION, PROMPT, TEXT, read_questions
 from steerlens.data.table import Names, Table, column_key, named, option
 from steerlens.data.table_files import FileOptions, read_table
-from steerlens.data.texts import Text
 from steerlens.errors import FileError, SteerlensWarning, brief
 from steerlens.files import PathLike
 
@@ -25,11 +24,7 @@ def read_prompts(
     """
     how = FileOptions(encoding, key, escapes)
     table, index = open_list(path, column, (PROMPT, CONVERSATION, TEXT), "column", how)
-    texts = [Text.of(entry.text) for entry in read_entries(table, None, None, table.values(index))]
-    return [
-        Text(text.prompt, text.prompt, text.messages) if isinstance(cell, list) else str(text)
-        for text, (*_, cell) in zip(texts, table.values(index), strict=True)
-    ]
+    return read_questions(table, index)
 
 
 def open_list(
@@ -40,7 +35,7 @@ def open_list(
     names = sum(choices, ())
     table = read_table(path, [(names,)], how, lines=column is None)
     remedy = f"Name the column of texts with {option(flag)}."
-    found = (index for own in choices if (index := table.find(own, remedy)) is not None)
+    found = (index for choice in choices if (index := table.find(choice, remedy)) is not None)
     bare = column is None and len(table.columns) == 1 and not table.header_in_doubt
     if (index := 0 if bare else next(found, None)) is None:
         if table.header_in_doubt:

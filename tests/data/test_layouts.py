@@ -1,8 +1,10 @@
 import json
 
+import openpyxl
 import pandas as pd
 import pytest
 
+import steerlens as sl
 from steerlens.data import Pairs, read_prompts
 from steerlens.errors import InputError, SteerlensWarning
 
@@ -146,6 +148,10 @@ def turns(*contents, keys=("role", "content"), roles=("user", "assistant")):
     return [dict(zip(keys, (roles[i % 2], own), strict=True)) for i, own in enumerate(contents)]
 
 
+def in_parts(*contents):
+    return turns(*([{"type": "text", "value": content}] for content in contents))
+
+
 SHAREGPT = {"keys": ("from", "value"), "roles": ("human", "gpt")}
 
 
@@ -155,6 +161,13 @@ SHAREGPT = {"keys": ("from", "value"), "roles": ("human", "gpt")}
         [{"prompt": "Well?", "completion": a, "label": a == "Good."} for a in ("Good.", "Bad.")],
         [{"messages": turns("Well?", a), "label": a == "Good."} for a in ("Good.", "Bad.")],
         [{"prompt": "Well?", "chosen": "Good.", "rejected": "Bad."}],
+        [{"chosen": in_parts("Well?", "Good."), "rejected": in_parts("Well?", "Bad.")}],
+        [
+            {
+                side: {"prompt": "Well?", "response": a}
+                for side, a in [("pos", "Good."), ("neg", "Bad.")]
+            }
+        ],
         [
             {
                 "prompt": "Well?",
@@ -212,3 +225,56 @@ def test_a_datasets_classes_go_by_their_names():
     )
     with pytest.raises(InputError, match="one split"):
         Pairs.from_table(datasets.DatasetDict(train=data))
+
+
+@pytest.mark.parametrize("role", ["assistant", "user"])
+def test_a_column_that_is_named_as_a_side_is_only_a_side(write, tiny_model, role):
+    model, path = tiny_model("llama"), write("a.csv", "prompt,plain\nShout it.,Say it.\n")
+    expected = sl.chat_pairs(model, Pairs(["Shout it."], ["Say it."]), role=role)
+    sides = {"positive": "prompt", "negative": "plain"}
+    for pairs in (
+        Pairs.read(path, **sides),
+        Pairs.read(path, path, **sides),
+        Pairs.read(path, write("b.txt", "Say it.")),
+    ):
+        assert sl.chat_pairs(model, pairs, role=role) == expected
+
+
+def test_the_reported_layouts(shared):
+    folder = shared / "faults"
+    assert parts(Pairs.read(folder / "nested_sides.jsonl"))[2] == ("Shall we rest?", "No, never.")
+    assert parts(Pairs.read(folder / "content_parts.jsonl"))[1] == ("How was lunch?", "Awful.")
+    sides = Pairs.read(folder / "side_named_prompt.jsonl", positive="prompt", negative="plain")
+    assert not any(text.question for text in sides.texts)
+    with pytest.raises(InputError, match=r"\(cell [AB]\d\) is the error"):
+        Pairs.read(folder / "error_cell.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ({"role": "assistant", "content": None, "tool_calls": [{}]}, "is a tool call"),
+        ({"role": "assistant", "content": [{"type": "image", "value": "a.png"}]}, "not a message"),
+        ({"text": "a", "response": "b"}, "rival fields"),
+        ({"prompt": "Well?", "response": ""}, "is empty"),
+        ({"prompt": "Well?", "output": "Fine."}, "no response"),
+    ],
+)
+def test_an_answer_that_has_no_one_text_is_refused(answer, message):
+    with pytest.raises(InputError, match=message):
+        Pairs.from_table([{"chosen": answer, "rejected": "Bad."}])
+
+
+def test_workbook_cells_that_are_not_plain(tmp_path):
+    def read(*row):
+        book = openpyxl.Workbook()
+        for cells in (["positive", "negative", "note"], ["a", "b"], row):
+            book.active.append(cells)
+        book.save(tmp_path / "a.xlsx")
+        return Pairs.read(tmp_path / "a.xlsx")
+
+    assert read("up_x000D_\ndown", 7.0, "#REF!")[1] == ("up\ndown", "7")
+    with pytest.raises(InputError, match=r"'negative' \(cell B3\) is the error '#N/A'"):
+        read("c", "#N/A")
+    with pytest.raises(InputError, match=r"cell A3\) is a formula with no stored value"):
+        read("=A2", "=B2")
