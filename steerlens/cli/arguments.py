@@ -217,6 +217,7 @@ def _vector_file(command: ArgumentParser) -> None:
     command.add_argument("--filename", help="within a repository or folder of vectors")
     command.add_argument("--vector-key", metavar="KEY", help="within a saved dict of tensors")
     command.add_argument("--row", type=int, nargs="+", help="within a saved stack of vectors")
+    command.add_argument("--first-layer", type=int, help="the block of a saved stack's row 0")
 
 
 def _prompts(command: ArgumentParser) -> None:

@@ -59,6 +59,7 @@ def stored_vectors(args: Namespace) -> sl.VectorSet | None:
         site=getattr(args, "site", None),
         key=args.vector_key,
         row=args.row,
+        first_layer=args.first_layer,
         revision=args.revision,
         filename=args.filename,
     )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steerlens.errors import InputError
+from steerlens.vectors.hook_names import MODULE_OUTPUT
 from steerlens.vectors.provenance import joint_record
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ def sum_fields(a: "SteeringVector", b: "SteeringVector") -> dict[str, Any]:
     for name in ("method", "concept", "read_at", "pool", "chat"):
         if getattr(a, name) == getattr(b, name):
             fields[name] = getattr(a, name)
+    if "method" not in fields and MODULE_OUTPUT in f"{a.method} {b.method}":
+        fields["method"] = MODULE_OUTPUT
     if a.std is not None and b.std is not None and torch.equal(a.std, b.std):
         fields["std"] = a.std
     return fields | {

@@ -7,10 +7,15 @@ from torch import Tensor
 from steerlens.errors import InputError, ModelError
 from steerlens.models import Adapter, check_place
 from steerlens.models.adapter import short_name
+from steerlens.vectors.hook_names import MODULE_OUTPUT
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import VectorSet
 
 Vectors = SteeringVector | VectorSet | Sequence[SteeringVector]
+
+# transformers' and TransformerLens's names for a norm between a block's MLP and the stream.
+# Every such model has one after its attention too.
+_OUTPUT_NORMS = ("post_feedforward_layernorm", "post_mlp_layernorm", "ln2_post")
 
 
 def as_vectors(vectors: Vectors) -> list[SteeringVector]:
@@ -55,3 +60,19 @@ def check_belongs(adapter: Adapter, vec: SteeringVector) -> None:
             f"This vector is from the model {vec.model!r}, not {adapter.name!r}. Extract one from "
             "this model, or transfer it on purpose with steerlens.calibrate(model, vec)."
         )
+    from_module = MODULE_OUTPUT in (vec.method or "") and vec.site in ("mlp_out", "attn_out")
+    if from_module and _rescales_outputs(adapter):
+        raise ModelError(
+            "This vector is from the output of an MLP or attention module. This model norms or "
+            f"scales that output before {vec.site}, so the vector would act in another space. Use "
+            "one for the residual stream, or apply it there on purpose as vec.replace(method=None)."
+        )
+
+
+def _rescales_outputs(adapter: Adapter) -> bool:
+    for module in adapter.model.modules():
+        if getattr(module, "residual_multiplier", 1) != 1:
+            return True
+        if any(hasattr(module, name) for name in _OUTPUT_NORMS):
+            return True
+    return False

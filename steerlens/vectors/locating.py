@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from steerlens.errors import FileError, InputError
 from steerlens.files import PathLike, check_size, fetch
@@ -28,10 +28,8 @@ def locate(source: PathLike, revision: str | None, filename: str | None, wanted:
         raise InputError(f"Give a path or a Hub repository's name, not {source!r}.")
     path = Path(source).expanduser()
     if not path.exists():
-        # "runs/vec.gguf" is a mistyped path, unless the other arguments say otherwise.
-        names_a_file = path.name.lower().endswith(wanted.endings) and not (revision or filename)
-        if isinstance(source, str) and _REPOSITORY.fullmatch(source) and not names_a_file:
-            return _download(source, revision, filename, wanted)
+        if _is_repository(source, revision, filename, wanted):
+            return _download(str(source), revision, filename, wanted)
         raise FileError(
             f"{path} does not exist. Check the path, or name a Hub repository as the string "
             "'owner/name', with filename= for one of its files."
@@ -45,6 +43,46 @@ def locate(source: PathLike, revision: str | None, filename: str | None, wanted:
     return path
 
 
+def uncached_name(
+    source: PathLike, revision: str | None, filename: str | None, wanted: Wanted
+) -> str | None:
+    """The file that `locate` would have to download, if the Hub answers."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not _is_repository(source, revision, filename, wanted):
+        return None
+    if not (sizes := _list_repository(str(source), revision)):
+        return None
+    name = _choose(sizes, filename, source, wanted)
+    cached = try_to_load_from_cache(str(source), name, revision=revision)
+    return None if isinstance(cached, str) else name
+
+
+def open_remote(repository: str, name: str, revision: str | None) -> IO[bytes]:
+    """A repository's file, of which only the bytes that are read are downloaded."""
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem().open(f"{repository}/{name}", "rb", revision=revision, cache_type="none")
+
+
+def fetch_beside(repository: str, name: str, revision: str | None, wanted: Wanted) -> Path:
+    """Download only the files that go with `name`, and return the path that it has among them."""
+    return fetch(repository, _patterns_beside(name, wanted), revision) / name
+
+
+def _is_repository(
+    source: PathLike, revision: str | None, filename: str | None, wanted: Wanted
+) -> bool:
+    if not (isinstance(source, str) and _REPOSITORY.fullmatch(source)) or Path(source).exists():
+        return False
+    # "runs/vec.gguf" is a mistyped path, unless the other arguments say otherwise.
+    return bool(revision or filename) or not source.lower().endswith(wanted.endings)
+
+
+def _patterns_beside(name: str, wanted: Wanted) -> list[str]:
+    return [glob.escape(str(PurePosixPath(name).with_name(other))) for other in wanted.beside]
+
+
 def _download(repository: str, revision: str | None, filename: str | None, wanted: Wanted) -> Path:
     # Choosing before the download keeps a model's repository from costing gigabytes.
     if sizes := _list_repository(repository, revision):
@@ -52,8 +90,7 @@ def _download(repository: str, revision: str | None, filename: str | None, wante
         check_size(f"{filename!r} in {repository}", sizes[filename], wanted.max_bytes)
     patterns = [f"*{ending}" for ending in wanted.endings]
     if filename is not None:
-        beside = (str(PurePosixPath(filename).with_name(name)) for name in wanted.beside)
-        patterns = [glob.escape(name) for name in (filename, *beside)]
+        patterns = [glob.escape(filename), *_patterns_beside(filename, wanted)]
     return _file_in(fetch(repository, patterns, revision), filename, repository, wanted)
 
 
@@ -81,13 +118,16 @@ def _choose(names: Collection[str], filename: str | None, source: PathLike, want
     found = sorted(name for name in visible if name.lower().endswith(wanted.endings))
     if filename and len(inside := [n for n in found if n.startswith(f"{filename}/")]) == 1:
         return inside[0]
-    shown = ", ".join(map(repr, found[:_NAMES_SHOWN])) + ", …" * (len(found) > _NAMES_SHOWN)
+    shown = ", ".join(map(repr, found[:_NAMES_SHOWN]))
+    if len(found) > _NAMES_SHOWN:
+        shown += ", …"
     if filename is not None:
         others = f" Its vector files are {shown}." if found else ""
         raise FileError(f"{source} has no file {filename!r}. Check the name.{others}")
     if not found:
         raise FileError(
-            f"{source} has no file that ends in {', '.join(wanted.endings)}. Check its name."
+            f"{source} has no file that ends in {', '.join(wanted.endings)}. Check its name, "
+            "or give filename=."
         )
     if len(found) > 1:
         raise FileError(

@@ -2,24 +2,27 @@
 
 import json
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-
-from steerlens.errors import FileError, InputError, check_count
+from steerlens.errors import FileError, InputError, SteerlensError
 from steerlens.files import PathLike, readable_file, reported_as_damage
 from steerlens.sites import SITES, Site
-from steerlens.vectors.locating import Wanted, locate
+from steerlens.vectors import locating, sae_rows
+from steerlens.vectors.hook_names import MODULE_OUTPUT, NamedPlace, place_named
 from steerlens.vectors.vector import SteeringVector
 
-_DECODER = "W_dec"
-_FILES = Wanted(("sae_weights.safetensors", "sae.safetensors", "params.npz"), 2**38, ("cfg.json",))
-_MODULES = {None: "resid_post", "mlp": "mlp_out"}  # sparsify names a folder after a module.
-_MODULES |= dict.fromkeys(("attn", "self_attn", "attention"), "attn_out")
-_RELEASES = {"res": "resid_post", "mlp": "mlp_out", "att": "attn.hook_z"}  # Gemma Scope's
+_WEIGHTS = (
+    "sae_weights.safetensors",
+    "sae.safetensors",
+    "params.safetensors",
+    "params.npz",
+    "ae.pt",
+)
+_FILES = locating.Wanted(_WEIGHTS, sae_rows.MAX_BYTES, ("cfg.json", "config.json"))
+# A transcoder's decoder writes at its output hook, so those come first.
+_HOOK_SETTINGS = ("hook_name_out", "hf_hook_point_out", "hook_name", "hook_point")
+_RELEASES = {"res": "resid_post", "mlp": "mlp_out", "att": "z"}  # Gemma Scope's
 
 
 def load_sae_feature(
@@ -31,65 +34,86 @@ def load_sae_feature(
     layer: int | None = None,
     site: Site | None = None,
 ) -> SteeringVector:
-    """Return one decoder row of a SAELens, sparsify or Gemma Scope autoencoder, at its own hook.
+    """Return one decoder row of a sparse autoencoder, at the hook on which it was trained.
 
-    `filename` picks the weights, or their folder, where there are several. `layer` and `site` are
-    needed only if the files and their path do not say where the autoencoder was trained.
+    It reads SAELens, sparsify, Gemma Scope and dictionary_learning. `filename` picks the weights,
+    or their folder, where there are several. `layer` and `site` are needed only if the files and
+    their path do not say where the autoencoder was trained.
     """
-    file = readable_file(locate(path_or_hub_repo, revision, filename, _FILES), _FILES.max_bytes)
-    with reported_as_damage(file, f"a sparse autoencoder with {_DECODER}"):
-        values = (_numpy_row if file.suffix == ".npz" else _safetensors_row)(file, feature)
-        recorded = _recorded_place(file)
-    place: list[Any] = []
-    for name, given, found in zip(("layer", "site"), (layer, site), recorded, strict=True):
-        if given is None and found is None:
-            raise FileError(f"{file} does not record its {name}. Give {name}=.")
-        if None not in (given, found) and given != found:
-            raise InputError(f"{file} is for the {name} {found!r}, not {given!r}. Drop {name}=.")
-        place.append(given if found is None else found)
-    if place[1] not in SITES:
+    found = _from_hub(path_or_hub_repo, revision, filename, feature)
+    file, values = found or _from_file(path_or_hub_repo, revision, filename, feature)
+    recorded = _recorded_place(file)
+    layer = _agreed(file, "layer", layer, recorded.layer)
+    agreed_site = _agreed(file, "site", site, recorded.site)
+    if agreed_site not in SITES:
         raise FileError(
-            f"{file} was trained on {place[1]!r}, where steerlens cannot steer. "
+            f"{file} was trained on {agreed_site!r}, where steerlens cannot steer. "
             f"Use an autoencoder for one of {', '.join(SITES)}."
         )
+    method = f"sae, {MODULE_OUTPUT}" if recorded.module_output else "sae"
     return SteeringVector(
-        values, place[0], site=place[1], method="sae", read_at=f"feature {feature}"
+        values, layer, site=agreed_site, method=method, read_at=f"feature {feature}"
     )
 
 
-def _safetensors_row(file: Path, feature: int) -> Any:
-    with safetensors.safe_open(file, framework="pt") as stored:
-        rows = stored.get_slice(_DECODER)
-        return rows[check_count("feature", feature, 0, rows.get_shape()[0] - 1)]
+def _from_hub(
+    source: PathLike, revision: str | None, filename: str | None, feature: int
+) -> tuple[Path, Any] | None:
+    """The row alone, and where its file would lie. None if the whole file is the way to it."""
+    name = locating.uncached_name(source, revision, filename, _FILES)
+    if name is None or not name.endswith(".safetensors"):
+        return None
+    try:
+        with locating.open_remote(str(source), name, revision) as stream:
+            values = sae_rows.safetensors_row(stream, feature)
+    except SteerlensError:
+        raise
+    except Exception:  # A mirror may serve no ranges. The download then works, or says why not.
+        return None
+    return locating.fetch_beside(str(source), name, revision, _FILES), values
 
 
-def _numpy_row(file: Path, feature: int) -> Any:
-    """`numpy.load` would read the whole matrix."""
-    with zipfile.ZipFile(file) as archive, archive.open(f"{_DECODER}.npy") as stream:
-        old = np.lib.format.read_magic(stream) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        (count, width), by_column, dtype = header(stream)
-        row, start = check_count("feature", feature, 0, count - 1), stream.tell()
-        cells = []
-        for column in range(width):
-            index = column * count + row if by_column else row * width + column
-            stream.seek(start + index * dtype.itemsize)
-            cells.append(np.frombuffer(stream.read(dtype.itemsize), dtype)[0])
-        return np.array(cells)
+def _from_file(
+    source: PathLike, revision: str | None, filename: str | None, feature: int
+) -> tuple[Path, Any]:
+    file = readable_file(locating.locate(source, revision, filename, _FILES), _FILES.max_bytes)
+    with reported_as_damage(file, "a sparse autoencoder"):
+        return file, sae_rows.decoder_row(file, feature)
 
 
-def _recorded_place(file: Path) -> tuple[Any, Any]:
-    """The block and the site, each None if it is not recorded."""
-    settings = file.with_name("cfg.json")
-    cfg = json.loads(settings.read_bytes()) if settings.is_file() else {}
-    cfg |= cfg.get("metadata") or {}
-    # A transcoder's decoder writes at `hook_name_out`.
-    if hook := cfg.get("hook_name_out") or cfg.get("hook_name") or cfg.get("hook_point"):
-        found = re.fullmatch(r"blocks\.(\d+)\.(?:hook_)?(.+)", hook)
-        return (int(found[1]), found[2]) if found else (0, hook)
+def _agreed(file: Path, name: str, given: Any, recorded: Any) -> Any:
+    if given is None and recorded is None:
+        raise FileError(f"{file} does not record its {name}. Give {name}=.")
+    if None not in (given, recorded) and given != recorded:
+        raise InputError(f"{file} is for the {name} {recorded!r}, not {given!r}. Drop {name}=.")
+    return given if recorded is None else recorded
+
+
+def _recorded_place(file: Path) -> NamedPlace:
+    """From the settings beside the weights, or else from their path."""
+    settings = _settings(file)
+    for name in _HOOK_SETTINGS:
+        if isinstance(hook := settings.get(name), str) and hook:
+            return place_named(hook) or NamedPlace(0, hook)
+    if "submodule_name" in settings:  # Its owner chooses that name, so it may say nothing.
+        site = re.match(r"resid_(pre|mid|post)|mlp_out|attn_out", str(settings["submodule_name"]))
+        if site is None:
+            return NamedPlace(settings.get("layer"), None)
+        return NamedPlace(settings.get("layer"), site[0], module_output=site[0].endswith("_out"))
     folder = file.absolute().parent
-    if found := re.search(r"(?:^|\.)(?:layers|h)\.(\d+)(?:\.(.+))?$", folder.name):
-        return int(found[1]), _MODULES.get(found[2], found[2])
+    if "." in folder.name and (place := place_named(folder.name)):
+        return place
     blocks = re.findall(r"(?<![^/])layer_(\d+)(?![^/])", folder.as_posix())
     release = re.search(r"gemma-scope[^/]*?-(res|mlp|att)\b", folder.as_posix())
-    return int(blocks[-1]) if blocks else None, release and _RELEASES[release[1]]
+    return NamedPlace(
+        int(blocks[-1]) if blocks else None, _RELEASES[release[1]] if release else None
+    )
+
+
+def _settings(weights: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for file in filter(Path.is_file, map(weights.with_name, _FILES.beside)):
+        with reported_as_damage(file, "an autoencoder's settings"):
+            stored = json.loads(file.read_bytes())
+            settings = stored | (stored.get("metadata") or stored.get("trainer") or {}) | settings
+    return settings

@@ -4,6 +4,7 @@ import os
 import pickle
 import struct
 import zipfile
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -285,6 +286,13 @@ BY_BLOCK = {1: ROWS[0], 2: ROWS[1]}
         ("a.pt", ROWS.flip(0), {"row": 2, "layer": 1}),
         ("a.pt", list(ROWS), {"row": 0, "layer": 1}),
         ("a.pt", torch.stack([-ROWS, ROWS]), {"row": (1, 0), "layer": 1}),
+        ("a.bin", BY_BLOCK, {}),
+        ("a.json", {"1": [1, 2, 3], "2": [4, 5, 6]}, {}),
+        ("a.json", [1, 2, 3], {"layer": 1}),
+        ("a.json", ROWS.tolist(), {"first_layer": 1}),
+        ("a.pt", {"layer_1": ROWS[0], "layer_2": ROWS[1]}, {}),
+        ("a.pt", ROWS.roll(1, 0)[:, None], {"first_layer": 0}),
+        ("a.pt", torch.stack([-ROWS, ROWS]), {"row": 1, "first_layer": 1}),
         ("a.npz", {"1": ROWS[0], "2": ROWS[1]}, {}),
         ("a.npz", {"mean": ROWS, "std": ROWS}, {"key": "mean", "row": 0, "layer": 1}),
     ],
@@ -292,15 +300,61 @@ BY_BLOCK = {1: ROWS[0], 2: ROWS[1]}
 def test_dicts_and_stacks(tmp_path, name, data, options):
     path = tmp_path / name
     np.savez(path, **data) if name.endswith(".npz") else torch.save(data, path)
-    if name.endswith(".svec"):
+    if name.endswith((".svec", ".json")):
         path.write_text(json.dumps(data))
     assert load_vectors(path, **options)[1].values.tolist() == [1, 2, 3]
     assert load_vectors(path, site="resid_pre", **options)[1].hook == "blocks.1.hook_resid_pre"
 
 
 def test_the_reported_files_open(shared):
-    for name in ("vector.svec", "by_block.pt"):
-        assert load_vectors(shared / "faults" / name)[1].values.tolist() == [1, 2, 3]
+    files = {name: {} for name in ("vector.svec", "by_block.pt", "by_block.json", "by_module.pt")}
+    files |= {"vector.bin": {"layer": 1}, "stack.npy": {"first_layer": 0}}
+    for name, options in files.items():
+        assert load_vectors(shared / "faults" / name, **options)[1].values.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_keys_that_name_hooks_or_modules(tmp_path, save):
+    names = ["model.layers.1", "transformer.h.2", "blocks.1.hook_resid_pre"]
+    save({name: row.clone() for name, row in zip(names, ROWS, strict=True)}, tmp_path / "a.bin")
+    with pytest.raises(FileError, match="Choose with site="):
+        load_vectors(tmp_path / "a.bin")
+    assert (
+        np.asarray(load_vectors(tmp_path / "a.bin", site="resid_post")).tolist()
+        == ROWS[:2].tolist()
+    )
+    assert load_vectors(tmp_path / "a.bin", site="resid_pre")[1].values.tolist() == [7, 8, 9]
+
+
+def test_a_stack_as_a_set(tmp_path):
+    np.save(path := tmp_path / "a.npy", ROWS)
+    assert list(load_vectors(path, first_layer=4)) == [4, 5, 6]
+    after_embedding = load_vectors(path, first_layer=-1)
+    assert (list(after_embedding), after_embedding[0].values.tolist()) == ([0, 1], [4, 5, 6])
+    with pytest.raises(FileError, match="first_layer=0"):
+        load_vectors(path)
+    torch.save(BY_BLOCK, tmp_path / "a.pt")
+    with pytest.raises(FileError, match="lists its blocks"):
+        load_vectors(tmp_path / "a.pt", first_layer=0)
+
+
+def test_a_fine_file_is_never_called_damaged(vec, tmp_path):
+    for name in ("a.gguf", "a.safetensors"):
+        vec.save(tmp_path / name)
+        assert load_vectors((tmp_path / name).rename(tmp_path / "misnamed.pt"))[9] == vec
+    (tmp_path / "a.json").write_text(json.dumps(vec.to_dict()))
+    assert load_vectors(tmp_path / "a.json")[9] == vec
+    for name, content, message in [
+        ("a.csv", "1,2,3", "none of the formats"),
+        ("a.json", '{"a": 1, "b": 2}', "Choose one with key="),
+        ("a.json", "[[1, 2], [3]]", "differ in length"),
+        ("a.svec", '{"directions": "none"}', "not a tensor"),
+    ]:
+        (tmp_path / name).write_text(content)
+        with pytest.raises(FileError, match=message):
+            load_vectors(tmp_path / name)
+    with pytest.raises(FileError, match="load_probe"):
+        load_vectors(Path(__file__).parents[1] / "stored" / "v2" / "probe.safetensors")
 
 
 def test_a_site_is_stored_and_never_changed_on_loading(make, tmp_path):

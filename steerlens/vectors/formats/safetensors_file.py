@@ -28,14 +28,17 @@ def write(file: Path, contents: Contents) -> None:
     file.write_bytes(safetensors.torch.save(tensors, {"steerlens": contents.header()}))
 
 
-def read(file: Path) -> Contents:
-    """Read either layout."""
+def load(file: Path) -> Contents | dict[str, Tensor]:
+    """Either layout's vectors, or else the tensors by name."""
     with safetensors.safe_open(file, framework="pt") as stored:
         metadata = stored.metadata() or {}
         names = stored.keys()
         tensors = {name: stored.get_tensor(name) for name in names}
     if "steerlens" not in metadata:
-        return _read_study_layout(tensors, metadata)
+        if kinds := [key.split(".")[1] for key in metadata if key.startswith("steerlens.")]:
+            raise InputError(f"It holds a saved {kinds[0]}. Open it with load_{kinds[0]}.")
+        in_layout = all(map(_STUDY_TENSOR.fullmatch, tensors))
+        return _read_study_layout(tensors, metadata) if in_layout else tensors
     contents = Contents.from_header(metadata["steerlens"])
     for fields in contents.vectors:
         fields["values"] = tensors.pop(f"layer_{fields['layer']}")
@@ -46,26 +49,19 @@ def read(file: Path) -> Contents:
 
 
 def _read_study_layout(tensors: dict[str, Tensor], metadata: dict[str, str]) -> Contents:
-    matches = {name: _STUDY_TENSOR.fullmatch(name) for name in sorted(tensors)}
-    if unknown := [name for name, match in matches.items() if not match]:
-        raise InputError(
-            f"It holds the tensor {unknown[0]!r}, and a vector file has only layer_N, layer_N_std "
-            "and resid_norm_N. Load it with safetensors and call SteeringVector(values, layer)."
-        )
-    layers = sorted({int(match[1] or match[3]) for match in matches.values() if match})
+    layers = sorted({int(number) for name in tensors for number in re.findall(r"\d+", name)})
     labels: dict[str, Any] = {"model": metadata.get("model"), "method": metadata.get("method")}
     if labels["method"] == _STUDY_METHOD:
         labels |= {"method": "mean_diff", "read_at": "last token"}
     if is_gpt1 := labels["model"] == _STUDY_MODEL:
         labels |= {"model": "gpt1", "architecture": "openai-gpt", "concept": "sentiment"}
+    norms = {name: t.item() for name, t in tensors.items() if name.startswith("resid_norm")}
     vectors = [
         {
             "values": tensors[f"layer_{layer}"],
             "layer": layer,
             "std": tensors.get(f"layer_{layer}_std"),
-            "resid_norm": None
-            if (norm := tensors.get(f"resid_norm_{layer}")) is None
-            else norm.item(),
+            "resid_norm": norms.get(f"resid_norm_{layer}"),
             **labels,
         }
         for layer in layers
