@@ -1,6 +1,8 @@
 """`rogue_channels`: whether a vector's largest coordinates are the high-variance channels."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
@@ -16,6 +18,7 @@ from steerlens.fitting.extraction import Activations, Pool, activations
 from steerlens.fitting.extraction.activations import Layers
 from steerlens.fitting.probing.accuracy import relations_of
 from steerlens.models import Model
+from steerlens.stats.intervals import Interval
 from steerlens.stats.resampling import Replicates, Resampler
 
 if TYPE_CHECKING:
@@ -31,7 +34,14 @@ class ChannelsResult:
     """`.table` has a row per block and channel. `k` is by default an eighth of the width."""
 
     table: pd.DataFrame
-    _correlations: pd.DataFrame
+    _resampler: Resampler
+    _replicates: Mapping[str, Mapping[int, Replicates]]
+    """Each of the two correlations, by block."""
+
+    def mean_rho(self, name: str, layers: Iterable[int]) -> Interval:
+        """Return the mean of "rho" or "rho_within" over these blocks."""
+        mean = np.mean([self._replicates[name][layer] for layer in layers], axis=0)
+        return self._resampler.interval(mean, -1, 1)
 
     def summary(self, k: int | None = None) -> pd.DataFrame:
         """Return a row per block: Spearman's rho of |value| with each deviation, and top-k figures.
@@ -101,9 +111,20 @@ class ChannelsResult:
     def _repr_html_(self) -> str:
         note = (
             "rho uses the deviation over both sides, which contains the mean difference itself; "
-            "rho_within does not. Intervals are 95 %."
+            "rho_within does not. Noise is greatest in the channels that vary most, so both are "
+            "above zero even where the sides do not differ. Intervals are 95 %."
         )
         return table_html(self.summary().round(3), title=repr(self), note=note)
+
+    @cached_property
+    def _correlations(self) -> pd.DataFrame:
+        rows = [
+            {"layer": layer}
+            | self.mean_rho("rho", [layer]).columns("rho")
+            | self.mean_rho("rho_within", [layer]).columns("rho_within")
+            for layer in self._replicates["rho"]
+        ]
+        return pd.DataFrame(rows).set_index("layer")
 
     @property
     def _width(self) -> int:
@@ -132,7 +153,7 @@ def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
         raise InputError("A within-class deviation needs at least three texts. Give more pairs.")
     related = relations_of(pairs.with_template_groups(), read.readings)
     resampler = Resampler.of(related)
-    tables, rows = [], []
+    tables, rho, rho_within = [], {}, {}
     for index, layer in enumerate(read.layers):
         features = read.values[:, index].double().numpy()
         value, std, within = _moments(features, related.positive, resampler)
@@ -147,13 +168,10 @@ def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
             "value_rank": _ranks(np.abs(value[0])),
         }
         tables.append(pd.DataFrame(columns))
-        rows.append(
-            {"layer": layer}
-            | resampler.interval(_spearman(np.abs(value), std), -1, 1).columns("rho")
-            | resampler.interval(_spearman(np.abs(value), within), -1, 1).columns("rho_within")
-        )
+        rho[layer] = _spearman(np.abs(value), std)
+        rho_within[layer] = _spearman(np.abs(value), within)
     table = pd.concat(tables, ignore_index=True)
-    return ChannelsResult(table, pd.DataFrame(rows).set_index("layer"))
+    return ChannelsResult(table, resampler, {"rho": rho, "rho_within": rho_within})
 
 
 def _moments(

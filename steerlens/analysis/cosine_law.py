@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
-from scipy import stats
 
 from steerlens.drawing import Canvas, retention_figure, table_html
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
-from steerlens.stats.intervals import UNKNOWN, Interval, interval
+from steerlens.stats.intervals import UNKNOWN, Interval
+from steerlens.stats.resampling import Resampler
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +23,7 @@ SPARSE_KINDS = ("top_k", "one_bit", "random_k", "compressed", "trained")
 
 Effects = Float[np.ndarray, "prompt variant 2"]
 """Each prompt's effect under each variant, and under that variant's dense vector."""
-Ratios = Float[np.ndarray, "draw variant"]
+Ratios = Float[np.ndarray, "replicate variant"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -54,9 +54,24 @@ class RetentionResult:
         return " ".join(said)
 
     def estimate(self, statistic: Callable[[Ratios], np.ndarray]) -> Interval:
-        """Bootstrap a function of the retained shares, given with a column per row of `.table`."""
+        """Resample a function of the retained shares, given with a column per row of `.table`."""
         known = self.table["retained"].notna().to_numpy()
-        return interval(self._effects, lambda m: statistic(np.where(known, _ratios(m), np.nan)))
+        resampler = Resampler.independent(len(self._effects))
+        shares = _ratios(resampler.means(self._effects))
+        return resampler.interval(statistic(np.where(known, shares, np.nan)))
+
+    def ratio_of_draws(self, drawn: list[int], others: list[int]) -> Interval:
+        """The mean effect of rows that were drawn at random, over that of as many `others`.
+
+        The interval speaks for new draws as well as new prompts.
+        """
+        prompts, draws = np.indices((len(self._effects), len(drawn)))
+        resampler = Resampler(prompts.ravel(), draws.ravel())
+        top, bottom = (self._effects[:, rows, 0] for rows in (drawn, others))
+        # The `others` differ by design, as in their k. Only what that leaves unexplained is chance.
+        design = bottom - bottom.mean(1, keepdims=True)
+        top, bottom = top - design * top.sum() / bottom.sum(), bottom - design
+        return resampler.ratio_interval(*(resampler.means(part.ravel()) for part in (top, bottom)))
 
     def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
         """Draw the retained share against the cosine, with the fitted line and the identity."""
@@ -115,7 +130,7 @@ def _check_sweep(result: SweepResult) -> None:
         )
     if result.missing:
         raise InputError(f"This sweep lacks {result.missing:,} generations. Finish it first.")
-    edits = [edit for own in result.interventions.values() for edit in own.edits]
+    edits = [edit for steering in result.interventions.values() for edit in steering.edits]
     if others := {edit.mode_name for edit in edits if edit.vector.kind in SPARSE_KINDS} - {"add"}:
         raise InputError(
             f"The cosine law is about adding vectors, not {min(others)!r}. Use mode='add'."
@@ -127,46 +142,50 @@ def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:
 
     `compress` matches a vector's cost and not its size, so its result may differ in both.
     """
-    own = summary.loc[row]
+    variant = summary.loc[row]
     summary = summary[summary["vector"].isin(result.vectors)]
-    dense = summary[(summary["kind"] == "dense") & (summary["steering"] == own["steering"])]
-    if own["kind"] in ("compressed", "trained") and len(dense) == 1:
+    dense = summary[(summary["kind"] == "dense") & (summary["steering"] == variant["steering"])]
+    if variant["kind"] in ("compressed", "trained") and len(dense) == 1:
         return dense.index[0]
-    if pd.isna(own["strength"]):
+    if pd.isna(variant["strength"]):
         dense = dense[dense["strength"].isna()]
-        measure, size = "norm", result.vectors[own["vector"]].norm
+        measure, size = "norm", result.vectors[variant["vector"]].norm
         sizes = [result.vectors[name].norm for name in dense["vector"]]
     else:
-        measure, size, sizes = "strength", own["strength"], dense["strength"].tolist()
+        measure, size, sizes = "strength", variant["strength"], dense["strength"].tolist()
     found = dense[np.isclose(sizes, size, rtol=1e-4, atol=0)]
-    place = f"block {own['layer']} and {measure} {size:g}"
+    place = f"block {variant['layer']} and {measure} {size:g}"
     if found.empty:
         raise InputError(
-            f"{own['vector']!r} has no dense vector to compare with at {place}. "
+            f"{variant['vector']!r} has no dense vector to compare with at {place}. "
             "Add the vector that it was made from to the sweep."
         )
     if len(found) > 1:
         raise InputError(
-            f"{own['vector']!r} could come from any of {found['vector'].tolist()}, which all have "
-            f"{place}. Sweep each dense vector with its own variants."
+            f"{variant['vector']!r} could come from any of {found['vector'].tolist()}, which all "
+            f"have {place}. Sweep each dense vector with its own variants."
         )
     return found.index[0]
 
 
-def _row(result: SweepResult, own: pd.Series, dense: str, effects: Effects) -> dict[str, object]:
-    whole = interval(effects[:, 0, 1])
-    retained = interval(effects, lambda m: _ratios(m)[:, 0]) if whole.excludes_zero else UNKNOWN
+def _row(
+    result: SweepResult, variant: pd.Series, dense: str, effects: Effects
+) -> dict[str, object]:
+    resampler = Resampler.independent(len(effects))
+    ours, theirs = resampler.means(effects[:, 0]).T
+    whole = resampler.interval(theirs)
+    retained = resampler.ratio_interval(ours, theirs) if whole.excludes_zero else UNKNOWN
     return (
-        own[["vector", "layer", "kind", "k", "strength", "effect"]].to_dict()
+        variant[["vector", "layer", "kind", "k", "strength", "effect"]].to_dict()
         | {"dense": dense}
         | whole.columns("dense_effect")
-        | {"cosine": result.vectors[own["vector"]].cosine(result.vectors[dense])}
+        | {"cosine": result.vectors[variant["vector"]].cosine(result.vectors[dense])}
         | retained.columns("retained")
-        | {"scorer": own["scorer"]}
+        | {"scorer": variant["scorer"]}
     )
 
 
-def _ratios(means: Float[np.ndarray, "draw variant 2"]) -> Ratios:
+def _ratios(means: Float[np.ndarray, "replicate variant 2"]) -> Ratios:
     # A rare resample has no dense effect. Its ratio must be extreme, and not a NaN that spreads.
     return means[..., 0] / np.where(means[..., 1] == 0, 1e-12, means[..., 1])
 
@@ -174,20 +193,17 @@ def _ratios(means: Float[np.ndarray, "draw variant 2"]) -> Ratios:
 def _slope(effects: Effects, cosines: Float[np.ndarray, " variant"]) -> Interval:
     if not cosines.any():
         return UNKNOWN
-    return interval(effects, lambda means: _ratios(means) @ cosines / (cosines @ cosines))
+    resampler = Resampler.independent(len(effects))
+    return resampler.interval(_ratios(resampler.means(effects)) @ cosines / (cosines @ cosines))
 
 
 def _correlation(effects: Effects, cosines: Float[np.ndarray, " variant"]) -> Interval:
-    """Jackknifed on Fisher's scale. A bootstrap adds noise to each point, which drags r down."""
+    """Noise in each share drags r down, which the interval allows for."""
     if len(cosines) < 3 or np.ptp(cosines) < 1e-9:
         return UNKNOWN
-    count, total = len(effects), effects.sum(0, keepdims=True)
-    ratios = _ratios(np.concatenate([total, total - effects]))
+    resampler = Resampler.independent(len(effects))
+    ratios = _ratios(resampler.means(effects))
     x, y = cosines - cosines.mean(), ratios - ratios.mean(1, keepdims=True)
     with np.errstate(invalid="ignore"):
-        r = (y @ x / np.linalg.norm(y, axis=1) / np.linalg.norm(x)).clip(-1, 1)
-    if np.isnan(r[0]):
-        return UNKNOWN
-    z = np.arctanh(r * (1 - 1e-12))
-    reach = stats.t.ppf(0.975, count - 1) * math.sqrt((count - 1) * z[1:].var())
-    return Interval(float(r[0]), math.tanh(z[0] - reach), math.tanh(z[0] + reach))
+        r = y @ x / np.linalg.norm(y, axis=1) / np.linalg.norm(x)
+    return resampler.interval(r, -1, 1, biased=True)

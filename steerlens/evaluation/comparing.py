@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from steerlens.engine import Engine, Request
 from steerlens.engine.engine import Tick
 from steerlens.errors import InputError, SteerlensWarning, brief
 from steerlens.evaluation.controls import prefixed
+from steerlens.evaluation.pair_facts import pair_facts
 from steerlens.models import Adapter
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
 from steerlens.storage.manifest import Manifest
@@ -42,7 +43,7 @@ class ComparisonJob:
 
     def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
         for sides in (2, 1):
-            rows = [row for row, own in enumerate(self.requests) if len(own) == sides]
+            rows = [row for row, requests in enumerate(self.requests) if len(requests) == sides]
             if not rows:
                 continue
             engine = Engine(
@@ -50,9 +51,12 @@ class ComparisonJob:
             )
             found = np.full((len(rows), sides), np.nan)
             for batch, likelihoods in engine.likelihoods(divergence=sides == 1):
-                for index, own in zip(batch, likelihoods, strict=True):
-                    counted = own.log_probs[self.items[rows[index // sides]].shared :]
-                    found.flat[index] = sum(counted) if own.divergence is None else own.divergence
+                for index, likelihood in zip(batch, likelihoods, strict=True):
+                    if likelihood.divergence is None:
+                        shared = self.items[rows[index // sides]].shared
+                        found.flat[index] = sum(likelihood.log_probs[shared:])
+                    else:
+                        found.flat[index] = likelihood.divergence
                 tick(len(batch) / sides)
                 # A batch may end between the two sides of a pair.
                 done = [
@@ -76,24 +80,17 @@ class Comparing:
         self._adapter, self._suffix = adapter, pairs.unread_suffix
         sides = list(zip(pairs.texts[: len(pairs)], pairs.texts[len(pairs) :], strict=True))
         items, seen = self._pair_items(sides), Counter[Item]()
-        units, digests = pairs.with_template_groups().relations().independent, pairs.digests
         self._texts: dict[str, tuple[Text, ...]] = {}
         self._items: dict[tuple[str, int], Item] = {}
-        self.facts: dict[str, dict[str, Any]] = {}
-        firsts: dict[int, str] = {}
-        for number, (own, item) in enumerate(zip(sides, items, strict=True)):
+        keys, unscorable = {}, []
+        for number, (texts, item) in enumerate(zip(sides, items, strict=True)):
             if item.prompt:
                 seen[item] += 1
-                key = self._add("pair", own, item, seen[item])
-                self.facts[key] = {
-                    "pair": number,
-                    "unit": firsts.setdefault(units[number], key),
-                    "digests": digests[number],
-                    "answer": pairs.letters[number] if pairs.letters else None,
-                }
-        _report_unscorable(
-            [own[0] for own, item in zip(sides, items, strict=True) if not item.prompt], len(pairs)
-        )
+                keys[number] = self._add("pair", texts, item, seen[item])
+            else:
+                unscorable.append(texts[0])
+        _report_unscorable(unscorable, len(pairs))
+        self.facts = pair_facts(pairs, keys)
         for text, item in zip(neutral, self._neutral_items(neutral), strict=True):
             self._add("text", (text,), item, 1)
 
@@ -116,21 +113,23 @@ class Comparing:
 
     def job(self, keys: pd.DataFrame, manifest: Manifest) -> ComparisonJob:
         conditions = conditions_in(keys)
-        steering = {own: own.steering(manifest.interventions) for own in set(conditions)}
-        items = [
-            self._items.get((key, own.sign * (own.vector == PREFIX)), self._items[key, 0])
-            for key, own in zip(keys["prompt"].tolist(), conditions, strict=True)
-        ]
-        requests = [
-            [Request(item.prompt, steering[own], continuation=ids) for ids in item.continuations]
-            for item, own in zip(items, conditions, strict=True)
-        ]
+        steering = {c: c.steering(manifest.interventions) for c in set(conditions)}
+        items, requests = [], []
+        for key, condition in zip(keys["prompt"].tolist(), conditions, strict=True):
+            item = self._items[key, 0]
+            if condition.vector == PREFIX:
+                item = self._items.get((key, condition.sign), item)
+            items.append(item)
+            edits = steering[condition]
+            requests.append(
+                [Request(item.prompt, edits, continuation=ids) for ids in item.continuations]
+            )
         return ComparisonJob(keys, items, requests)
 
     @staticmethod
     def agrees(stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
-        own, other = (rows[["margin", "kl"]].fillna(0) for rows in (stored, again))
-        return np.allclose(own, other, rtol=0, atol=4 * tolerance)
+        first, second = (rows[["margin", "kl"]].fillna(0) for rows in (stored, again))
+        return np.allclose(first, second, rtol=0, atol=4 * tolerance)
 
     def _add(self, kind: str, texts: tuple[Text, ...], item: Item, copy: int) -> str:
         key = f"{kind} {hashlib.sha256(repr((*item, copy)).encode()).hexdigest()[:16]}"

@@ -1,14 +1,16 @@
 """Paired differences between the conditions of a run."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from jaxtyping import Float
 
 from steerlens.errors import InputError
-from steerlens.stats.intervals import Interval, interval, wilson
+from steerlens.evaluation.measurements import Measurement, SamplingPlan
+from steerlens.stats.intervals import Interval
 from steerlens.steering.intervention import rounded
 from steerlens.storage.conditions import BASELINE, Condition, Setting
 from steerlens.storage.manifest import Manifest
@@ -17,27 +19,43 @@ Selector = str | Setting | tuple[str, float | None, int]
 Contrast = list[tuple[Condition, float]]
 """Conditions, each with its weight in a sum."""
 
+_QUIET = 0.1  # Probabilities that vary by less than this share of their range show no event.
+
 
 class Contrasts:
     """A table of rows, split by condition and aligned by prompt and sample.
 
-    A setting may be a random control's pooled name, which stands for the mean of its draws.
+    A setting may be a random control's pooled name, which stands for all of its draws.
+
+    Args:
+        scores: The columns in which a rare event may have gone unseen.
+        groups: As for `SamplingPlan`.
     """
 
-    def __init__(self, rows: pd.DataFrame, manifest: Manifest) -> None:
-        keyed = rows.set_index(["prompt", "sample"], drop=False)
-        groups = keyed.groupby(list(Condition._fields), sort=False, dropna=False)
-        self._rows = {Condition.of(*key): own for key, own in groups}
-        self._no_rows, self._pooled = keyed[:0], manifest.draws
-        self._units = {key: own["unit"] for key, own in manifest.facts.items() if "unit" in own}
+    def __init__(
+        self,
+        rows: pd.DataFrame,
+        manifest: Manifest,
+        scores: Collection[str],
+        groups: Mapping[str, Sequence[str]],
+    ) -> None:
+        self._table, self._scores = rows.reset_index(drop=True), scores
+        self._interventions = manifest.interventions
+        prompt_of_row, self.prompts = pd.factorize(rows["prompt"])
+        samples = rows["sample"].to_numpy()
+        most = samples.max(initial=0) + 1
+        cases, self._case_of_row = np.unique(prompt_of_row * most + samples, return_inverse=True)
+        self._prompt_of_case = cases // most
+        self.plan = SamplingPlan(self.prompts.tolist(), groups)
+
+        split = self._table.groupby(list(Condition._fields), sort=False, dropna=False)["sample"]
+        self._rows = {Condition.of(*key): group.index.to_numpy() for key, group in split}
         self._signed = {c.vector for grid in manifest.grids for c in grid.conditions if c.sign < 0}
-        self._sizeless = {name for name, own in manifest.interventions.items() if not own.scales}
-        self._all = list(dict.fromkeys(own[:2] for own in self._rows if own != BASELINE))
+        self._all = list(dict.fromkeys(c[:2] for c in self._rows if c != BASELINE))
         self._draws: dict[Setting, list[Setting]] = {}
         for name, strength in self._all:
-            self._draws.setdefault((self._pooled.get(name, name), strength), []).append(
-                (name, strength)
-            )
+            pooled = manifest.draws.get(name, name), strength
+            self._draws.setdefault(pooled, []).append((name, strength))
         self.settings: list[Setting] = list(self._draws)
 
     def draws(self, setting: Setting) -> list[Setting]:
@@ -48,8 +66,7 @@ class Contrasts:
 
     def side(self, setting: Setting, sign: int, weight: float = 1) -> Contrast:
         """One sign of a setting."""
-        draws = self.draws(setting)
-        return [(Condition(*own, sign), weight / len(draws)) for own in draws]
+        return [(Condition(*setting, sign), weight)]
 
     def shift(self, setting: Setting, sign: int) -> Contrast:
         return [*self.side(setting, sign), (BASELINE, -1)]
@@ -60,47 +77,43 @@ class Contrasts:
             return self.side(setting, 1) + self.side(setting, -1, -1)
         return self.shift(setting, 1)
 
-    def mean(self, setting: Setting) -> Contrast:
-        """The average over a setting's signs."""
+    def mean_shift(self, setting: Setting) -> Contrast:
+        """The average of the signs' shifts."""
         signs = self.signs(setting)
-        return [term for sign in signs for term in self.side(setting, sign, 1 / len(signs))]
+        sides = [(Condition(*setting, sign), 1 / len(signs)) for sign in signs]
+        return [*sides, (BASELINE, -1)]
 
     def column(self, condition: Condition, name: str) -> pd.Series:
-        return self._rows.get(condition, self._no_rows)[name]
+        """One condition's values, by prompt and sample."""
+        rows = self._table.iloc[self._rows.get(condition, [])]
+        return rows.set_index(["prompt", "sample"])[name]
 
-    def values(self, contrast: Contrast, name: str) -> pd.Series:
-        """The weighted sum of a column, for each prompt and sample that every condition has."""
-        first, *rest = (weight * self.column(condition, name) for condition, weight in contrast)
-        return sum(rest, first).dropna()
+    def measure(self, contrast: Contrast, name: str) -> Measurement:
+        """The weighted sum of a column, averaged over the samples that every condition has."""
+        values = self._values(contrast, name)
+        known = ~np.isnan(values).any(1)
+        prompts = self._prompt_of_case[known]
+        sums = np.zeros((len(self.prompts), values.shape[1]))
+        np.add.at(sums, prompts, values[known])
+        with np.errstate(invalid="ignore"):
+            means = sums / np.bincount(prompts, minlength=len(sums))[:, None]
+        return Measurement(
+            means, self._draw_counts(contrast), self._unseen(contrast, name, values[known])
+        )
 
-    def by_prompt(self, contrast: Contrast, name: str) -> pd.Series:
-        return self.values(contrast, name).groupby(level="prompt").mean()
+    def count(self, contrast: Contrast, name: str) -> int:
+        """How many samples every condition has."""
+        return int((~np.isnan(self._values(contrast, name)).any(1)).sum())
 
-    def interval(self, contrast: Contrast, name: str) -> Interval:
-        return self.interval_of(self.by_prompt(contrast, name))
+    def interval(self, contrast: Contrast, name: str, low: float = -math.inf) -> Interval:
+        return self.plan.interval(self.measure(contrast, name), low)
 
-    def interval_of(self, by_prompt: pd.Series) -> Interval:
-        """Resample prompts, or the units that related pairs form."""
-        if not self._units or by_prompt.empty:
-            return interval(by_prompt)
-        totals = by_prompt.groupby(lambda key: self._units.get(key, key)).agg(["sum", "count"])
-        return interval(totals.to_numpy(), lambda means: means[:, 0] / means[:, 1])
-
-    def share_of(self, by_prompt: pd.Series) -> Interval:
-        """`interval_of`, for the share of prompts that pass a test."""
-        found = self.interval_of(by_prompt)
-        if (count := len({self._units.get(key, key) for key in by_prompt.index})) < 2:
-            return found
-        critical = stats.t.ppf(0.975, count - 1)
-        variance = ((found.high - found.low) / (2 * critical)) ** 2
-        return wilson(min(max(found.estimate, 0), 1), variance, count, critical)
-
-    def spread(self, setting: Setting, contrast: Any, name: str, label: str) -> Mapping[str, float]:
-        """For a pooled control, the least and the most that `contrast(draw)` comes to."""
-        if (draws := self.draws(setting)) == [setting]:
+    def spread(self, contrast: Contrast, name: str, label: str) -> Mapping[str, float]:
+        """For a pooled control, the least and the most that a draw comes to."""
+        if not self._draw_counts(contrast):
             return {}
-        means = [self.by_prompt(contrast(own), name).mean() for own in draws]
-        return {"draws": len(draws), f"{label}_min": np.min(means), f"{label}_max": np.max(means)}
+        means = self.measure(contrast, name).by_draw
+        return {"draws": len(means), f"{label}_min": means.min(), f"{label}_max": means.max()}
 
     def compare(self, a: Selector, b: Selector, name: str) -> Interval:
         first, second = self._select(a), self._select(b)
@@ -109,19 +122,63 @@ class Contrasts:
                 "An effect cannot be compared with one condition's score. Give both as "
                 "(name, strength), or both as (name, strength, sign) or 'baseline'."
             )
-        return self.interval(first + [(own, -weight) for own, weight in second], name)
+        return self.interval(first + [(condition, -weight) for condition, weight in second], name)
 
     def matching(self, name: object, strength: Any) -> list[Setting]:
         """The one or more settings with this name and strength, where None matches any."""
         wanted = None if strength is None else rounded(strength)
         known = list(dict.fromkeys(self.settings + self._all))
-        named = [own for own in known if name in (None, own[0])]
-        found = [own for own in named if wanted in (None, own[1])]
-        if not (found := found or [own for own in named if own[0] in self._sizeless]):
+        named = [setting for setting in known if name in (None, setting[0])]
+        found = [setting for setting in named if wanted in (None, setting[1])]
+        if not found:
+            sizeless = {key for key, value in self._interventions.items() if not value.scales}
+            found = [setting for setting in named if setting[0] in sizeless]
+        if not found:
             raise InputError(
                 f"This run has no {name!r} at strength {strength}. It has {self.settings[:12]}."
             )
         return found
+
+    def _draw_counts(self, contrast: Contrast) -> frozenset[int]:
+        settings = (condition[:2] for condition, _ in contrast)
+        return frozenset(len(self.draws(s)) for s in settings if self.draws(s) != [s])
+
+    def _values(self, contrast: Contrast, name: str) -> Float[np.ndarray, "case draw"]:
+        """A case is one sample of one prompt."""
+        column = self._table[name].to_numpy(float)
+        columns = np.arange(math.lcm(*self._draw_counts(contrast)))
+        total = np.zeros((len(self._prompt_of_case), len(columns)))
+        for condition, weight in contrast:
+            draws = self.draws(condition[:2])
+            term = np.full((len(total), len(draws)), math.nan)
+            for index, draw in enumerate(draws):
+                rows = self._rows.get(Condition(*draw, condition.sign), [])
+                term[self._case_of_row[rows], index] = column[rows]
+            total += weight * term[:, columns % len(draws)]
+        return total
+
+    def _unseen(self, contrast: Contrast, name: str, values: np.ndarray) -> float:
+        """The size of an event, if `values` show none: the column's range, or 1 if it has none."""
+        if name not in self._scores or not values.size:
+            return 0
+        lowest, highest = self._table[name].min(), self._table[name].max()
+        size = float(highest - lowest) or 1.0
+        like_probabilities = lowest >= 0 and highest <= 1
+        tolerance = _QUIET * size if like_probabilities else 0
+        if np.ptp(values) > tolerance or self._cancels(contrast):
+            return 0
+        return size
+
+    def _cancels(self, contrast: Contrast) -> bool:
+        """Whether it compares conditions with themselves, under whatever names."""
+        kinds = [
+            (self._interventions.get(condition.vector, condition.vector), *condition[1:])
+            for condition, _ in contrast
+        ]
+        totals = np.zeros(len(contrast))
+        for kind, (_, weight) in zip(kinds, contrast, strict=True):
+            totals[kinds.index(kind)] += weight
+        return not totals.any()
 
     def _select(self, selector: Selector) -> Contrast:
         """The effect, or the single condition, that a user named."""

@@ -54,7 +54,7 @@ def evaluate(
     lengths = {
         (len(i.prompt), len(i.prompt) + max(map(len, i.continuations)) - 1) for i in task.pair_items
     }
-    for chosen in {edit.positions for own in named.values() for edit in own.edits}:
+    for chosen in {edit.positions for steering in named.values() for edit in steering.edits}:
         for prompt_length, length in lengths:
             check_reach(chosen, prompt_length, length)
     settings, extra = {"seed": check_count("seed", seed, 0)}, as_controls(controls, named, pairs)

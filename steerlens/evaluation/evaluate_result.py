@@ -1,6 +1,6 @@
 """An evaluation's margins, and the tables that follow from them."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
@@ -10,18 +10,22 @@ from scipy.special import expit
 from steerlens.drawing import Canvas, dose_figure, slopes_figure, table_html
 from steerlens.errors import InputError, check_choice
 from steerlens.evaluation.comparing import COLUMNS
-from steerlens.evaluation.contrasts import Contrast, Contrasts, Selector
+from steerlens.evaluation.contrasts import Contrasts, Selector
+from steerlens.evaluation.measurements import Measurement
+from steerlens.evaluation.pair_facts import facts_table
 from steerlens.evaluation.results import Result
 from steerlens.stats.intervals import UNKNOWN, Interval
-from steerlens.storage.conditions import BASELINE, PREFIX, Setting
-from steerlens.vectors import held_out
+from steerlens.steering import Intervention
+from steerlens.storage.conditions import BASELINE, KEY, PREFIX, Condition, Setting
+from steerlens.vectors import SteeringVector, held_out
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 EvaluationView = Literal["dose", "slopes"]
-_MEASURES = ("margin", "probability", "accuracy", "kl")
+_SHARES = ("probability", "accuracy")
+_MEASURES = ("margin", *_SHARES, "kl")
 
 
 class Evaluation(Result):
@@ -40,39 +44,34 @@ class Evaluation(Result):
         """Return a row per signed condition, the baseline first.
 
         `shift` is the change in margin. `probability` is the positive side's share of the two
-        sides' probability, and `accuracy` how often that is over half. Each has its own shift.
+        sides' probability. `accuracy` is the share of questions whose right answer is likelier
+        than every wrong one. Each has its own shift.
         """
-        contrasts = self._contrasts
+        contrasts, plan = self._contrasts, self._contrasts.plan
 
         def figures(setting: Setting, sign: int) -> dict[str, object]:
             side, shift = contrasts.side(setting, sign), contrasts.shift(setting, sign)
-            row: dict[str, Any] = {"sign": sign} | contrasts.interval(shift, "margin").columns(
-                "shift"
-            )
-            levels = {
-                "probability": Interval(
-                    *np.clip(contrasts.interval(side, "probability"), 0, 1).tolist()
-                ),
-                "accuracy": contrasts.share_of(contrasts.by_prompt(side, "accuracy")),
-            }
-            for name, level in levels.items():
-                row |= level.columns(name)
-                row |= contrasts.interval(shift, name).columns(f"{name}_shift")
-            row |= (UNKNOWN if setting[0] == PREFIX else contrasts.interval(side, "kl")).columns(
-                "kl"
-            )
-            by_answer = contrasts.by_prompt(shift, "margin").groupby(self._answers).mean()
-            row |= {f"shift_if_{answer}": value for answer, value in by_answer.items()}
-            row |= {
-                "pairs": len(contrasts.values(shift, "margin")),
-                "held_out": self._held_out(setting),
-            }
+            moved = contrasts.measure(shift, "margin")
+            row: dict[str, Any] = {"sign": sign} | plan.interval(moved).columns("shift")
+            for name in _SHARES:
+                row |= plan.share_interval(contrasts.measure(side, name)).columns(name)
+                row |= _within_one(contrasts.interval(shift, name)).columns(f"{name}_shift")
+            kl = UNKNOWN if setting[0] == PREFIX else contrasts.interval(side, "kl", low=0)
+            row |= kl.columns("kl")
+            for letter, chosen in self._letters.items():
+                row[f"shift_if_{letter}"] = moved.where(chosen).mean
             return row | {
-                **contrasts.spread(setting, partial(contrasts.shift, sign=sign), "margin", "shift")
+                "pairs": contrasts.count(shift, "margin"),
+                "questions": contrasts.count(shift, "accuracy"),
+                "held_out": self._held_out(setting),
+                **contrasts.spread(shift, "margin", "shift"),
             }
 
-        signed = [(own, sign) for own in self.settings for sign in contrasts.signs(own)]
-        table = self._table((own, figures(own, sign)) for own, sign in [(BASELINE[:2], 0), *signed])
+        signed = [(BASELINE[:2], BASELINE.sign)]
+        signed += [
+            (setting, sign) for setting in self.settings for sign in contrasts.signs(setting)
+        ]
+        table = self._table((setting, figures(setting, sign)) for setting, sign in signed)
         return table.astype({"held_out": "boolean"})
 
     def compare(self, a: Selector, b: Selector, measure: str = "margin") -> Interval:
@@ -82,46 +81,52 @@ class Evaluation(Result):
 
     def slopes(self) -> pd.DataFrame:
         """Return each pair's least-squares slope of the margin over a vector's signed strengths."""
+        facts = self._facts.reindex(self._contrasts.prompts)
         tables = [
-            self._facts.loc[own.index, ["pair", "answer"]].assign(vector=name, slope=own)
-            for name, own in self._slopes.items()
+            facts.assign(vector=name, slope=slopes.by_prompt)[slopes.known].sort_values("pair")
+            for name, slopes in self._slopes.items()
         ]
-        table = pd.concat([own.sort_values("pair") for own in tables], ignore_index=True)
-        return table[["vector", "pair", *["answer"] * bool(len(self._answers)), "slope"]]
+        table = pd.concat(tables, ignore_index=True).astype({"pair": int})
+        answer = ["answer"] if self._letters else []
+        return table[["vector", "pair", *answer, "slope"]]
 
     def steerability(self) -> pd.DataFrame:
         """Return each vector's mean slope, and the share of pairs that go the `wrong_way`.
 
-        For multiple choice, there is also a row for each answer that matches the behaviour.
+        Where the answers are letters, there is also a row for each letter that is the right one.
         """
-        measure, rows = self._contrasts.interval_of, []
+        plan, rows = self._contrasts.plan, []
         for name, slopes in self._slopes.items():
-            for answer, own in [("all", slopes), *slopes.groupby(self._answers)]:
-                wrong = self._contrasts.share_of((own <= 0).astype(float))
-                row = {"vector": name, "answer": answer, "pairs": len(own)}
-                rows.append(row | measure(own).columns("slope") | wrong.columns("wrong_way"))
+            wrong = Measurement((slopes.values <= 0).astype(float), slopes.draws)
+            for answer, chosen in {"all": slopes.known, **self._letters}.items():
+                counted = chosen & slopes.known
+                rows.append(
+                    {"vector": name, "answer": answer, "pairs": int(counted.sum())}
+                    | plan.interval(slopes.where(counted)).columns("slope")
+                    | plan.share_interval(wrong.where(counted)).columns("wrong_way")
+                )
         return pd.DataFrame(rows)
 
     @cached_property
     def caution(self) -> str:
         """Why these figures may mislead, or the empty string."""
         said = []
-        if seen := {own[0]: None for own in self.settings if self._held_out(own) is False}:
+        seen = dict.fromkeys(s[0] for s in self.settings if self._held_out(s) is False)
+        if seen:
             said.append(
                 f"These pairs include some that {', '.join(map(repr, seen))} came from, which "
                 "flatters the result. Use train, test = pairs.split(0.25)."
             )
-        table = self.steerability() if len(self._answers) and self.settings else None
-        for name, rows in (
-            () if table is None else table[table["answer"] != "all"].groupby("vector")
-        ):
-            up, down = rows.loc[rows["slope"].idxmax()], rows.loc[rows["slope"].idxmin()]
-            if name in self.interventions and up["slope_low"] > 0 > down["slope_high"]:
-                said.append(
-                    f"{name!r} pushes an answer, not the behaviour: its slope is "
-                    f"{up['slope']:+.3g} where {up['answer']} matches, and "
-                    f"{down['slope']:+.3g} where {down['answer']} does."
-                )
+        if self._letters and self.settings:
+            by_letter = self.steerability().query("answer != 'all' and pairs > 0")
+            for name, rows in by_letter.groupby("vector"):
+                up, down = rows.loc[rows["slope"].idxmax()], rows.loc[rows["slope"].idxmin()]
+                if name in self.interventions and up["slope_low"] > 0 > down["slope_high"]:
+                    said.append(
+                        f"{name!r} pushes an answer, not the behaviour: its slope is "
+                        f"{up['slope']:+.3g} where {up['answer']} matches, and "
+                        f"{down['slope']:+.3g} where {down['answer']} does."
+                    )
         return " ".join(said)
 
     @property
@@ -139,8 +144,8 @@ class Evaluation(Result):
         return dose_figure(steered, "shift in margin (nats)", self.caution, Canvas(ax, caption))
 
     def __repr__(self) -> str:
-        gaps = f", lacking {self._gaps()}" * bool(self.missing)
-        caution = f". {self.caution}" * bool(self.caution)
+        gaps = f", lacking {self._gaps()}" if self.missing else ""
+        caution = f". {self.caution}" if self.caution else ""
         pairs = self.table["pair"].nunique()
         return f"Evaluation({len(self.settings)} settings, {pairs:,} pairs{gaps}{caution})"
 
@@ -154,48 +159,65 @@ class Evaluation(Result):
 
     @cached_property
     def _contrasts(self) -> Contrasts:
-        margin = self.rows["margin"]
-        derived = {
-            "probability": expit(margin),
-            "accuracy": (margin > 0).where(margin.notna()).astype(float),
-        }
-        return Contrasts(self.rows.assign(**derived), self.manifest)
+        derived = {"probability": expit(self.rows["margin"]), "accuracy": self._top_1()}
+        # A KL is never negative, but for rounding.
+        rows = self.rows.assign(**derived, kl=self.rows["kl"].clip(lower=0))
+        return Contrasts(rows, self.manifest, ["accuracy"], self._facts["factors"].to_dict())
+
+    def _top_1(self) -> pd.Series:
+        """On each question's first row, whether its right answer beats every wrong one."""
+        questions = self._facts["question_key"]
+        rows = self.rows.assign(prompt=self.rows["prompt"].map(questions))
+        margins = rows.groupby(list(KEY), sort=False, dropna=False)["margin"]
+        whole = margins.transform("count") == rows["prompt"].map(questions.value_counts())
+        right = (margins.transform("min") > 0).astype(float)
+        first = self.rows["prompt"].isin(questions.drop_duplicates().index)
+        return right.where(whole & first)
 
     @cached_property
     def _facts(self) -> pd.DataFrame:
-        facts = pd.DataFrame.from_dict(dict(self.manifest.facts), orient="index")
-        # A folder may hold several sets of pairs, whose own numbers would clash.
-        return facts if facts["pair"].is_unique else facts.assign(pair=range(len(facts)))
+        """Of the pairs that the grids ask for."""
+        asked = {key for grid in self.manifest.grids for key in grid.prompts}
+        return facts_table({k: facts for k, facts in self.manifest.facts.items() if k in asked})
 
     @cached_property
-    def _answers(self) -> pd.Series:
-        """Each pair's matching answer, if the data is multiple choice and they differ."""
-        answers = self._facts["answer"].dropna()
-        return answers if 1 < answers.nunique() <= len(answers) / 2 else answers[:0]
+    def _letters(self) -> dict[str, np.ndarray]:
+        """For each letter, which of the contrasts' prompts have it as their right answer."""
+        answers = self._facts["answer"].reindex(self._contrasts.prompts)
+        return {letter: (answers == letter).to_numpy() for letter in sorted({*answers.dropna()})}
 
     @cached_property
-    def _slopes(self) -> dict[str, pd.Series]:
+    def _slopes(self) -> dict[str, Measurement]:
         if not self.settings:
             raise InputError("No steered row is finished yet. Run the same call again.")
         contrasts, slopes = self._contrasts, {}
         for name in dict.fromkeys(name for name, _ in self.settings):
-            points: list[tuple[float, Contrast]] = [(0, [(BASELINE, 1)])]
-            for own in (own for own in self.settings if own[0] == name):
-                points += [
-                    (s * (own[1] or 1), contrasts.side(own, s)) for s in contrasts.signs(own)
-                ]
-            x = np.array([strength for strength, _ in points])
-            weights = (x - x.mean()) / np.square(x - x.mean()).sum()
-            terms = [
-                (c, w * share)
-                for w, (_, side) in zip(weights, points, strict=True)
-                for c, share in side
-            ]
-            slopes[name] = contrasts.by_prompt(terms, "margin").round(9)
+            conditions = [BASELINE]
+            for setting in self.settings:
+                if setting[0] == name:
+                    conditions += [Condition(*setting, sign) for sign in contrasts.signs(setting)]
+            doses = np.array([c.sign * (c.strength or 1) for c in conditions])
+            weights = (doses - doses.mean()) / np.square(doses - doses.mean()).sum()
+            found = contrasts.measure(list(zip(conditions, weights, strict=True)), "margin")
+            slopes[name] = Measurement(found.values.round(9), found.draws)
         return slopes
 
     def _held_out(self, setting: Setting) -> bool | None:
         """Whether the vectors came from other pairs than these, if they record that."""
-        own = self._intervention(setting)
-        verdicts = set(held_out(self._facts["digests"], own.vectors if own else ()))
-        return False if False in verdicts else verdicts.pop()
+        intervention = self._intervention(setting)
+        if intervention is None:
+            return None
+        verdicts = set(held_out(self._facts["digests"], fitted_vectors(intervention)))
+        if False in verdicts:
+            return False
+        return None if None in verdicts else True
+
+
+def fitted_vectors(intervention: Intervention) -> list[SteeringVector]:
+    """All that was learned from texts: the vectors, and the probes that say when they act."""
+    probes = [edit.when for edit in intervention.edits if edit.when is not None]
+    return [*intervention.vectors, *(probe.vector for probe in probes)]
+
+
+def _within_one(change: Interval) -> Interval:
+    return Interval(*np.clip(change, -1, 1).tolist())

@@ -66,7 +66,8 @@ class Result:
     @property
     def vectors(self) -> dict[str, SteeringVector]:
         """The vector of each intervention that has only one."""
-        return {n: own.vectors[0] for n, own in self.interventions.items() if len(own.edits) == 1}
+        named = self.interventions.items()
+        return {name: steering.vectors[0] for name, steering in named if len(steering.edits) == 1}
 
     @property
     def settings(self) -> list[Setting]:
@@ -75,10 +76,10 @@ class Result:
 
     @cached_property
     def _contrasts(self) -> Contrasts:
-        return Contrasts(self.rows, self.manifest)
+        return Contrasts(self.rows, self.manifest, self.manifest.scorers, {})
 
     def _gaps(self) -> str:
-        return f"{self.missing:,} rows" * bool(self.missing)
+        return f"{self.missing:,} rows" if self.missing else ""
 
     def _intervention(self, setting: Setting) -> Intervention | None:
         return self.interventions.get(self._contrasts.draws(setting)[0][0])
@@ -87,16 +88,16 @@ class Result:
         """Figures for settings, between the columns that describe them."""
         records = []
         for setting, figures in rows:
-            own = self._intervention(setting)
+            intervention = self._intervention(setting)
             record: dict[str, object] = {"vector": setting[0]}
-            edits = () if own is None else own.edits
+            edits = () if intervention is None else intervention.edits
             for name, found in (
                 ("layer", {place.layer for edit in edits for place in edit.places}),
                 ("kind", {edit.vector.kind for edit in edits} or {setting[0]}),
                 ("k", {edit.vector.k for edit in edits}),
             ):
                 record[name] = found.pop() if len(found) == 1 else None
-            steering = {"steering": own and own.description}
+            steering = {"steering": intervention and intervention.description}
             records.append(record | {"strength": setting[1], **figures} | steering)
         table = pd.DataFrame(records, columns=None if records else list(_DESCRIPTION))
         return table[[*_DESCRIPTION, *table.columns.drop(list(_DESCRIPTION))]].astype(_DESCRIPTION)

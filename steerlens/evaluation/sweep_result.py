@@ -1,19 +1,20 @@
 """A sweep's generations, and the tables that follow from them."""
 
 import math
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, get_args
 
-import numpy as np
 import pandas as pd
 
 from steerlens.drawing import Canvas, SweepView, samples_html, sweep_figure, table_html
-from steerlens.errors import InputError, check_choice, check_nats
+from steerlens.errors import InputError, SteerlensWarning, check_choice, check_nats
 from steerlens.evaluation.contrasts import Selector
-from steerlens.evaluation.equal_cost import at_cost
+from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
 from steerlens.evaluation.generating import COLUMNS
+from steerlens.evaluation.measurements import Measurement
 from steerlens.evaluation.results import Result
 from steerlens.evaluation.score_columns import (
     SECOND_NLL,
@@ -26,13 +27,16 @@ from steerlens.evaluation.scoring import Scorers, as_scorers
 from steerlens.evaluation.scoring.scorer import checked_scores
 from steerlens.files import PathLike, write_csv
 from steerlens.models import Model, adapt
-from steerlens.stats.intervals import UNKNOWN, Interval, interval
-from steerlens.storage.conditions import BASELINE, Condition, Setting
+from steerlens.stats.intervals import Interval, greatest
+from steerlens.storage.conditions import BASELINE, PREFIX, Condition, Setting
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+CostMeasure = Literal["nll", "kl"]
+
+_SIGNS = {1: "positive", -1: "negative"}
 _EXTRA_REPETITION, _MOST_REPETITION = 0.1, 0.5
 REPETITIVE = "A repetitive row's text has collapsed into loops, so its effect and cost mislead."
 
@@ -46,7 +50,7 @@ class SweepResult(Result):
     def generations(self) -> pd.DataFrame:
         """For a chat, `prompt` is the user's question, and `templated` what the model read."""
         table = self.rows.reindex(columns=[*COLUMNS, *self.scorers, *self._fluencies[1:]])
-        if not any(own in self.manifest.facts for own in table["prompt"].unique()):
+        if not any(prompt in self.manifest.facts for prompt in table["prompt"].unique()):
             return table
         return table.assign(
             **{TEMPLATED: table["prompt"], "prompt": questions(table, self.manifest)}
@@ -62,32 +66,48 @@ class SweepResult(Result):
         write_csv(self.generations, path)
 
     def summary(self, scorer: str | None = None) -> pd.DataFrame:
-        """Return a row per vector and strength: its effect, fluency cost and repetition."""
+        """Return a row per vector and strength: its effect, costs, and each sign's shift and score.
+
+        Each cost is that of the sign for which it is higher.
+        """
         column, contrasts = self._scorer(scorer), self._contrasts
+        baseline = contrasts.measure([(BASELINE, 1)], column).mean
 
         def figures(setting: Setting) -> dict[str, object]:
-            effect, mean = contrasts.effect(setting), contrasts.mean(setting)
+            effect, signs = contrasts.effect(setting), contrasts.signs(setting)
             row: dict[str, object] = {**contrasts.interval(effect, column).columns("effect")}
-            for name in self._fluencies:
-                row |= contrasts.interval([*mean, (BASELINE, -1)], name).columns(f"{name}_cost")
-            row["repetition"] = contrasts.values(mean, "repetition").mean()
-            row["repetitive"] = self._repetitive(setting, contrasts.signs(setting))
-            row |= {"samples": len(contrasts.values(effect, column)), "scorer": column}
-            return row | {**contrasts.spread(setting, contrasts.effect, column, "effect")}
+            for measure in (*self._fluencies, "kl"):
+                worse = greatest(self._cost(setting, sign, measure) for sign in signs)
+                row |= worse.columns(_cost_column(measure))
+            for sign, name in _SIGNS.items():
+                shift = contrasts.measure(contrasts.shift(setting, sign), column)
+                row[f"{name}_shift"] = shift.mean
+            for sign, name in _SIGNS.items():
+                row[f"{name}_score"] = contrasts.measure(contrasts.side(setting, sign), column).mean
+            repetitions = [self._repetition(setting, sign) for sign in signs]
+            return row | {
+                "baseline_score": baseline,
+                "repetition": sum(repetitions) / len(repetitions),
+                "repetitive": self._repetitive(setting, signs),
+                "samples": contrasts.count(effect, column),
+                "scorer": column,
+                **contrasts.spread(effect, column, "effect"),
+            }
 
         return self._table((setting, figures(setting)) for setting in self.settings)
 
     def shifts(self, scorer: str | None = None) -> pd.DataFrame:
-        """Return a row per signed condition: its own shift from the baseline, and its own cost."""
+        """Return a row per signed condition: its own shift from the baseline, and its own costs."""
         column, contrasts = self._scorer(scorer), self._contrasts
 
         def figures(setting: Setting, sign: int) -> dict[str, object]:
-            shift = contrasts.shift(setting, sign)
             return {
                 "sign": sign,
-                **contrasts.interval(shift, column).columns("shift"),
-                **contrasts.interval(shift, "nll").columns("nll_cost"),
-                "repetition": contrasts.values(contrasts.side(setting, sign), "repetition").mean(),
+                **contrasts.interval(contrasts.shift(setting, sign), column).columns("shift"),
+                "score": contrasts.measure(contrasts.side(setting, sign), column).mean,
+                **self._cost(setting, sign, "nll").columns("nll_cost"),
+                **self._cost(setting, sign, "kl").columns("kl"),
+                "repetition": self._repetition(setting, sign),
                 "repetitive": self._repetitive(setting, [sign]),
                 "scorer": column,
             }
@@ -104,36 +124,58 @@ class SweepResult(Result):
         return self._contrasts.compare(a, b, self._scorer(scorer))
 
     def at_cost(
-        self, cost: float, scorer: str | None = None, *, versus: str | None = None
+        self,
+        cost: float,
+        scorer: str | None = None,
+        *,
+        measure: CostMeasure = "nll",
+        versus: str | None = None,
     ) -> pd.DataFrame:
-        """Return each vector's effect at this NLL cost, interpolated between its strengths.
+        """Return each vector's effect when each of its signs has this cost, by "nll" or "kl".
 
-        It is NaN for a vector that has not reached the cost before its text turns repetitive.
+        It is interpolated between strengths whose text is not repetitive. Where none enclose the
+        cost it is NaN, and a warning names the strengths to add.
         `versus` names a vector, and adds each one's `difference` from it and `ratio` to it.
         """
         check_nats("cost", cost)
-        column, names = self._scorer(scorer), list(dict.fromkeys(n for n, _ in self.settings))
+        check_choice("measure", measure, get_args(CostMeasure))
+        column, plan = self._scorer(scorer), self._contrasts.plan
+        vectors = {
+            name: [self._ladder(name, sign, column, measure) for sign in _SIGNS]
+            for name in dict.fromkeys(name for name, _ in self.settings)
+        }
         if versus is not None:
-            check_choice("versus", versus, tuple(names))
-        curves, rows = {name: self._curve(name, column, cost) for name in names}, []
-        for name, curve in curves.items():
-            row: dict[str, object] = {"vector": name, "strength": math.nan, "nll_cost": cost}
-            if curve is not None:
-                costs = curve.mean().unstack()
-                points = np.stack([costs["cost"], costs.index], -1)[None]
-                row["strength"] = float(at_cost(points, cost)[0])
-            row |= _at_cost([curve], cost, lambda own: own).columns("effect")
+            check_choice("versus", versus, tuple(vectors))
+        rows, lacks = [], []
+        for name, ladders in vectors.items():
+            positive, negative = ladders
+            row: dict[str, object] = {
+                "vector": name,
+                "strength": positive.strength_at(cost),
+                "negative_strength": negative.strength_at(cost),
+                _cost_column(measure): cost,
+                **effect_at(plan, ladders, cost).columns("effect"),
+                "positive_shift": positive.shift_at(cost),
+                "negative_shift": negative.shift_at(cost),
+            }
             if versus is not None:
-                row |= _at_cost([curve, curves[versus]], cost, np.subtract).columns("difference")
-                row |= _at_cost([curve, curves[versus]], cost, np.divide).columns("ratio")
+                difference, ratio = compared_at(plan, ladders, vectors[versus], cost)
+                row |= difference.columns("difference") | ratio.columns("ratio")
             rows.append(row | {"scorer": column})
+            for ladder in ladders:
+                if name != PREFIX and (lack := ladder.lack(cost)):
+                    lacks.append(f"The {_SIGNS[ladder.sign]} sign of {name!r} {lack}.")
+        if lacks:
+            lead = f"at_cost does not extrapolate, so some effects at {cost:g} nats are NaN."
+            warnings.warn(" ".join([lead, *lacks]), SteerlensWarning, stacklevel=2)
         return pd.DataFrame(rows)
 
     def per_prompt(self, scorer: str | None = None) -> pd.DataFrame:
         """Return each prompt's effect: a row per prompt, and a column per row of the summary."""
         column, contrasts = self._scorer(scorer), self._contrasts
-        effects = [contrasts.by_prompt(contrasts.effect(s), column) for s in self.settings]
-        table = pd.concat(effects, axis="columns", ignore_index=True).rename_axis(columns=column)
+        effects = [contrasts.measure(contrasts.effect(s), column).by_prompt for s in self.settings]
+        table = pd.DataFrame(dict(enumerate(effects)), contrasts.prompts.rename("prompt"))
+        table = table.dropna(how="all").sort_index().rename_axis(columns=column)
         return table.set_axis(
             pd.Index(questions(table.reset_index(), self.manifest), name="prompt")
         )
@@ -160,10 +202,12 @@ class SweepResult(Result):
         """Return a copy with more scorers, which come first, or with a second model's fluency."""
         chosen = [] if scorers is None else as_scorers(scorers)
         scores = ScoreColumns(chosen, None if fluency_model is None else adapt(fluency_model))
-        anew = [own.name for own in chosen] + [SECOND_NLL] * (fluency_model is not None)
+        anew = [scorer.name for scorer in chosen]
+        if fluency_model is not None:
+            anew.append(SECOND_NLL)
         rows = scores.filled(self.rows.drop(columns=anew, errors="ignore"), self.manifest)
         manifest = scores.recorded_in(self.manifest)
-        scored = {n: own for n, own in manifest.scorers.items() if n in rows}
+        scored = {name: record for name, record in manifest.scorers.items() if name in rows}
         return SweepResult([rows], replace(manifest, scorers=scored))
 
     def with_scores(self, name: str, values: Iterable[float]) -> "SweepResult":
@@ -198,15 +242,15 @@ class SweepResult(Result):
         """What the effects are measured by, and any reason for caution."""
         column = self._scorer(scorer)
         about = self.manifest.scorers.get(column, "")
+        described = f"{column} ({about})" if about else column
+        note = f"Effect under {described}, with 95 % intervals. Costs are the worse sign's."
         signs = self._contrasts.signs
-        looping = any(self._repetitive(own, signs(own)) for own in self.settings)
-        return (
-            f"Effect under {column}{f' ({about})' * bool(about)}, with 95 % intervals."
-            + f" {REPETITIVE}" * looping
-        )
+        if any(self._repetitive(setting, signs(setting)) for setting in self.settings):
+            return f"{note} {REPETITIVE}"
+        return note
 
     def __repr__(self) -> str:
-        gaps = f", lacking {self._gaps()}" * bool(self._gaps())
+        gaps = f", lacking {self._gaps()}" if self._gaps() else ""
         return (
             f"SweepResult({len(self.settings)} settings, {len(self.rows):,} generations{gaps}, "
             f"scorers={list(self.scorers)})"
@@ -216,14 +260,14 @@ class SweepResult(Result):
         if not self.settings or self.scorers[0] not in self.rows:
             return None
         summary = self.summary()
-        shown = summary.drop(columns=summary.filter(regex="cost_(low|high)|^scorer$").columns)
+        shown = summary.drop(columns=summary.filter(regex="(cost|kl)_(low|high)|^scorer$").columns)
         note = f"{self.note()} Samples: {self.settings[0][0]}."
         return table_html(shown, title=repr(self), note=note) + samples_html(self.samples())
 
     @property
     def _fluencies(self) -> list[str]:
         second = self.manifest.fluency_model is not None and SECOND_NLL in self.rows
-        return ["nll", *[SECOND_NLL] * second]
+        return ["nll", SECOND_NLL] if second else ["nll"]
 
     def _gaps(self) -> str:
         unscored = int(self.generations[self.scorers[0]].isna().sum())
@@ -232,41 +276,57 @@ class SweepResult(Result):
 
     def _scorer(self, name: str | None) -> str:
         if name is not None:
-            check_choice("scorer", name, (*self.scorers, *self._fluencies, "repetition"))
+            check_choice("scorer", name, (*self.scorers, *self._fluencies, "kl", "repetition"))
         if (name := name or self.scorers[0]) not in self.rows and len(self.rows):
             raise InputError(f"No text has a {name!r} score yet. Use result.rescore(scorer).")
         return name
 
+    def _repetition(self, setting: Setting, sign: int) -> float:
+        return self._contrasts.measure(self._contrasts.side(setting, sign), "repetition").mean
+
     def _repetitive(self, setting: Setting, signs: Iterable[int]) -> bool:
+        usual = self._repetition(BASELINE[:2], BASELINE.sign)
+        limit = min(usual + _EXTRA_REPETITION, _MOST_REPETITION)
+        return any(self._repetition(setting, sign) > limit for sign in signs)
+
+    def _spent(self, setting: Setting, sign: int, measure: str) -> Measurement:
+        """A KL is already a distance from the unsteered model. An NLL needs the baseline's."""
+        contrast = self._contrasts.side if measure == "kl" else self._contrasts.shift
+        return self._contrasts.measure(contrast(setting, sign), measure)
+
+    def _cost(self, setting: Setting, sign: int, measure: str) -> Interval:
+        lowest = 0 if measure == "kl" else -math.inf
+        return self._contrasts.plan.interval(self._spent(setting, sign, measure), lowest)
+
+    def _ladder(self, name: str, sign: int, column: str, measure: str) -> Ladder:
         contrasts = self._contrasts
-        usual = contrasts.column(BASELINE, "repetition").mean()
-        found = (contrasts.values(contrasts.side(setting, sign), "repetition") for sign in signs)
-        return any(own.mean() > min(usual + _EXTRA_REPETITION, _MOST_REPETITION) for own in found)
+        strengths: list[float] = []
+        costs: list[Measurement] = []
+        shifts: list[Measurement] = []
+        for strength in sorted(
+            level for vector, level in self.settings if vector == name and level
+        ):
+            setting = name, strength
+            if self._repetitive(setting, [sign]):
+                return Ladder(sign, strengths, costs, shifts, strength)
+            spent = self._spent(setting, sign, measure)
+            shift = contrasts.measure(contrasts.shift(setting, sign), column)
+            if (known := spent.known & shift.known).any():  # Rows from an older release have no KL.
+                strengths.append(strength)
+                costs.append(spent.where(known))
+                shifts.append(shift.where(known))
+        return Ladder(sign, strengths, costs, shifts, None)
 
-    def _curve(self, name: str, column: str, cost: float) -> pd.DataFrame | None:
-        """Each prompt's cost and effect at each fluent strength, if those reach `cost`."""
-        contrasts, points = self._contrasts, {}
-        for setting in sorted(own for own in self.settings if own[0] == name and own[1]):
-            if self._repetitive(setting, contrasts.signs(setting)):
-                break
-            costs = [*contrasts.mean(setting), (BASELINE, -1)]
-            points[setting[1], "cost"] = contrasts.by_prompt(costs, "nll")
-            points[setting[1], "effect"] = contrasts.by_prompt(contrasts.effect(setting), column)
-        curve = pd.DataFrame(points).dropna()
-        return curve if len(curve) and curve.iloc[:, ::2].mean().max() >= cost else None
+
+def summary_at_mean_cost(result: SweepResult) -> pd.DataFrame:
+    """The summary as the replicated study has it: an NLL cost is the mean of both signs."""
+    contrasts, summary = result._contrasts, result.summary()
+    for measure in result._fluencies:
+        costs = [contrasts.interval(contrasts.mean_shift(s), measure) for s in result.settings]
+        columns = pd.DataFrame([cost.columns(_cost_column(measure)) for cost in costs])
+        summary = summary.assign(**columns)
+    return summary
 
 
-def _at_cost(
-    curves: list[pd.DataFrame | None], cost: float, combine: Callable[..., np.ndarray]
-) -> Interval:
-    """Bootstrap a function of the curves' effects at `cost`, resampling them together."""
-    known = [own for own in curves if own is not None]
-    if len(known) < len(curves):
-        return UNKNOWN
-    ends = np.cumsum([own.shape[1] // 2 for own in known])[:-1]
-    together = pd.concat(known, axis="columns", join="inner").to_numpy()
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return interval(
-            together.reshape(len(together), -1, 2),
-            lambda means: combine(*(at_cost(own, cost) for own in np.split(means, ends, 1))),
-        )
+def _cost_column(measure: str) -> str:
+    return "kl" if measure == "kl" else f"{measure}_cost"

@@ -10,7 +10,7 @@ from steerlens.analysis.cosine_law import RetentionResult
 from steerlens.replication.design import scaled_k
 from steerlens.replication.findings import Findings
 from steerlens.replication.verdicts import Check, verdict_of
-from steerlens.stats.intervals import UNKNOWN, Interval
+from steerlens.stats.intervals import UNKNOWN, Interval, greatest, least
 
 _MATCH = 0.2
 _ALL_SIGNS = "0.93 at block 9, 0.71 at 11"
@@ -48,7 +48,7 @@ def _columns(check: Check) -> dict[str, object]:
 def _sparsity(found: Findings) -> list[Check]:
     def kept(study_k: int, study: str, accepted: tuple[float, float]) -> Check:
         k = scaled_k(study_k, found.vectors[0].d_model)
-        rows = [row for (_, own), row in _rows(found.retention, "top_k") if own == k]
+        rows = [row for (_, size), row in _rows(found.retention, "top_k") if size == k]
         share = _mean(found.retention, rows)
         return Check(
             f"share of the effect that the top {k} keep", study, share, accepted, f"top {k}"
@@ -97,9 +97,9 @@ def _cosine_law(found: Findings) -> list[Check]:
 def _random_supports(found: Findings) -> list[Check]:
     law, ratio = found.retention, UNKNOWN
     top, random = dict(_rows(law, "top_k")), _rows(law, "random_k")
-    own, twins = [row for _, row in random], [top[key] for key, _ in random]
+    supports, twins = [row for _, row in random], [top[key] for key, _ in random]
     if law and _mean(law, twins).excludes_zero:
-        ratio = law.estimate(lambda shares: shares[:, own].sum(1) / shares[:, twins].sum(1))
+        ratio = law.ratio_of_draws(supports, twins)
     return [
         Check(
             "random supports' effect ÷ top-k's, over all k", "about 0.5", ratio, (0.3, 0.7), "ratio"
@@ -108,11 +108,10 @@ def _random_supports(found: Findings) -> list[Check]:
 
 
 def _rogue_channels(found: Findings) -> list[Check]:
-    summary = found.channels.summary()
-    upper = summary[summary["layer"] >= len(summary) // 2]
-    blocks = f"mean of blocks {upper['layer'].min()}–{upper['layer'].max()}"
-    # Averaging the bounds treats the blocks as perfectly correlated, which errs on the wide side.
-    both, within = (_bounds(upper.mean(), name) for name in ("rho", "rho_within"))
+    layers = found.channels.summary()["layer"].tolist()
+    upper = layers[len(layers) // 2 :]
+    blocks = f"mean of blocks {upper[0]}–{upper[-1]}"
+    both, within = (found.channels.mean_rho(name, upper) for name in ("rho", "rho_within"))
     return [
         Check(f"rho of |value| with the deviation, {blocks}", "0.40–0.56", both, (0.2, 1), "rho"),
         Check(
@@ -130,10 +129,10 @@ def _readability(found: Findings) -> list[Check]:
     first = len(table) // 2
     early, late = table[:first], table[first:]
 
-    def accuracy(rows: pd.DataFrame, rank: int) -> Interval:
+    def accuracy(rows: pd.DataFrame, extreme: Callable[[list[Interval]], Interval]) -> Interval:
         if rows.empty or found.probe.tokens_differ:
             return UNKNOWN
-        return _bounds(rows.sort_values(["accuracy", "accuracy_low"]).iloc[rank], "accuracy")
+        return extreme([_bounds(row, "accuracy") for _, row in rows.iterrows()])
 
     def contrast(rows: pd.DataFrame) -> Interval:
         return UNKNOWN if rows.empty else _bounds(rows.loc[rows["contrast"].idxmax()], "contrast")
@@ -142,14 +141,14 @@ def _readability(found: Findings) -> list[Check]:
         Check(
             f"lowest accuracy from block {first} on",
             "readable",
-            accuracy(late, 0),
+            accuracy(late, least),
             (0.8, 1),
             "late",
         ),
         Check(
             f"highest accuracy before block {first}",
             "unreadable",
-            accuracy(early, -1),
+            accuracy(early, greatest),
             (0, 0.7),
             "early",
         ),

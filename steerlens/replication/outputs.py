@@ -87,7 +87,8 @@ def _stage_a(found: Findings) -> Section:
     return Section(
         "Stage A: block and strength",
         "The effect is the mean score under the vector minus that under its negative. A setting "
-        f"can go on if it costs at most {MAX_NLL_COST} nats per token and its effect is clearly "
+        f"can go on if it costs at most {MAX_NLL_COST} nats per token, as the mean of both signs, "
+        "and its effect is clearly "
         f"above zero. {outcome}",
         [
             Picture.of("stage_a_grid", "Effect by block and strength", draw("grid")),

@@ -20,6 +20,7 @@ from steerlens.drawing import Canvas, claims_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
+from steerlens.evaluation.sweep_result import summary_at_mean_cost
 from steerlens.files import PathLike
 from steerlens.fitting.extraction import activations
 from steerlens.fitting.extraction.extract import mean_differences
@@ -172,7 +173,7 @@ def _measure(
     chosen = stages.choose(grid, len(design.samples))
     stages.stage_b(run, vectors, chosen, design, seed)
     result = SweepResult.load(folder / "sweep")
-    summary = result.summary()
+    summary = summary_at_mean_cost(result)
     sparse = summary[summary.set_index(["layer", "strength"]).index.isin(chosen)]
     law = retention(result) if sparse["kind"].isin(SPARSE_KINDS).any() else None
     lenses = _lenses(model, vectors)

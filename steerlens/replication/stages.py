@@ -7,6 +7,7 @@ import pandas as pd
 
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
+from steerlens.evaluation.sweep_result import summary_at_mean_cost
 from steerlens.replication.design import MAX_NLL_COST, Design
 from steerlens.vectors import SteeringVector, VectorSet
 
@@ -30,7 +31,7 @@ def stage_a(run: Sweeper, vectors: VectorSet, design: Design) -> pd.DataFrame:
     dense = {dense_name(layer): vectors[layer] for layer in design.blocks if vectors[layer].norm}
     if not dense:
         raise InputError("The two sides have the same mean. Check that their texts differ.")
-    return run(dense, strengths=design.strengths).summary()
+    return summary_at_mean_cost(run(dense, strengths=design.strengths))
 
 
 def choose(summary: pd.DataFrame, count: int) -> list[Choice]:
@@ -49,7 +50,9 @@ def stage_b(
         available = int(dense.values.count_nonzero())
         ks = [k for k in design.ks if k < available]
         variants = [dense.top_k(k) for k in ks]
-        variants += [dense.one_bit(k) for k in [available] * design.full_signs + ks]
+        if design.full_signs:
+            variants.append(dense.one_bit(available))
+        variants += [dense.one_bit(k) for k in ks]
         named = {dense_name(layer): dense} | {_name(vec): vec for vec in variants}
         run(named, strengths=strength, samples=samples)
         if rank == 0 and ks:

@@ -108,9 +108,11 @@ class Resampler:
         below = np.maximum(np.where(pull < 0, stretched, reach), room)
         above = np.maximum(np.where(pull > 0, stretched, reach), room)
         if math.isfinite(low) and math.isinf(high):
-            # A few draws of a positive quantity hide its tail, which a log scale allows for.
+            # A few draws of a positive quantity hide its long tail. A log scale allows for that,
+            # up to a factor of e², past which it would explode.
             height = np.maximum(estimate - low, np.finfo(float).tiny)
             above = np.maximum(above, height * np.expm1(np.minimum(above, 2 * height) / height))
+            below = height * -np.expm1(-np.minimum(below, 50 * height) / height)
         centre = (estimate - self._bias(values)).clip(low, high) if biased else estimate
         bounds = np.minimum(centre - below, estimate), np.maximum(centre + above, estimate)
         return np.stack([estimate, *bounds]).clip(low, high)
@@ -141,6 +143,31 @@ class Resampler:
     def share_interval(self, replicates: ArrayLike) -> Interval:
         """`share_intervals`, for one column."""
         return Interval(*self.share_intervals(replicates).tolist())
+
+    def ratio_interval(self, top: Replicates, bottom: Replicates) -> Interval:
+        """Fieller's interval: the ratios r for which `top` − r · `bottom` may be zero.
+
+        The bounds are NaN if `bottom` may be zero, since then they enclose nothing.
+        """
+        ratio = float(top[0] / bottom[0]) if bottom[0] else math.nan
+        if self._fewest < 2 or math.isnan(ratio):
+            return Interval(ratio, math.nan, math.nan)
+        residual = top - ratio * bottom
+        if np.allclose(residual, 0, atol=1e-12 * abs(top[0])):
+            return Interval(ratio, ratio, ratio)
+        # The variance of residual − step · bottom is a quadratic in the step from the estimate.
+        scale = residual.std() / (bottom.std() or 1)
+        columns = np.stack([residual, bottom, residual + scale * bottom], axis=1)
+        variances, criticals = self._uncertainty(columns)
+        joint = variances[2] - variances[0] - scale**2 * variances[1]
+        covariance = joint / (2 * scale)
+        squared = criticals.max() ** 2
+        curvature = bottom[0] ** 2 - squared * variances[1]
+        if curvature <= 0:
+            return Interval(ratio, math.nan, math.nan)
+        centre = ratio - squared * covariance / curvature
+        reach = math.sqrt((centre - ratio) ** 2 + squared * variances[0] / curvature)
+        return Interval(ratio, float(centre - reach), float(centre + reach))
 
     def norm_interval(self, vectors: Float[np.ndarray, "replicate width"]) -> Interval:
         """The estimate's length, with an interval for the length of the true vector.

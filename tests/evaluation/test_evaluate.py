@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy import stats
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
@@ -124,6 +127,78 @@ def test_related_pairs_are_resampled_together(tiny_model):
     )
 
 
+def test_a_grid_is_resampled_by_context_and_by_contrast(tiny_model, few_pairs):
+    """Whichever factor the shifts follow, the interval is Student's over that factor's labels."""
+    result = sl.evaluate(tiny_model("gpt2"), tiny.vector(), few_pairs, neutral=False)
+    number = result.table["pair"]
+    for labels in (number // 3, number % 3):
+        planted = result.rows.assign(margin=result.rows["sign"] * labels)
+        row = sl.Evaluation([planted], result.manifest).summary().iloc[1]
+        expected = stats.ttest_1samp(labels.unique(), 0).confidence_interval()
+        assert (row["shift_low"], row["shift_high"]) == pytest.approx(expected)
+
+
+def test_accuracy_is_top_1_by_question(tiny_model):
+    model, wrong = tiny_model("llama"), [" dull", " cold", " late"]
+    asked = [question for question in ASKED for _ in wrong]
+    pairs = sl.Pairs(
+        [f"{question} good" for question in asked],
+        [question + answer for question in ASKED for answer in wrong],
+        prompts=asked,
+    )
+    result = sl.evaluate(model, {"v": tiny.vector()}, pairs, neutral=False)
+    right = np.reshape(naive.margins(tiny.reference("llama"), adapt(model), pairs), (8, 3)) > 0
+    row = result.summary().iloc[0]
+    assert row[["accuracy", "pairs", "questions"]].tolist() == [right.all(1).mean(), 24, 8]
+    assert not row.filter(like="shift_if").size
+    assert "answer" not in result.slopes()
+
+    beaten = [3, 3, 3, 2, 2, 2, 1, 1]  # 17 of 24 pairs, but only three questions
+    won = np.concatenate([np.arange(3) < count for count in beaten])[result.table["pair"]]
+    rows = result.rows.assign(margin=np.where(won | (result.rows["sign"] == 1), 1.0, -1.0))
+    planted = sl.Evaluation([rows], result.manifest)
+    assert planted.summary()["accuracy"].tolist() == [0.375, 1, 0.375]
+    assert planted.compare(("v", 0.5, 1), "baseline", "accuracy").estimate == 0.625
+    # A question is not judged on only some of its answers.
+    unfinished = sl.Evaluation([rows.drop(index=23)], result.manifest).summary().iloc[0]
+    assert unfinished[["accuracy", "questions"]].tolist() == pytest.approx([3 / 7, 7])
+
+
+def test_the_free_text_answers_of_version_2_are_not_letters(tiny_model):
+    result = sl.evaluate(tiny_model(), tiny.vector(), LONG, neutral=False)
+    for answers, expected in ((["yes", "no"], []), ("AB", ["shift_if_A", "shift_if_B"])):
+        facts = {
+            key: {"pair": n, "unit": key, "digests": [f"{n:010}"] * 2, "answer": answers[n % 2]}
+            for n, key in enumerate(result.manifest.facts)
+        }
+        summary = sl.Evaluation([result.rows], replace(result.manifest, facts=facts)).summary()
+        assert summary.filter(like="shift_if").columns.tolist() == expected
+        assert summary["accuracy"].equals(result.summary()["accuracy"])
+
+
+def test_bounds_are_possible_with_two_pairs_and_two_texts(tiny_model):
+    result = sl.evaluate(tiny_model(), tiny.vector(), LONG[:2], strengths=3, neutral=ASKED[:2])
+    summary = result.summary()
+    assert summary["kl_low"].between(0, summary["kl"]).all()
+    assert summary.filter(regex="^(probability|accuracy)_(low|high)").stack().between(0, 1).all()
+    assert summary.filter(regex="y_shift").stack().between(-1, 1).all()
+
+
+def test_the_pairs_of_a_when_probe_and_a_few_of_many_are_not_held_out(tiny_model):
+    model = tiny_model()
+    many = sl.Pairs(*([f"it was {n} {end}" for n in range(400)] for end in ("good.", "bad.")))
+    fair = sl.extract(model, LONG, layers=1)[1]
+    named = {
+        "fair": fair,
+        "seen": sl.extract(model, many, layers=1)[1],
+        "gated": sl.Intervention(fair, when=sl.probe(model, many[:20], layers=0)[0]),
+    }
+    for number in range(4):
+        with pytest.warns(sl.SteerlensWarning, match="'seen', 'gated' came from"):
+            result = sl.evaluate(model, named, many[[number]], neutral=False)
+        assert result.summary().query("sign == 1")["held_out"].tolist() == [True, False, False]
+
+
 def test_a_pair_with_no_shared_token_is_left_out_on_a_model_without_bos(tiny_model):
     pairs = sl.Pairs(["good day", "it is good"], ["bad day", "it is bad"])
     with pytest.warns(sl.SteerlensWarning, match="1 of 2 pairs.*left out"):
@@ -158,7 +233,7 @@ def test_a_share_of_none_or_all_keeps_an_open_interval(tiny_model):
     vec = sl.extract(model, LONG, method="gradient")[2].replace(fingerprint=None)
     result = sl.evaluate(model, vec, LONG, strengths=0.01, neutral=False)
     row, baseline = result.steerability().iloc[0], result.summary().iloc[0]
-    reach = 2.365**2 / (8 + 2.365**2)  # Wilson's, with Student's t for eight pairs
+    reach = stats.binomtest(0, 8).proportion_ci().high
     assert row["wrong_way"] == 0
     assert row["wrong_way_high"] == pytest.approx(reach, abs=1e-3)
     assert baseline["accuracy"] in (0, 1)

@@ -39,8 +39,18 @@ def test_the_tables_follow_from_the_generations(run):
     assert row[:5].tolist() == ["b", 2, "dense", 32, 0.5]
     assert row["effect"] == pytest.approx(plus["vowels"].mean() - minus["vowels"].mean())
     assert row["effect_low"] < row["effect"] < row["effect_high"]
-    assert row["nll_cost"] == pytest.approx(
-        (plus["nll"].mean() + minus["nll"].mean()) / 2 - base["nll"].mean()
+    expected = {
+        "nll_cost": max(plus["nll"].mean(), minus["nll"].mean()) - base["nll"].mean(),
+        "kl": max(plus["kl"].mean(), minus["kl"].mean()),
+        "positive_shift": plus["vowels"].mean() - base["vowels"].mean(),
+        "negative_shift": minus["vowels"].mean() - base["vowels"].mean(),
+        "positive_score": plus["vowels"].mean(),
+        "negative_score": minus["vowels"].mean(),
+        "baseline_score": base["vowels"].mean(),
+    }
+    assert row[list(expected)].to_dict() == pytest.approx(expected)
+    assert result.shifts()["kl"][4:6].tolist() == pytest.approx(
+        [plus["kl"].mean(), minus["kl"].mean()]
     )
     shift = result.shifts().iloc[5]
     assert shift["shift"] == pytest.approx(minus["vowels"].mean() - base["vowels"].mean())
@@ -112,38 +122,6 @@ def test_any_intervention_is_one_condition(run, tiny_model):
         assert result.plot(view).axes
 
 
-def planted(result, **columns):
-    """The same sweep, with columns that are functions of the sign, strength and prompt's length."""
-    table = result.rows
-    known = table["sign"], table["strength"], table["prompt"].str.len()
-    return sl.SweepResult(
-        [table.assign(**{n: f(*known) for n, f in columns.items()})], result.manifest
-    )
-
-
-def test_at_cost_interpolates_and_never_extrapolates(run):
-    result = run()
-    double = 1 + (result.rows["vector"] == "b")
-    result = planted(
-        result,
-        vowels=lambda sign, size, length: sign * size * length * double,
-        nll=lambda sign, size, length: 3 + size**2,
-        repetition=lambda *_: 0.0,
-    )
-    usual = sum(map(len, tiny.PROMPTS)) / 4
-    table = result.at_cost(0.625, versus="a").set_index("vector")  # half way from 0.25 to 1
-    assert table["strength"].tolist() == pytest.approx([0.75] * 2)
-    assert table["effect"].tolist() == pytest.approx([1.5 * usual, 3 * usual])
-    assert (table["effect_low"] < table["effect"]).all()
-    assert table.loc["b", ["ratio", "ratio_low", "ratio_high"]].tolist() == pytest.approx([2] * 3)
-    assert result.at_cost(0.125)["effect"][0] == pytest.approx(usual / 2)
-    assert result.at_cost(1.1)["effect"].isna().all()
-    looping = planted(result, repetition=lambda sign, size, _: 0.3 * (sign * size == -1))
-    assert looping.summary()["repetitive"].tolist() == [False, True] * 2
-    assert looping.at_cost(0.625)["effect"].isna().all()
-    assert "loops" in looping._repr_html_()
-
-
 def test_scores_made_elsewhere_get_intervals(run):
     result = run()
     lengths = result.generations["text"].str.len()
@@ -154,6 +132,7 @@ def test_scores_made_elsewhere_get_intervals(run):
         result.with_scores("n", lengths[1:])
 
 
+@pytest.mark.filterwarnings("ignore:at_cost does not extrapolate")
 def test_a_scorer_may_see_the_prompt_and_every_table_names_its_scorer(run):
     result = run(scorers={"both": lambda prompt, text: len(prompt) + len(text)})
     table = result.generations

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens.evaluation.sweep_result import summary_at_mean_cost
 from tests import tiny
 
 V1 = Path(__file__).parent / "v1"
@@ -44,8 +45,11 @@ def test_every_vector_format(tiny_model):
 @pytest.mark.parametrize("name", ["sweep", "ablation"])
 def test_a_sweep_gives_the_summary_that_it_gave(name):
     result, expected = sl.SweepResult.load(V1 / name), pd.read_csv(V1 / f"{name}_summary.csv")
-    summary = result.summary()[expected.columns]
+    # Its cost was the mean of both signs, and its bounds came from another method.
+    expected = expected.drop(columns=expected.filter(regex="_(low|high)$").columns)
+    summary = summary_at_mean_cost(result)[expected.columns]
     pd.testing.assert_frame_equal(summary, expected.astype(summary.dtypes))
+    assert result.summary()["kl"].isna().all()
     assert len(result.generations) == len(pd.read_parquet(V1 / name / "generations"))
 
 
