@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 SweepView = Literal["auto", "strength", "dose", "block", "grid", "k", "cost", "bars"]
 _EFFECT = ["effect", "effect_low", "effect_high"]
 _NUMBERS = ["layer", "k", "strength", *_EFFECT, "nll_cost", "nll_cost_low", "nll_cost_high"]
-_COSTS = {"nll_cost": "fluency cost (nats per token)", "kl": "KL divergence on neutral text (nats)"}
+_COSTS = {"nll_cost": "fluency cost (nats per token)", "kl": "KL divergence (nats per token)"}
 _INTERVALS = "Bands and whiskers are 95 % intervals."
 _MAX_LINES = 12
 
@@ -45,9 +45,17 @@ def sweep_figure(summary: pd.DataFrame, view: SweepView = "auto", canvas: Canvas
 
 
 def tune_figure(
-    table: pd.DataFrame, cost: str, budget: float, winner: int | None, canvas: Canvas = NEW
+    table: pd.DataFrame,
+    cost: str,
+    budget: float,
+    held_out: pd.Series | None,
+    steers: bool,
+    canvas: Canvas = NEW,
 ) -> "Figure":
-    """Each vector's path through effect and `cost`, with the budget and the row that won."""
+    """Each vector's path through effect and `cost` in the search, with the budget.
+
+    `held_out` has the first row's figures on held-out data. They get a star if it `steers`.
+    """
     from matplotlib import colormaps
 
     style.check_table(table, ["vector", "strength", *_EFFECT, cost, "scorer"])
@@ -55,10 +63,8 @@ def tune_figure(
     names = table.sort_values("layer", kind="stable")["vector"].unique()
     entries: list[tuple[Artist, object]] = []
     for index, name in enumerate(names):
-        look, path = (
-            style.series_style(index),
-            table[table["vector"] == name].sort_values("strength"),
-        )
+        look = style.series_style(index)
+        path = table[table["vector"] == name].sort_values("strength")
         if len(names) > len(style.PALETTE):  # Many blocks read best as a gradient.
             look["color"] = colormaps["viridis"](0.92 * index / (len(names) - 1))
         entries.append((ax.plot(path[cost], path["effect"], markersize=4, lw=1, **look)[0], name))
@@ -67,22 +73,34 @@ def tune_figure(
         entries.append(
             (ax.axvline(budget, color="black", linestyle="--", lw=1), f"budget, {budget:g}")
         )
-    if winner is not None:
-        best = table.loc[[winner]]
-        _crosses(ax, best, cost, "black")
-        star = ax.scatter(
-            best[cost], best["effect"], 220, "gold", marker="*", edgecolors="black", zorder=5
-        )
-        entries.append((star, f"winner, {_label(next(best.itertuples()))}"))
+    if held_out is not None:
+        entries.append(_held_out_mark(ax, table.iloc[0], held_out, cost, steers))
     # Most settings cost far more than the budget, and would squeeze the others together.
     ax.set_xscale("symlog", linthresh=budget if 0 < budget < math.inf else 1)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.axhline(0, color=style.MUTED, linewidth=0.8)
     ax.set(xlabel=_COSTS[cost], ylabel=style.plain(f"effect ({table['scorer'].iloc[0]})", 40))
     canvas.legend(figure, entries)
-    note = "Lines follow strength. Costs past the budget are on a log scale."
+    note = "Lines follow strength, as measured in the search, which favours its own choice."
+    if held_out is not None:
+        note += " Whiskers are 95 % intervals on held-out data."
+    note += " Costs past the budget are on a log scale."
     canvas.note(figure, note + style.repetitive_note(table))
     return figure
+
+
+def _held_out_mark(
+    ax: "Axes", searched: pd.Series, held_out: pd.Series, cost: str, steers: bool
+) -> tuple["Artist", str]:
+    """The held-out figures, tied by a dotted line to the same setting's in the search."""
+    x, y = held_out[cost], held_out["effect"]
+    ax.plot([searched[cost], x], [searched["effect"], y], color="black", linestyle=":", lw=1)
+    _crosses(ax, held_out.to_frame().T.infer_objects(), cost, "black")
+    if steers:
+        mark = ax.scatter(x, y, 220, "gold", marker="*", edgecolors="black", zorder=5)
+        return mark, f"winner, {_label(searched)}, held out"
+    mark = ax.scatter(x, y, 50, "white", marker="o", edgecolors="black", zorder=5)
+    return mark, f"does not steer: {_label(searched)}, held out"
 
 
 def _numeric(summary: pd.DataFrame) -> pd.DataFrame:
@@ -123,9 +141,9 @@ def _by_block(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     placed = _placeable(rows, ["layer"], "block")
     figure, (ax,) = canvas.open(size=(6.0, 4.0))
     kinds = placed["kind"] if placed["kind"].nunique() > 1 else ""
-    own_scale = placed.groupby("strength", dropna=False)["layer"].nunique().max() == 1
+    as_given = placed.groupby("strength", dropna=False)["layer"].nunique().max() == 1
     sizes = placed["strength"].map(
-        lambda own: "as given" if own_scale or pd.isna(own) else f"strength {own:.2g}"
+        lambda size: "as given" if as_given or pd.isna(size) else f"strength {size:.2g}"
     )
     names = (kinds + " " + sizes).str.strip().reindex(rows.index).fillna(rows.apply(_label, axis=1))
     entries = [
@@ -202,7 +220,7 @@ def _grid(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
         ax.text(
             effects.columns.get_loc(cell.strength),
             effects.index.get_loc(cell.layer),
-            f"{cell.effect:z.2f}{' ×' * bool(loops)}\n({cell.nll_cost:z.2f})",
+            f"{cell.effect:z.2f}{' ×' if loops else ''}\n({cell.nll_cost:z.2f})",
             color="white" if abs(cell.effect) > 0.65 * limit else "black",
             ha="center",
             va="center",
@@ -300,7 +318,7 @@ def _label(row: Any) -> str:
 
 
 def _marks(rows: pd.DataFrame) -> str:
-    spread = " Ticks are a control's least and greatest draw." * ("draws" in rows)
+    spread = " Ticks are a control's least and greatest draw." if "draws" in rows else ""
     return spread + style.repetitive_note(rows)
 
 

@@ -1,6 +1,8 @@
 """What `tune` found."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -17,7 +19,11 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Budgets = Mapping[str, float]
+"""The most that each of the columns "nll_cost" and "kl" may be, in nats."""
+
 _ENDS = ("", "_low", "_high")
+_COST_NAMES = {"nll_cost": "fluency", "kl": "KL"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,11 +31,10 @@ class TuneResult:
     """The search's table, and its winner as measured on data that the search never saw."""
 
     table: pd.DataFrame
-    """A row per setting, measured until it was dropped. The cost is the positive sign's."""
+    """A row per setting, measured until it was dropped. A sweep's cost is the worse sign's."""
     held_out: SweepResult | Evaluation | None
     generations: int
-    _cost: str
-    budget: float
+    budgets: Budgets
 
     @property
     def scorer(self) -> str:
@@ -38,13 +43,15 @@ class TuneResult:
     @property
     def effect(self) -> Interval | None:
         """The winner's held-out effect."""
-        if self.held_out is None:
+        if self._finalist is None:
             return None
-        return Interval(*standings(self.held_out).loc[0, [f"effect{end}" for end in _ENDS]])
+        return Interval(*self._finalist[[f"effect{end}" for end in _ENDS]])
 
     @property
     def steers(self) -> bool:
-        return self.effect is not None and self.effect.low > 0
+        """Whether the held-out effect is clear, and the sign that is returned has a part in it."""
+        row = self._finalist
+        return row is not None and bool(row["effect_low"] > 0 and row["positive_shift"] > 0)
 
     @property
     def intervention(self) -> Intervention:
@@ -61,28 +68,37 @@ class TuneResult:
 
     @property
     def verdict(self) -> str:
-        kind = "fluency" if self._cost == "nll_cost" else "KL"
-        if self.held_out is None:
+        if (row := self._finalist) is None:
+            kinds = " or ".join(_COST_NAMES[cost] for cost in self.budgets)
             return (
-                f"Nothing steers under {self.scorer}: every setting is over the {kind} budget, "
+                f"Nothing steers under {self.scorer}: every setting is over the {kinds} budget, "
                 "or repetitive."
             )
-        row, name = standings(self.held_out).iloc[0], self.table["vector"][0]
-        plain = pd.notna(row["layer"]) and name.startswith(f"block {row['layer']}")
+        name = self.table["vector"][0]
+        if pd.notna(row["layer"]) and name.startswith(f"block {row['layer']}"):
+            name = name.removesuffix(" dense")
         size = "" if pd.isna(row["strength"]) else f" at strength {row['strength']:.3g}"
+        costs = " and ".join(f"a {_COST_NAMES[c]} cost of {row[c]:.2f}" for c in self.budgets)
         found = (
-            f"{name.removesuffix(' dense') if plain else name}{size}, with a held-out effect of "
-            f"{row['effect']:.2f} [{row['effect_low']:.2f}, {row['effect_high']:.2f}] under "
-            f"{self.scorer} at a {kind} cost of {row[self._cost]:.2f}."
+            f"{name}{size}, with a held-out effect of {row['effect']:.2f} "
+            f"[{row['effect_low']:.2f}, {row['effect_high']:.2f}] under {self.scorer} at {costs}."
         )
-        return (
-            f"Best: {found}" if self.steers else f"Nothing steers detectably. The best was {found}"
-        )
+        if self.steers:
+            return f"Best: {found}"
+        if row["effect_low"] > 0:
+            return f"Only the negative sign steers. The best was {found}"
+        return f"Nothing steers detectably. The best was {found}"
 
     def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
-        """Draw every setting's effect against its cost, with the budget and the winner."""
-        winner = None if self.held_out is None else 0
-        return tune_figure(self.table, self._cost, self.budget, winner, Canvas(ax, caption))
+        """Draw every setting's effect against its cost, with the budget and the held-out effect."""
+        cost, budget = next(iter(self.budgets.items()))
+        canvas = Canvas(ax, caption)
+        return tune_figure(self.table, cost, budget, self._finalist, self.steers, canvas)
+
+    @cached_property
+    def _finalist(self) -> pd.Series | None:
+        """The figures of the table's first setting on the held-out data."""
+        return None if self.held_out is None else standings(self.held_out).iloc[0]
 
     def __repr__(self) -> str:
         return f"TuneResult({self.verdict})"
@@ -94,13 +110,12 @@ class TuneResult:
 
 
 def standings(result: SweepResult | Evaluation) -> pd.DataFrame:
-    """A row per setting: its effect, and the cost of its positive sign, which is what gets used."""
+    """A row per setting: its effect, and the costs of the signs which that effect is made of."""
     if isinstance(result, SweepResult):
-        table, positive = result.summary(), result.shifts().query("sign == 1")
-        return table.assign(
-            **{f"nll_cost{end}": positive[f"nll_cost{end}"].to_numpy() for end in _ENDS}
-        )
+        return result.summary()
     names = {f"shift{end}": f"effect{end}" for end in _ENDS} | {"pairs": "samples"}
     table = result.summary().query("sign == 1").rename(columns=names).reset_index(drop=True)
     kept = ["vector", "layer", "kind", "k", "strength", *names.values(), "steering"]
-    return table[[*kept, *(f"kl{end}" for end in _ENDS)]].assign(repetitive=False, scorer="margin")
+    return table[[*kept, *(f"kl{end}" for end in _ENDS)]].assign(
+        positive_shift=table["effect"], repetitive=False, scorer="margin"
+    )

@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
@@ -9,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+import numpy as np
 import pandas as pd
 
 from steerlens.data import Pairs, builtin_prompts
@@ -16,27 +18,30 @@ from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
 from steerlens.engine import Sampling
 from steerlens.engine.sampling import SamplingOptions
-from steerlens.errors import InputError, check_count
+from steerlens.errors import InputError, SteerlensWarning, check_count
 from steerlens.evaluation.evaluate import evaluate
+from steerlens.evaluation.evaluate_result import fitted_vectors
 from steerlens.evaluation.scoring import Scorers, scorers_for
 from steerlens.evaluation.sweep import sweep
 from steerlens.evaluation.sweep_result import SweepResult
-from steerlens.evaluation.tune_result import TuneResult, standings
+from steerlens.evaluation.tune_result import Budgets, TuneResult, standings
 from steerlens.files import PathLike, sole_writer
 from steerlens.models import Model, adapt
 from steerlens.steering import Intervention, Positions
 from steerlens.storage.conditions import Named, check_size, check_strengths, name_interventions
 from steerlens.storage.manifest import Manifest
+from steerlens.vectors import held_out
 
 if TYPE_CHECKING:
     from distributed import Client
 
 STRENGTHS = (0.06, 0.12, 0.25, 0.5, 1.0)
+_DEFAULT_NLL_COST, _DEFAULT_KL = 0.3, 0.1
 _MIN_PROMPTS = 6
 _SHARES = (1 / 4, 1 / 2, 1)  # of the search prompts, by the end of each round
 _SURVIVORS = (1 / 4, 1 / 12)  # of the grid, after each round but the last
 
-Measure = Callable[[Sequence[str], Any, str], Any]
+RunSettings = Callable[[Sequence[str], Any, str], Any]
 """Runs the named settings on some data, and stores that in the named folder."""
 
 
@@ -45,7 +50,7 @@ def tune(
     vectors: Named,
     prompts: Iterable[str] | Pairs | None = None,
     *,
-    max_nll_cost: float = 0.3,
+    max_nll_cost: float | None = None,
     max_kl: float | None = None,
     strengths: Iterable[float] | None = None,
     widths: Iterable[int] = (1,),
@@ -58,10 +63,11 @@ def tune(
     client: "Client | None" = None,
     **sampling: Unpack[SamplingOptions],
 ) -> TuneResult:
-    """Search vectors × `strengths` for the largest effect whose positive sign is within budget.
+    """Search vectors × `strengths` for the largest effect within a budget.
 
-    With prompts, the effect is a sweep's, under the first scorer, and the budget `max_nll_cost`.
-    With `Pairs`, it is `evaluate`'s shift in margin, and the budget `max_kl` (0.1 by default).
+    With prompts, the effect is a sweep's, under the first scorer, and both of its signs are within
+    `max_nll_cost`, `max_kl` or both (by default, an NLL cost of 0.3). With `Pairs`, it is the
+    positive sign's shift in `evaluate`, and that sign is within `max_kl` (by default, 0.1).
     A third of either is held out to measure the winner. The other arguments are as for `sweep`.
 
     Args:
@@ -71,54 +77,56 @@ def tune(
     named, seed = name_interventions(vectors, positions), check_count("seed", seed, 0)
     grid = _grid(named, widths, strengths)
     options: dict[str, Any] = {"seed": seed, "batch_size": batch_size, "client": client}
+    on_pairs = isinstance(prompts, Pairs)
+    budgets = _budgets(max_nll_cost, max_kl, on_pairs)
+    function: Any = evaluate if on_pairs else sweep
     search: Any
-    held_out: Any
+    unseen: Any
     if isinstance(prompts, Pairs):
         if scorers is not None or sampling or samples != 1:
             raise InputError(
                 "With Pairs, tune samples nothing. Leave the scoring and sampling out."
             )
-        function: Any = evaluate
-        cost, budget, (search, held_out) = (
-            "kl",
-            0.1 if max_kl is None else max_kl,
-            prompts.split(1 / 3, seed),
-        )
+        search, unseen = _split_pairs(prompts, named, seed)
     else:
-        if max_kl is not None:
-            raise InputError("max_kl is the budget for Pairs. With prompts, give max_nll_cost.")
-        function, cost, budget, (search, held_out) = (
-            sweep,
-            "nll_cost",
-            max_nll_cost,
-            _split(prompts, seed),
-        )
-        encode(adapt(model), search + held_out, room=Sampling.of(sampling).max_new_tokens)
+        search, unseen = _split_prompts(prompts, seed)
+        encode(adapt(model), search + unseen, room=Sampling.of(sampling).max_new_tokens)
         check_size(len(grid) * 2 * len(search) * check_count("samples", samples))
-        chosen = scorers_for([vec for own in named.values() for vec in own.vectors], scorers)
-        options |= {"scorers": chosen, "samples": samples, **sampling}
-    if not isinstance(budget, Real) or math.isnan(budget):
-        raise InputError(f"max_{cost} must be a number of nats, not {budget!r}.")
+        every_vector = [vec for steering in named.values() for vec in steering.vectors]
+        options |= {"scorers": scorers_for(every_vector, scorers), "samples": samples, **sampling}
 
     def measure(names: Sequence[str], data: Any, folder: str) -> Any:
         path = None if out is None else Path(out) / folder
         return function(model, {name: grid[name][1] for name in names}, data, out=path, **options)
 
     with nullcontext() if out is None else sole_writer(out):
-        searched = (
-            [measure(list(grid), search, "search")]
-            if cost == "kl"
-            else _halving(list(grid), search, budget, measure)
-        )
-        table = _ranked(searched, cost, budget)
-        table, final, tried = _confirmed(
-            table, searched, partial(measure, data=held_out, folder="held_out"), cost, budget
-        )
+        if on_pairs:
+            searched = [measure(list(grid), search, "search")]
+        else:
+            searched = _halving(list(grid), search, budgets, measure)
+        hold_out = partial(measure, data=unseen, folder="held_out")
+        table, final, tried = _confirmed(_ranked(searched, budgets), searched, hold_out, budgets)
     table = table.assign(
         setting=table["vector"], vector=[grid[name][0] for name in table["vector"]]
     )
-    count = sum(len(own.rows) for own in (*searched, *tried)) * (cost != "kl")
-    return TuneResult(table, final, count, cost, float(budget))
+    generations = 0 if on_pairs else sum(len(result.rows) for result in (*searched, *tried))
+    return TuneResult(table, final, generations, budgets)
+
+
+def _budgets(max_nll_cost: float | None, max_kl: float | None, on_pairs: bool) -> Budgets:
+    if on_pairs and max_nll_cost is not None:
+        raise InputError(
+            "With Pairs, tune generates no text, so there is no NLL cost. Give max_kl instead, or "
+            "give prompts and scorers=pairs."
+        )
+    budgets: dict[str, float] = {}
+    for cost, limit in {"nll_cost": max_nll_cost, "kl": max_kl}.items():
+        if limit is None:
+            continue
+        if not isinstance(limit, Real) or math.isnan(limit):
+            raise InputError(f"max_{cost} must be a number of nats, not {limit!r}.")
+        budgets[cost] = float(limit)
+    return budgets or ({"kl": _DEFAULT_KL} if on_pairs else {"nll_cost": _DEFAULT_NLL_COST})
 
 
 def _grid(
@@ -127,16 +135,21 @@ def _grid(
     """Each setting by its name, with the name of the vector or band that it scales."""
     levels = check_strengths(STRENGTHS if strengths is None else strengths)
     # A block where the two sides do not differ at all has no direction to try.
-    usable = {name: own for name, own in named.items() if all(vec.norm for vec in own.vectors)}
+    usable = {
+        name: steering
+        for name, steering in named.items()
+        if all(vec.norm for vec in steering.vectors)
+    }
     grid = {}
     for width in widths if isinstance(widths, Iterable) else [widths]:
         wide = check_count("A width", width) > 1
-        for name, own in (_bands(usable, width) if wide else usable).items():
-            for level in levels if own.scales else ():
+        for name, steering in (_bands(usable, width) if wide else usable).items():
+            if not steering.scales:
+                grid[name] = name, steering
+                continue
+            for level in levels:
                 strength = level / width if strengths is None else level
-                grid[f"{name} at {strength:g}"] = name, own.with_strength(strength)
-            if not own.scales:
-                grid[name] = name, own
+                grid[f"{name} at {strength:g}"] = name, steering.with_strength(strength)
     if not grid:
         raise InputError(
             "There is nothing to search. Give non-zero vectors, and a width that fits."
@@ -145,7 +158,9 @@ def _grid(
 
 
 def _bands(named: Mapping[str, Intervention], width: int) -> dict[str, Intervention]:
-    by_block = {own.vectors[0].layer: own for own in named.values() if len(own.edits) == 1}
+    by_block = {
+        single.vectors[0].layer: single for single in named.values() if len(single.edits) == 1
+    }
     if len(by_block) < len(named):
         raise InputError("widths needs one vector for each block, as extract returns them.")
     spans = (range(first, first + width) for first in sorted(by_block))
@@ -158,7 +173,35 @@ def _bands(named: Mapping[str, Intervention], width: int) -> dict[str, Intervent
     }
 
 
-def _split(prompts: Iterable[str] | None, seed: int) -> tuple[list[str], list[str]]:
+def _split_pairs(pairs: Pairs, named: Mapping[str, Intervention], seed: int) -> tuple[Pairs, Pairs]:
+    """Leave out the pairs that a vector came from, on which even noise seems to steer."""
+    if not pairs.paired:
+        raise InputError(
+            "tune compares the two sides of each pair, and these texts are unpaired. "
+            "Give prompts and scorers=pairs."
+        )
+    vectors = [vec for steering in named.values() for vec in fitted_vectors(steering)]
+    seen = np.zeros(len(pairs), bool)
+    for vec in {vec.fingerprint: vec for vec in vectors}.values():
+        verdicts = held_out(pairs, [vec])
+        # Where a partial record has some of these pairs, the vector may well have seen the rest.
+        if False in verdicts:
+            seen |= [verdict is not True for verdict in verdicts]
+    if not seen.any():
+        return pairs.split(1 / 3, seed)
+    units = pairs.relations().units[: len(pairs)]
+    seen = np.isin(units, units[seen])
+    problem = f"The vectors came from {seen.sum():,} of these {len(pairs):,} pairs"
+    if seen.all() or pairs[~seen].divide(1 / 3, seed) is None:
+        raise InputError(
+            f"{problem}, which leaves none to hold out. Use train, test = pairs.split(0.5), "
+            "extract from train and tune on test; or give prompts and scorers=pairs."
+        )
+    warnings.warn(f"{problem}, so tune leaves those out.", SteerlensWarning, stacklevel=3)
+    return pairs[~seen].split(1 / 3, seed)
+
+
+def _split_prompts(prompts: Iterable[str] | None, seed: int) -> tuple[list[str], list[str]]:
     texts = sorted(set(builtin_prompts() if prompts is None else as_texts(prompts, "prompt")))
     if len(texts) < _MIN_PROMPTS:
         raise InputError(
@@ -170,7 +213,7 @@ def _split(prompts: Iterable[str] | None, seed: int) -> tuple[list[str], list[st
 
 
 def _halving(
-    names: list[str], prompts: Sequence[str], budget: float, measure: Measure
+    names: list[str], prompts: Sequence[str], budgets: Budgets, measure: RunSettings
 ) -> list[SweepResult]:
     """Run ever fewer settings on ever more prompts."""
     rounds: list[SweepResult] = []
@@ -180,52 +223,54 @@ def _halving(
         rounds.append(measure(alive, prompts[seen:upto], "search"))
         seen, table = upto, standings(_joined(rounds))
         # Early on, a setting is given the benefit of the doubt about its cost.
-        doubt = (table["nll_cost"] - table["nll_cost_low"]) / 2
-        hopeful = table["vector"].isin(alive) & (table["nll_cost"] - doubt <= budget)
-        ranked = table[hopeful & ~table["repetitive"]].sort_values(
-            "effect", ascending=False, kind="stable"
-        )
+        doubted = {cost: (table[cost] + table[f"{cost}_low"]) / 2 for cost in budgets}
+        hopeful = table["vector"].isin(alive) & _affordable(table.assign(**doubted), budgets)
+        ranked = table[hopeful].sort_values("effect", ascending=False, kind="stable")
         # Keep the best, and the best that is surely affordable, in case the others are not.
-        count, safe = (
-            max(math.ceil(survivors * len(names)), 2),
-            ranked[ranked["nll_cost_high"] <= budget],
-        )
-        if not (alive := list(dict.fromkeys([*ranked["vector"][:count], *safe["vector"][:1]]))):
+        count = max(math.ceil(survivors * len(names)), 2)
+        feared = {cost: ranked[f"{cost}_high"] for cost in budgets}
+        safe = ranked[_affordable(ranked.assign(**feared), budgets)]
+        alive = list(dict.fromkeys([*ranked["vector"][:count], *safe["vector"][:1]]))
+        if not alive:
             break
     return rounds
 
 
-def _ranked(searched: Sequence[Any], cost: str, budget: float) -> pd.DataFrame:
+def _affordable(table: pd.DataFrame, budgets: Budgets) -> pd.Series:
+    """Which settings are within every budget, and not repetitive."""
+    if "kl" in budgets and table["kl"].isna().any():
+        raise InputError(
+            "The rows in out= are from an older release and have no KL, so max_kl cannot hold. "
+            "Give a new folder."
+        )
+    within = table[list(budgets)] <= list(budgets.values())
+    return within.all(axis="columns") & ~table["repetitive"]
+
+
+def _ranked(searched: Sequence[Any], budgets: Budgets) -> pd.DataFrame:
     """The settings that went all the way within the budget come first, the best of them on top."""
     table = standings(_joined(searched))
     finalists = table["samples"] == table["samples"].max()
-    table["eligible"] = finalists & (table[cost] <= budget) & ~table["repetitive"]
+    table["eligible"] = finalists & _affordable(table, budgets)
     order = ["eligible", "samples", "effect"]
     return table.sort_values(order, ascending=False, kind="stable", ignore_index=True)
 
 
 def _confirmed(
-    table: pd.DataFrame,
-    searched: Sequence[Any],
-    hold_out: Callable[..., Any],
-    cost: str,
-    budget: float,
+    table: pd.DataFrame, searched: Sequence[Any], hold_out: Callable[..., Any], budgets: Budgets
 ) -> tuple[pd.DataFrame, Any, list[Any]]:
     """Go down the finalists until one is within the budget on all the data, held out or not."""
     tried = []
     for row, name in table.loc[table["eligible"], "vector"].items():
         tried.append(hold_out([name]))
         whole = standings(_joined([*searched, tried[-1]])).set_index("vector")
-        if whole.loc[name, cost] <= budget and not whole.loc[name, "repetitive"]:
-            return (
-                pd.concat([table.loc[[row]], table.drop(row)], ignore_index=True),
-                tried[-1],
-                tried,
-            )
+        if _affordable(whole, budgets)[name]:
+            winner_first = pd.concat([table.loc[[row]], table.drop(row)], ignore_index=True)
+            return winner_first, tried[-1], tried
         table.loc[row, "eligible"] = False
     return table, None, tried
 
 
 def _joined(results: Sequence[Any]) -> Any:
-    manifest = reduce(Manifest.joined, (own.manifest for own in results))
-    return type(results[0])([own.rows for own in results], manifest)
+    manifest = reduce(Manifest.joined, (result.manifest for result in results))
+    return type(results[0])([result.rows for result in results], manifest)
