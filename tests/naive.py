@@ -1,5 +1,6 @@
 """The slow, obvious version of steering, on plain transformers models."""
 
+import re
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -132,10 +133,14 @@ def kl(plain, prompt, continuation, vec, **how):
 
 
 def margins(plain, adapter, pairs, vec=None, **how):
-    """Σ log p(positive) − Σ log p(negative), over the tokens after those that both begin with."""
-    found = []
+    """Σ log p(positive) − Σ log p(negative), over the tokens after those that both begin with.
+
+    Where every answer is a letter in brackets, the letter is the last token that counts.
+    """
+    lettered = all(re.search(r"\([A-Z]\)$", text) for text in pairs.positive + pairs.negative)
+    found, unread = [], ")" if lettered else ""
     for index, texts in enumerate(zip(pairs.positive, pairs.negative, strict=True)):
-        a, b = encode(adapter, [Text.of(text).without(pairs.unread_suffix) for text in texts])
+        a, b = encode(adapter, [Text.of(text).without(unread) for text in texts])
         shared = next(i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
         asked = len(encode(adapter, [pairs.prompts[index]])[0]) if pairs.prompts else shared
         tables = [(ids, log_probs(plain, ids, vec, min(asked, shared), **how)) for ids in (a, b)]
