@@ -28,7 +28,7 @@ def probe_figure(table: pd.DataFrame, note: str = "", canvas: Canvas = NEW) -> "
     accuracy = _banded(top, table, "accuracy", 0)
     (control,) = top.plot(table["layer"], table["control_accuracy"], "x--", color=style.MUTED)
     lowest = table[["accuracy_low", "control_accuracy"]].min(axis=None)
-    top.set_xlabel("block" * (len(canvas.given) == 1))
+    top.set_xlabel("block" if len(canvas.given) == 1 else "")
     top.set(ylabel="balanced accuracy", ylim=(min(0.4, lowest - 0.03), 1.03))
     _banded(bottom, table, "contrast", 1)
     if table["contrast"].max() > 30 * table["contrast"].min() > 0:
@@ -103,9 +103,9 @@ def tokens_figure(
     figure, axes = canvas.open(1, 2, size=(8.0, 1.6 + 0.2 * min(longest, _MAX_TOKENS)))
     sides = {"promoted": style.POSITIVE, "suppressed": style.NEGATIVE}
     panels = [[side] for side in sides] if len(canvas.given) != 1 else [list(sides)]
-    for ax, own in zip(axes, panels, strict=False):
-        rows = table[table["side"].isin(own)].groupby("side").head(_MAX_TOKENS)
-        places, name = np.arange(len(rows)), " and ".join(own)
+    for ax, panel in zip(axes, panels, strict=False):
+        rows = table[table["side"].isin(panel)].groupby("side").head(_MAX_TOKENS)
+        places, name = np.arange(len(rows)), " and ".join(panel)
         ax.barh(places, rows["shift"], color=rows["side"].map(sides), alpha=0.55)
         ax.scatter(rows["measured"], places, 14, "black", zorder=3)
         ax.axvline(0, color=style.MUTED, linewidth=0.8)

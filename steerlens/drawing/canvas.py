@@ -34,7 +34,7 @@ class Canvas:
 
         from steerlens.drawing.notebook_figure import NotebookFigure
 
-        if not all(isinstance(own, Axes) for own in self.given):
+        if not all(isinstance(ax, Axes) for ax in self.given):
             raise InputError("ax must be a matplotlib Axes, or one for each panel.")
         figure: Any = NotebookFigure(figsize=size, dpi=110, layout="constrained")
         axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)

@@ -45,13 +45,13 @@ def tokens_html(table: pd.DataFrame, scales: pd.DataFrame) -> str:
         lines = [
             [
                 (_visible(token), f"{value:.3g}", _colour((value - centre) / reach))
-                for token, value in zip(own["token"], own["projection"], strict=True)
+                for token, value in zip(line["token"], line["projection"], strict=True)
             ]
-            for _, own in rows.head(share).groupby("line")
+            for _, line in rows.head(share).groupby("line")
         ]
         legend = [(f"{mark:.3g}", _colour((mark - centre) / reach)) for mark in marks]
         blocks.append({"title": f"Block {layer}", "legend": legend, "lines": lines})
-    cut = f" Only the first {share:,} tokens are shown." * (len(table) > share * len(scales))
+    cut = f" Only the first {share:,} tokens are shown." if len(table) > share * len(scales) else ""
     note = "Colour is the projection, centred on its median. Point at a token for its value."
     return _TOKENS.render(blocks=blocks, note=note + cut)
 
@@ -67,7 +67,7 @@ def projection_figure(table: pd.DataFrame, scales: pd.DataFrame, canvas: Canvas 
     image = ax.imshow(scaled, style.DIVERGING, vmin=-1, vmax=1, aspect="auto")
     tokens = shown.drop_duplicates("position")["token"]
     ax.set_xticks(
-        range(len(tokens)), [style.plain(own.strip() or own) for own in tokens], rotation=90
+        range(len(tokens)), [style.plain(token.strip() or token) for token in tokens], rotation=90
     )
     ax.set_yticks(range(len(scaled)), scaled.index)
     ax.set_ylabel("block")
@@ -75,7 +75,7 @@ def projection_figure(table: pd.DataFrame, scales: pd.DataFrame, canvas: Canvas 
     figure.colorbar(image, ax=ax, label="projection", ticks=[-1, 0, 1]).set_ticklabels(
         ["low", "median", "high"]
     )
-    cut = f" The first {_MAX_DRAWN} tokens are drawn." * (len(shown) < len(table))
+    cut = f" The first {_MAX_DRAWN} tokens are drawn." if len(shown) < len(table) else ""
     canvas.note(figure, f"Each block has its own scale, centred on its median.{cut}")
     return figure
 
@@ -86,4 +86,4 @@ def _colour(scaled: float) -> str:
 
 
 def _visible(token: str) -> str:
-    return "".join(own if own.isprintable() else repr(own)[1:-1] for own in token)
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in token)

@@ -34,7 +34,7 @@ def dose_figure(shifts: pd.DataFrame, label: str, note: str = "", canvas: Canvas
         points = pd.concat(
             [group[_SHIFT].set_axis(x), pd.DataFrame(0.0, [0.0], _SHIFT)]
         ).sort_index()
-        shift, low, high = (points[own] for own in _SHIFT)
+        shift, low, high = (points[column] for column in _SHIFT)
         ax.fill_between(points.index, low, high, color=look["color"], alpha=style.BAND_ALPHA, lw=0)
         entries.append((ax.plot(points.index, shift, markersize=5, **look)[0], name))
         style.mark_repetitive(ax, group, x, group["shift"])
@@ -50,7 +50,7 @@ def slopes_figure(slopes: pd.DataFrame, note: str = "", canvas: Canvas = NEW) ->
     """A dot for each pair's `slope`, in a row for each vector and any matching `answer`."""
     style.check_table(slopes, ["vector", "slope"])
     groups = list(
-        slopes.groupby([own for own in ("vector", "answer") if own in slopes], sort=False)
+        slopes.groupby([name for name in ("vector", "answer") if name in slopes], sort=False)
     )
     figure, (ax,) = canvas.open(size=(7.0, 1.5 + 0.5 * len(groups)))
     rng, names = np.random.default_rng(0), []

@@ -47,7 +47,7 @@ def repetitive(rows: pd.DataFrame) -> np.ndarray:
 
 
 def repetitive_note(rows: pd.DataFrame) -> str:
-    return " × marks repetitive text." * bool(repetitive(rows).any())
+    return " × marks repetitive text." if repetitive(rows).any() else ""
 
 
 def check_table(table: pd.DataFrame, columns: Iterable[str]) -> None:

@@ -58,6 +58,8 @@ def _differences(record: Path, model: ModelRecord, settings: Mapping[str, object
         if stored["format"] != FORMAT or stored["version"] not in range(1, VERSION + 1):
             return ["format version"]
         changed = [name for name, value in settings.items() if stored["settings"][name] != value]
-        return changed + ["model"] * bool(ModelRecord(**stored["model"]).differences(model))
+        if ModelRecord(**stored["model"]).differences(model):
+            changed.append("model")
+        return changed
     except (ValueError, KeyError, TypeError) as error:
         raise FileError(f"{record} is damaged. Restore it, or use another folder.") from error
