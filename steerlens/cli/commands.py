@@ -34,7 +34,9 @@ def sweep(args: Namespace) -> None:
     done = dict.fromkeys(own.description for own in result.interventions.values())
     for scorer in result.scorers:
         say(f"{summarise(list(vectors.values()))}: {'; '.join(done)}", result.note(scorer), "")
-        printing.table(result.summary(scorer).drop(columns=["layer", "kind", "scorer", "steering"]))
+        summary = result.summary(scorer)
+        hidden = summary.filter(regex="^(layer|kind|scorer|steering)$|_score$|^kl_")
+        printing.table(summary.drop(columns=hidden.columns))
     printing.samples(result.samples(n=3))
 
 
