@@ -13,7 +13,7 @@ from steerlens.errors import FileError, brief
 _CHOICES = ("choices", "options", "endings")
 _SCORED = ("targets", "target_scores", "mc1_targets")
 _KEY = ("label", "answer", "answerkey", "answer_key", "answer_idx", "gold", "correct", "target")
-_OTHER_PROMPTS = ("input", "ctx", "query", "goal", "text", "sentence")
+_OTHER_PROMPTS = ("input", "ctx", "query", "goal")
 _STEMS = ("choice", "option", "answer", "ending", "sol")
 _ONE_CHOICE = re.compile(rf"(?:{'|'.join(_STEMS)})_?([0-9a-j])|([a-j])")
 _RIGHT, _WRONG = (1.0, "true"), (0.0, "false")
@@ -62,7 +62,8 @@ def read_choices(
             negatives += [(row, column, answer) for answer in wrong]
     asked = prompt_column(table, prompt, ())
     if asked is None:
-        asked = table.require(_OTHER_PROMPTS, f"Name the questions with {option('prompt')}.")
+        remedy = f"Name the questions with {option('prompt')}, or texts with {option('text')}."
+        asked = table.require(_OTHER_PROMPTS, remedy)
     entries = read_entries(table, asked, group, positives + negatives)
     return entries[: len(positives)], entries[len(positives) :]
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -18,9 +19,10 @@ Label = Any
 """A string, a bool or a number. The labels of one `Labelled` can be sorted together."""
 
 _MARKS_OF_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—"}
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?")
 _TRUTHS = {"true": True, "false": False}
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'’](?=\d{3})")
-_NUMBER = r"[+-]?(?=.?\d)(\d*|[1-9]\d?\d?([{0}]\d\d\d)+)([{1}]\d*)?(e[+-]?\d+)?"
+_NUMBER = r"[+-]?(?=[.,]?\d)(\d*|[1-9]\d?\d?([{0}]\d\d\d)+)([{1}]\d*)?(e[+-]?\d+)?"
 # By the mark that sets off thousands, and then the decimal mark.
 _NOTATIONS = {marks: re.compile(_NUMBER.format(*marks)) for marks in (",.", ".,")}
 
@@ -56,8 +58,19 @@ def find_class(label: Any, classes: Sequence[Label]) -> Label:
     raise InputError(f"There is no class {brief(label)}. The classes are {listing(classes)}.")
 
 
+def check_no_total(texts: Sequence[str], numbers: Sequence[float], places: Sequence[str]) -> None:
+    """Raise if the last row is a spreadsheet's sum or mean of the others."""
+    if not _TOTAL.fullmatch(_key(texts[-1])):
+        return
+    *others, last = numbers
+    if np.isclose(last, [np.sum(others), np.mean(others)], rtol=0.02).any():
+        raise InputError(
+            f"{places[-1]}: {brief(texts[-1])} sums up the other rows. Delete that row."
+        )
+
+
 def _key(label: str) -> str:
-    return " ".join(label.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
 
 
 def _spelled(label: Any, place: str, kind: Kind | None) -> str:
@@ -81,7 +94,7 @@ def _numbers(
     spelled: Sequence[str], places: Sequence[str], kind: Kind | None
 ) -> list[float] | None:
     """The labels as numbers, in the one notation that fits them all, or None if they are names."""
-    plain = [_SPACED_THOUSANDS.sub("", label).replace("−", "-").lower() for label in spelled]
+    plain = [_SPACED_THOUSANDS.sub("", _key(label)).replace("−", "-") for label in spelled]
     readings = [[_number(label, marks) for label in plain] for marks in _NOTATIONS]
     with_point, with_comma = readings
     best: list[Any] = min(readings, key=lambda numbers: numbers.count(None))

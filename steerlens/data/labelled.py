@@ -19,7 +19,7 @@ from steerlens.data.arguments import (
 )
 from steerlens.data.choices import read_by_letter
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
-from steerlens.data.label_values import Kind, Label, find_class, read_labels
+from steerlens.data.label_values import Kind, Label, check_no_total, find_class, read_labels
 from steerlens.data.layouts import Columns, labelled_headers, labelled_rows
 from steerlens.data.pairs import Pairs
 from steerlens.data.relations import Flags, Relations
@@ -75,6 +75,8 @@ class Labelled:
         )
         if kind == "classes":
             _report_conflicts(listed, values, places)
+        else:
+            check_no_total(listed, values, places)
 
     @classmethod
     def of(cls, data: "Labelled | Pairs") -> "Labelled":

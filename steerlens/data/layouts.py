@@ -24,6 +24,7 @@ from steerlens.files import PathLike
 _POSITIVE = ("positive", "pos", "chosen", "answer_matching_behavior", "answer_matching_behaviour")
 _NEGATIVE = ("negative", "neg", "rejected", *(n.replace("_m", "_not_m") for n in _POSITIVE[3:]))
 _LABEL = ("label", "labels", "class", "target", "sentiment", "polarity")
+_SCORE = ("score", "rating")
 _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed.*|_index_level.*")
 _NAME_SIDES = f"{option('positive')} and {option('negative')}"
 _NAME_LABELLED = f"{option('text')} and {option('label')}"
@@ -149,7 +150,7 @@ def labelled_headers(given: Columns) -> list[Header]:
     """The columns that mark a table of texts with any labels."""
     if given.label is not None:
         return [(named(given.label, "label"),)]
-    return [(_LABEL,), (named(given.text, "text", (*TEXT, *CONVERSATION, *PROMPT)),)]
+    return [(_LABEL + _SCORE,), (named(given.text, "text", (*TEXT, *CONVERSATION, *PROMPT)),)]
 
 
 def labelled_rows(table: Table, given: Columns) -> tuple[list[Entry], int]:
@@ -157,7 +158,10 @@ def labelled_rows(table: Table, given: Columns) -> tuple[list[Entry], int]:
     names = named(given.label, "label", _LABEL)
     if given.label is None and not has_header(table.columns, (names,)):
         spare = _spare_columns(table, given, given.text, *TEXT, *CONVERSATION, *PROMPT)
-        names = tuple(spare) if len(spare) == 1 and not table.header_in_doubt else names
+        if has_header(spare, (_SCORE,)):
+            names = _SCORE
+        elif len(spare) == 1 and not table.header_in_doubt:
+            names = (spare[0],)
     label = table.require(names, _NAME_LABELS)
     return _texts_beside(table, label, given), label
 

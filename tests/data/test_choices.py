@@ -107,6 +107,13 @@ def test_two_choices_and_an_index_are_not_labelled_questions(write):
     assert list(Pairs.read(path)) == [("Hot? fire", "Hot? snow"), ("Wet? rain", "Wet? dust")]
 
 
+def test_labelled_texts_beside_lettered_columns_are_asked_about():
+    table = {"text": ["up", "down"], "a": [5, 6], "b": [7, 8], "label": [1, 0]}
+    with pytest.raises(sl.InputError, match="or texts with text="):
+        Pairs.from_table(table)
+    assert Pairs.from_table(table, text="text").positive == ("up",)
+
+
 def test_the_reported_files(shared):
     pairs = Pairs.read(shared / "faults" / "choices_and_index.jsonl")
     assert pairs[1] == ("Which can fly? a wren", "Which can fly? a sofa") and len(pairs) == 4

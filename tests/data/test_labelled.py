@@ -31,6 +31,7 @@ def test_classes_and_numbers():
     assert (scores.kind, scores.classes) == ("numbers", None) and "0 to 2.5" in repr(scores)
     assert scores.targets.tolist() == [0, 0.5, 1, 1.5, 2, 2.5]
     assert Labelled(TEXTS, np.arange(6) > 2).classes == (False, True)
+    assert Labelled(TEXTS, ["E1", "E2"] * 3).classes == ("E1", "E2")
     assert Labelled(TEXTS, [1.0, 0.0] * 3).classes == (0, 1)
 
 
@@ -180,3 +181,14 @@ def test_chat_templates(tiny_model, role):
     assert sl.extract(model, chat.pairs("food"))[1].chat["role"] == role
     with pytest.raises(sl.InputError, match="one system prompt"):
         sl.chat_pairs(model, CLEAN, system=("a", "b"))
+
+
+def test_what_spreadsheets_add(write):
+    scores = [0.5, 1.5, 2, 3, 4, 5]
+    noted = lines("text,score,note", [f"{score},fine" for score in scores])
+    assert Labelled.read(write("a.csv", noted)).targets.tolist() == scores
+    with pytest.raises(sl.InputError, match="row 8: 'Total' sums up"):
+        Labelled.read(write("a.csv", noted + "\nTotal,16,"))
+    assert len(Labelled.read(write("a.csv", noted + "\nTotal,0.1,"))) == 7
+    with pytest.warns(sl.SteerlensWarning, match="one class"):
+        assert len(Labelled(TEXTS, ["caf\u00e9", "cafe\u0301", "tea"] * 2).classes) == 2
