@@ -30,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         resumes = getattr(args, "out", None)
-        print("Interrupted." + " The same command resumes." * bool(resumes), file=sys.stderr)
+        message = "Interrupted. The same command resumes." if resumes else "Interrupted."
+        print(message, file=sys.stderr)
         return 130
     return 0

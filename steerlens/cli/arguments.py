@@ -16,37 +16,39 @@ def parser() -> ArgumentParser:
     root.add_argument("--version", action="version", version=f"steerlens {version('steerlens')}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
+    def add_command(
         name: str, summary: str, *groups: Callable[[ArgumentParser], None]
     ) -> ArgumentParser:
-        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for add in groups:
-            add(own)
-        return own
+            add(command)
+        return command
 
     source = (_model, _pairs, _extraction, _vectors)
     measuring = (*source, _editing, _running, _force)
-    own = command("sweep", "Compare dense, top-k, one-bit and random vectors.", *measuring)
+    command = add_command("sweep", "Compare dense, top-k, one-bit and random vectors.", *measuring)
     for add in (_prompts, _sampling, _scoring, _comparing):
-        add(own)
-    own.add_argument(
+        add(command)
+    command.add_argument(
         "-k", "--k", type=int, nargs="*", help="sparse variants to add; default: 96 12"
     )
-    own.add_argument("--fluency-model", metavar="NAME", help="also judge fluency by this model")
+    command.add_argument("--fluency-model", metavar="NAME", help="also judge fluency by this model")
 
-    own = command(
+    command = add_command(
         "evaluate", "Measure held-out pairs' margins, with no sampling.", *measuring, _comparing
     )
-    own.add_argument(
+    command.add_argument(
         "--test",
         type=float,
         metavar="SHARE",
         help="of --pairs to hold out; default: 0.25, or all with --vectors",
     )
-    own.add_argument("--seed", type=int, default=0)
+    command.add_argument("--seed", type=int, default=0)
 
-    own = command("extract", "Extract vectors and save them.", _model, _pairs, _extraction, _force)
-    own.add_argument(
+    command = add_command(
+        "extract", "Extract vectors and save them.", _model, _pairs, _extraction, _force
+    )
+    command.add_argument(
         "-o",
         "--out",
         dest="save",
@@ -54,26 +56,34 @@ def parser() -> ArgumentParser:
         default="vectors.safetensors",
         help=".safetensors or .gguf",
     )
-    own.add_argument("--drop-block-0", action="store_true", help="leave block 0 out of a GGUF")
+    command.add_argument("--drop-block-0", action="store_true", help="leave block 0 out of a GGUF")
 
-    own = command("generate", "Continue prompts, steered.", *source, _editing, _prompts, _sampling)
-    own.add_argument("prompt", nargs="*", help="default: --prompts, or a few built-in ones")
-    own.add_argument("--strength", type=float, help=f"negative flips; {_AS_STORED}")
-    own.add_argument("--stream", action="store_true", help="print one prompt's text as it comes")
+    command = add_command(
+        "generate", "Continue prompts, steered.", *source, _editing, _prompts, _sampling
+    )
+    command.add_argument("prompt", nargs="*", help="default: --prompts, or a few built-in ones")
+    command.add_argument("--strength", type=float, help=f"negative flips; {_AS_STORED}")
+    command.add_argument(
+        "--stream", action="store_true", help="print one prompt's text as it comes"
+    )
 
-    own = command("project", "Show each token's projection on a vector.", *source, _prompts, _force)
-    own.add_argument(
+    command = add_command(
+        "project", "Show each token's projection on a vector.", *source, _prompts, _force
+    )
+    command.add_argument(
         "prompt", nargs="*", metavar="text", help="default: --prompts, or a few built-in ones"
     )
-    own.add_argument("--csv", metavar="FILE", help="write every projection here")
-    own.add_argument("--plot", metavar="FILE", help="save the first text's figure here")
+    command.add_argument("--csv", metavar="FILE", help="write every projection here")
+    command.add_argument("--plot", metavar="FILE", help="save the first text's figure here")
 
-    own = command("compress", "Find the k signs that steer.", *source, _searching, _force)
-    own.add_argument("-k", "--k", type=int, default=12, help="default: 12")
-    own.add_argument("--strength", type=float, help=f"the dense vector's; {_AS_STORED}")
-    own.add_argument("--real", action="store_true", help="fit real values, not equal magnitudes")
+    command = add_command("compress", "Find the k signs that steer.", *source, _searching, _force)
+    command.add_argument("-k", "--k", type=int, default=12, help="default: 12")
+    command.add_argument("--strength", type=float, help=f"the dense vector's; {_AS_STORED}")
+    command.add_argument(
+        "--real", action="store_true", help="fit real values, not equal magnitudes"
+    )
 
-    own = command(
+    command = add_command(
         "train",
         "Find the vector with the most effect for a cost.",
         _model,
@@ -81,34 +91,44 @@ def parser() -> ArgumentParser:
         _searching,
         _force,
     )
-    own.add_argument("--layer", type=int, nargs=1, help="default: the block at 3/4 of the depth")
-    own.add_argument("--max-nll-cost", type=float, default=0.2, help="default: 0.2")
-    own.add_argument("-k", "--k", type=int, help="this many signs; default: a dense vector")
+    command.add_argument(
+        "--layer", type=int, nargs=1, help="default: the block at 3/4 of the depth"
+    )
+    command.add_argument("--max-nll-cost", type=float, default=0.2, help="default: 0.2")
+    command.add_argument("-k", "--k", type=int, help="this many signs; default: a dense vector")
 
-    own = command("tune", "Find the best blocks and strength.", *source, _running, _force)
+    command = add_command("tune", "Find the best blocks and strength.", *source, _running, _force)
     for add in (_prompts, _sampling, _scoring, _positions_option):
-        add(own)
-    own.add_argument("--max-nll-cost", type=float, default=0.3, help="default: 0.3")
-    own.add_argument("--strength", type=float, nargs="+", help="default: 0.06 0.12 0.25 0.5 1")
-    own.add_argument("--widths", type=int, nargs="+", default=[1], help="of bands; default: 1")
-    own.add_argument("--out", metavar="FOLDER", help="store the search here, and resume from it")
-    own.add_argument("--save", metavar="FILE", help="save the winning vector here")
+        add(command)
+    command.add_argument("--max-nll-cost", type=float, default=0.3, help="default: 0.3")
+    command.add_argument("--strength", type=float, nargs="+", help="default: 0.06 0.12 0.25 0.5 1")
+    command.add_argument("--widths", type=int, nargs="+", default=[1], help="of bands; default: 1")
+    command.add_argument(
+        "--out", metavar="FOLDER", help="store the search here, and resume from it"
+    )
+    command.add_argument("--save", metavar="FILE", help="save the winning vector here")
 
-    own = command("probe", "Show where the concept is linearly readable.", _model, _pairs, _force)
-    own.add_argument("--plot", metavar="FILE", help="save the figure here")
+    command = add_command(
+        "probe", "Show where the concept is linearly readable.", _model, _pairs, _force
+    )
+    command.add_argument("--plot", metavar="FILE", help="save the figure here")
 
-    own = command(
+    command = add_command(
         "replicate", "Run the whole study and write a report.", _model, _pairs, _prompts, _running
     )
-    own.add_argument("--out", metavar="FOLDER", default="replication", help="default: replication")
-    own.add_argument("--quick", action="store_true", help="a small grid")
-    own.add_argument("--seed", type=int, default=0)
-    _scorers(own)
+    command.add_argument(
+        "--out", metavar="FOLDER", default="replication", help="default: replication"
+    )
+    command.add_argument("--quick", action="store_true", help="a small grid")
+    command.add_argument("--seed", type=int, default=0)
+    _scorers(command)
 
-    own = command("inspect", "Show what a vector file holds.")
-    own.add_argument("vectors", metavar="FILE", help="a file, a folder or a Hub repository")
-    own.add_argument("--layer", type=int, nargs=1, help="the block of a bare .pt or .npy vector")
-    _vector_file(own)
+    command = add_command("inspect", "Show what a vector file holds.")
+    command.add_argument("vectors", metavar="FILE", help="a file, a folder or a Hub repository")
+    command.add_argument(
+        "--layer", type=int, nargs=1, help="the block of a bare .pt or .npy vector"
+    )
+    _vector_file(command)
     return root
 
 

@@ -31,7 +31,7 @@ def sweep(args: Namespace) -> None:
     if args.csv:
         result.to_csv(args.csv)
     _plot(args, result)
-    done = dict.fromkeys(own.description for own in result.interventions.values())
+    done = dict.fromkeys(steering.description for steering in result.interventions.values())
     for scorer in result.scorers:
         say(f"{summarise(list(vectors.values()))}: {'; '.join(done)}", result.note(scorer), "")
         summary = result.summary(scorer)
@@ -186,7 +186,8 @@ def _conditions(
     groups = [list(vectors.values())] if together else [[vec] for vec in vectors.values()]
     named = {}
     for group in groups:
-        first, block = group[0], f"block {group[0].layer} " * (len(groups) > 1)
+        first = group[0]
+        block = f"block {first.layer} " if len(groups) > 1 else ""
         named[block + first.kind] = group
         usual = [k for k in (96, 12) if k < first.k and first.kind == "dense"]
         for k in usual if ks is None else ks:
@@ -222,7 +223,7 @@ def _keep(args: Namespace, found: list[sl.SteeringVector]) -> None:
 
 def _describe(vectors: sl.VectorSet) -> None:
     for field in ("model", "architecture", "d_model", "site", "concept", "method", "read_at"):
-        if known := {str(own) for vec in vectors.values() if (own := getattr(vec, field))}:
+        if known := {str(value) for vec in vectors.values() if (value := getattr(vec, field))}:
             say(f"{field}: {', '.join(sorted(known))}")
     say()
     printing.table(vectors.table)

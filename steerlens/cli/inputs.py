@@ -117,10 +117,8 @@ class Workspace:
 
     def prompts(self, builtin: int | None, typed: list[str] | None = None) -> list[str]:
         """The typed prompts and the file's, or else the first `builtin` of the built-in ones."""
-        args, texts = (
-            self._args,
-            (typed or []) + (self._prompts or []) or sl.builtin_prompts()[:builtin],
-        )
+        args, given = self._args, (typed or []) + (self._prompts or [])
+        texts = given or sl.builtin_prompts()[:builtin]
         return sl.chat_prompts(self.model, texts, system=args.system) if args.chat else texts
 
     def layers(self, *, every: bool = False) -> list[int]:
@@ -172,8 +170,8 @@ class Workspace:
 
     def _words(self, given: list[str] | None) -> list[str]:
         """Each is a word or phrase, or a file with one on each line."""
-        files = [own for own in given or () if names_a_file(own)]
+        files = [name for name in given or () if names_a_file(name)]
         listed = [
-            word for own in files for word in sl.read_prompts(own, encoding=self._args.encoding)
+            word for file in files for word in sl.read_prompts(file, encoding=self._args.encoding)
         ]
-        return listed + [own for own in given or () if own not in files]
+        return listed + [word for word in given or () if word not in files]

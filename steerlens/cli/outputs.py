@@ -22,23 +22,29 @@ _INPUTS = (
 
 def check_outputs(args: Namespace) -> None:
     """No file is replaced without --force, and an input never is."""
-    outputs = [Path(own).expanduser() for name in _OUTPUTS if (own := getattr(args, name, None))]
-    given = (getattr(args, name, None) or [] for name in _INPUTS)
-    inputs = [Path(own).expanduser() for v in given for own in ([v] if isinstance(v, str) else v)]
+    outputs, inputs = _paths(args, _OUTPUTS), _paths(args, _INPUTS)
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise FileError("Two outputs have the same name. Give each its own file.")
     for path in outputs:
         if path.is_dir():
             raise FileError(f"{path} is a folder. Give a file name.")
-        if path.exists() and any(_holds(own, path) for own in inputs):
+        if path.exists() and any(_holds(source, path) for source in inputs):
             raise FileError(f"{path} is an input of this command. Give the output another name.")
         if path.exists() and not args.force:
             raise FileError(f"{path} exists already. Give another name, or --force to replace it.")
-        folder = next(own for own in path.absolute().parents if own.exists())
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise FileError(f"Cannot write {path}: {folder} is not a folder that you can write to.")
     if (plot := getattr(args, "plot", None)) and Path(plot).suffix[1:].lower() not in FIGURES:
         raise FileError(f"Cannot draw to {plot}. End its name in .png, .svg or .pdf.")
+
+
+def _paths(args: Namespace, options: tuple[str, ...]) -> list[Path]:
+    names = []
+    for option in options:
+        given = getattr(args, option, None) or []
+        names += [given] if isinstance(given, str) else given
+    return [Path(name).expanduser() for name in names]
 
 
 def _holds(source: Path, file: Path) -> bool:

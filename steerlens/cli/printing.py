@@ -30,10 +30,13 @@ def say(*lines: object, end: str = "\n") -> None:
 
 def complain(kind: str, message: object) -> None:
     """Print an error or warning, with Python's argument names turned into flags."""
-    text = _ARGUMENT.sub(
-        lambda found: "--" + found[1].replace("_", "-") + " " * (found[2] == "="), str(message)
-    )
+    text = _ARGUMENT.sub(_as_flag, str(message))
     print(f"{kind}: " + "\n".join(map(inert, text.split("\n"))), file=sys.stderr)
+
+
+def _as_flag(found: re.Match[str]) -> str:
+    flag = "--" + found[1].replace("_", "-")
+    return f"{flag} " if found[2] == "=" else flag
 
 
 def table(rows: "pd.DataFrame") -> None:

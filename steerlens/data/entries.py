@@ -77,7 +77,8 @@ def read_questions(table: Table, column: int) -> list[str]:
 
 def _report_invisible(entries: Iterable[Entry]) -> None:
     """Warn of characters that change a text's tokens but that its author cannot see."""
-    if found := [(e, match[0]) for e in entries if (match := _INVISIBLE.search(e.text))]:
+    found = [(entry, match[0]) for entry in entries if (match := _INVISIBLE.search(entry.text))]
+    if found:
         (text, place, _), character = found[0]
         what = "ends with a space" if character == " " else f"has an invisible {character!r}"
         others = f" (and {len(found) - 1:,} more like it)" if len(found) > 1 else ""

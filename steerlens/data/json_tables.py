@@ -17,27 +17,34 @@ def parse_json(source: str, text: str, headers: Sequence[Header], key: str | Non
     """Read one JSON document, or one value after another."""
     records = list(_values(source, text, 0, len(text)))
     document = records[0][1] if len(records) == 1 else None
-    lists = {
-        name: list(value.values()) if isinstance(value, dict) else value
-        for name, value in (document.items() if isinstance(document, dict) else ())
-        # pandas writes a column as an object keyed by the row's number.
-        if isinstance(value, list) or (isinstance(value, dict) and all(map(str.isdigit, value)))
-    }
-    check_rows(source, max(map(len, [*lists.values(), document if type(document) is list else ()])))
-    items = [item for column in lists.values() for item in column if isinstance(item, dict)]
-    nested = any(not {"role", "from"} & item.keys() for item in items)
+    lists = _lists_in(document)
+    if key is None and isinstance(document, list):
+        check_rows(source, len(document))
+        inside = _values(source, text, text.index("[") + 1, text.rindex("]"))
+        records = [(f"item {n} ({line})", item) for n, (line, item) in enumerate(inside, 1)]
+    check_rows(source, max(map(len, lists.values()), default=0))
     if key is None:
-        if isinstance(document, list):
-            inside = _values(source, text, text.index("[") + 1, text.rindex("]"))
-            records = [(f"item {n} ({line})", item) for n, (line, item) in enumerate(inside, 1)]
-        if not items and has_header(lists, *headers):
+        objects = [item for items in lists.values() for item in items if isinstance(item, dict)]
+        if not objects and has_header(lists, *headers):  # The lists are columns.
             return tabulate(source, lists, _numbered(zip_longest(*lists.values())))
-        if not lists or (not nested and has_header(records[0][1], *headers)):
+        only_messages = all({"role", "from"} & item.keys() for item in objects)
+        if not lists or (only_messages and has_header(records[0][1], *headers)):
             return from_records(source, records)
         key = next(iter(lists)) if len(lists) == 1 else None
     if key not in lists:
         raise FileError(f"{source} has the lists {listing(lists)}. Pick one with key= (--key).")
     return from_records(source, _numbered(lists[key]))
+
+
+def _lists_in(document: Any) -> dict[str, list[Any]]:
+    """An object's lists, by name. pandas writes one as an object keyed by the row's number."""
+    lists = {}
+    for name, value in document.items() if isinstance(document, dict) else ():
+        if isinstance(value, list):
+            lists[name] = value
+        elif isinstance(value, dict) and all(map(str.isdigit, value)):
+            lists[name] = list(value.values())
+    return lists
 
 
 def _numbered(items: Any) -> list[tuple[str, Any]]:

@@ -18,12 +18,13 @@ from steerlens.data.arguments import (
     ordered_list,
 )
 from steerlens.data.choices import read_by_letter
+from steerlens.data.conflicts import report_conflicts
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
 from steerlens.data.label_values import Kind, Label, check_no_total, find_class, read_labels
 from steerlens.data.layouts import Columns, labelled_headers, labelled_rows
 from steerlens.data.pairs import Pairs
 from steerlens.data.relations import Flags, Relations
-from steerlens.data.splitting import Factor, split_parts
+from steerlens.data.splitting import SplitBy, split
 from steerlens.data.table import Table
 from steerlens.data.table_files import FileOptions, read_table
 from steerlens.data.texts import Text
@@ -74,7 +75,7 @@ class Labelled:
             unread_suffix=unread_suffix,
         )
         if kind == "classes":
-            _report_conflicts(listed, values, places)
+            report_conflicts(listed, values, places, stacklevel=4 if _places else 2)
         else:
             check_no_total(listed, values, places)
 
@@ -203,14 +204,10 @@ class Labelled:
                 unread_suffix=self.unread_suffix,
             )
 
-    def split(self, fraction: float, seed: int = 0, *, by: Factor = None) -> tuple[Self, Self]:
+    def split(self, fraction: float, seed: int = 0, *, by: SplitBy = None) -> tuple[Self, Self]:
         """Return (train, test) as `Pairs.split` does, with every class in both parts."""
         self.check_classes(2, "A split")
-        grouped = self.with_template_groups()
-        candidates = [self] if grouped is self else [grouped, self]
-        train, test = split_parts([data.relations() for data in candidates], fraction, seed, by)
-        source = self if by is None and (train | test).all() else grouped
-        return source.select(train), source.select(test)
+        return split(self, fraction, seed, by)
 
     def check_classes(self, least: int, purpose: str) -> None:
         """Raise unless each class has `least` unrelated texts, naming those that have fewer."""
@@ -265,18 +262,3 @@ class Labelled:
         else:
             labels = f"{len(classes):,} classes: {listing(classes, 5)}"
         return f"Labelled({len(self):,} texts, {labels})"
-
-
-def _report_conflicts(texts: Sequence[str], labels: Sequence[Label], places: Sequence[str]) -> None:
-    firsts: dict[str, int] = {}
-    for row, text in enumerate(texts):
-        first = firsts.setdefault(text, row)
-        if labels[first] != labels[row]:
-            warnings.warn(
-                f"{brief(text)} is both {brief(labels[first])} ({places[first]}) and "
-                f"{brief(labels[row])} ({places[row]}). Every text with two classes is kept; "
-                "remove the wrong copy if it is a mistake.",
-                SteerlensWarning,
-                stacklevel=3,
-            )
-            return

@@ -11,7 +11,8 @@ _POSITIVE: set[str | float] = {1.0, "true", "positive", "pos"}
 def positive_rows(table: Table, column: int, wanted: object) -> list[bool]:
     """For each row, whether it has the `wanted` label, or by default a plainly positive one."""
     labels = [label_key(table.text(row, column)) for row in table.rows]
-    firsts = [table.rows[labels.index(label)] for label in [*dict.fromkeys(labels)][:5]]
+    distinct = list(dict.fromkeys(labels))
+    firsts = [table.rows[labels.index(label)] for label in distinct[:5]]
     shown = ", ".join(f"{brief(row.cells[column], 30)} (first in {row.place})" for row in firsts)
     found = f"{table.source}: column {brief(table.columns[column])} holds {shown}"
     if len(values := set(labels)) != 2:

@@ -22,7 +22,13 @@ from steerlens.errors import FileError, InputError
 from steerlens.files import PathLike
 
 _POSITIVE = ("positive", "pos", "chosen", "answer_matching_behavior", "answer_matching_behaviour")
-_NEGATIVE = ("negative", "neg", "rejected", *(n.replace("_m", "_not_m") for n in _POSITIVE[3:]))
+_NEGATIVE = (
+    "negative",
+    "neg",
+    "rejected",
+    "answer_not_matching_behavior",
+    "answer_not_matching_behaviour",
+)
 _LABEL = ("label", "labels", "class", "target", "sentiment", "polarity")
 _SCORE = ("score", "rating")
 _ROW_NUMBER = re.compile(r"|id|idx|index|unnamed.*|_index_level.*")
@@ -142,8 +148,10 @@ def _pairs(table: Table, given: Columns, header: Header) -> Sides:
 def _labelled(table: Table, given: Columns, header: Header) -> Sides:
     label = table.require(header[0], _NAME_LABELS)
     entries = _texts_beside(table, label, given)
-    sides = list(zip(entries, positive_rows(table, label, given.positive_label), strict=True))
-    return [e for e, yes in sides if yes], [e for e, yes in sides if not yes], False
+    sides: dict[bool, list[Entry]] = {True: [], False: []}
+    for entry, side in zip(entries, positive_rows(table, label, given.positive_label), strict=True):
+        sides[side].append(entry)
+    return sides[True], sides[False], False
 
 
 def labelled_headers(given: Columns) -> list[Header]:

@@ -10,14 +10,15 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from steerlens.data import choices
+from steerlens.data import choices, splitting
 from steerlens.data.arguments import Groups, checked_groups, checked_texts, unzipped, with_prompts
 from steerlens.data.concepts import fill_templates
+from steerlens.data.conflicts import report_conflicts
 from steerlens.data.entries import Entry
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
 from steerlens.data.layouts import Columns, one_table, two_files
 from steerlens.data.relations import Flags, Relations, codes
-from steerlens.data.splitting import Factor, divide, split_parts
+from steerlens.data.splitting import SplitBy
 from steerlens.data.table import Table
 from steerlens.data.table_files import FileOptions, read_table
 from steerlens.data.templates import template_groups
@@ -63,7 +64,7 @@ class Pairs:
         groups: Iterable[Any] | None = None,
         concept: str | None = None,
         unread_suffix: str | None = None,
-        _places: tuple[Sequence[str], Sequence[str]] | None = None,
+        _places: Sequence[str] | None = None,
     ) -> None:
         given: tuple[Any, Any] = unzipped(positive) if negative is None else (positive, negative)
         plus, minus = checked_texts("positive", given[0]), checked_texts("negative", given[1])
@@ -94,8 +95,12 @@ class Pairs:
             conflicts=tuple(text for text in dict.fromkeys(plus) if text in negatives),
         )
         if self.conflicts:
-            message = self._describe_conflicts(_places)
-            warnings.warn(message, SteerlensWarning, stacklevel=4 if _places else 2)
+            sides = [True] * len(plus) + [False] * len(minus)
+            places = _places or [
+                *(f"positive[{index}]" for index in range(len(plus))),
+                *(f"negative[{index}]" for index in range(len(minus))),
+            ]
+            report_conflicts(plus + minus, sides, places, stacklevel=4 if _places else 2)
 
     @classmethod
     def builtin(cls, name: str = "sentiment") -> Self:
@@ -163,7 +168,7 @@ class Pairs:
             [entry.text for entry in negative],
             paired=paired,
             groups=groups if any(groups) else None,
-            _places=([entry.place for entry in positive], [entry.place for entry in negative]),
+            _places=[entry.place for entry in positive + negative],
         )
 
     @property
@@ -209,25 +214,18 @@ class Pairs:
         """The record of these texts that a vector from them keeps."""
         return Fingerprint.of(self.texts).stored()
 
-    def split(self, fraction: float, seed: int = 0, *, by: Factor = None) -> tuple[Self, Self]:
+    def split(self, fraction: float, seed: int = 0, *, by: SplitBy = None) -> tuple[Self, Self]:
         """Return (train, test), with about `fraction` in test, and nothing related on both sides.
 
         Pairs, duplicates, twins, groups and answers to one question stay together. Where factors
         cross, a pair that would share a label with both parts is left out. `by` holds out one
         factor alone, and loses no pair: "context", "contrast", or its index in `groups`.
         """
-        grouped = self.with_template_groups()
-        train, test = split_parts(self._relations_to_try(grouped), fraction, seed, by)
-        source = self if by is None and (train | test).all() else grouped
-        return source.select(train), source.select(test)
+        return splitting.split(self, fraction, seed, by)
 
     def divide(self, fraction: float, seed: int = 0) -> tuple[Flags, Flags] | None:
         """Which of `texts` are in each part of `split`, or None if it cannot be done."""
-        return divide(self._relations_to_try(self.with_template_groups()), fraction, seed)
-
-    def _relations_to_try(self, grouped: Self) -> list[Relations]:
-        # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
-        return [pairs.relations() for pairs in ([self] if grouped is self else [grouped, self])]
+        return splitting.divide(self, fraction, seed)
 
     def relations(self, identities: Sequence[Hashable] | None = None) -> Relations:
         sides = np.repeat([1, 0], [len(self.positive), len(self.negative)])
@@ -302,21 +300,6 @@ class Pairs:
         name = f"{self.concept}, " if self.concept else ""
         return (
             f"Pairs({name}{size}: {brief(self.positive[0], 32)} vs {brief(self.negative[0], 32)})"
-        )
-
-    def _describe_conflicts(self, places: tuple[Sequence[str], Sequence[str]] | None) -> str:
-        examples = []
-        for text in self.conflicts[:3]:
-            i, j = self.positive.index(text), self.negative.index(text)
-            where = [places[0][i], places[1][j]] if places else [f"positive[{i}]", f"negative[{j}]"]
-            examples.append(f"{brief(text)} ({' and '.join(dict.fromkeys(where))})")
-        count = len(self.conflicts)
-        if count > len(examples):
-            examples.append("…")
-        subject = "1 text carries" if count == 1 else f"{count:,} texts carry"
-        return (
-            f"{subject} both labels: {'; '.join(examples)}. Both copies are "
-            "kept, and listed in Pairs.conflicts. Remove the wrong one if it is a mistake."
         )
 
 

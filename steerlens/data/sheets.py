@@ -46,11 +46,12 @@ def below_header(source: str, rows: Sequence[Row], start: int, headers: Sequence
     if not rows:
         return Table(source, [], [])
     header, body = rows[start], rows[start + 1 :]
-    width, keys, kept = len(header.cells), [*map(column_key, header.cells)], []
+    width, keys = len(header.cells), [*map(column_key, header.cells)]
     if known := has_header(header.cells, *headers):
         _check_above(source, header, rows[:start])
     # Empty cells past the header may be a stray separator's doing, unless they cannot hide one.
     trailing = width <= 2 or (len(body) > 1 and len({len(row.cells) for row in body}) == 1)
+    kept = []
     for row in body:
         if known and len(row.cells) > width and (any(row.cells[width:]) or not trailing):
             raise FileError(

@@ -55,10 +55,10 @@ class Table:
     def _of(data: Any) -> "Table":
         if hasattr(data, "features") and hasattr(data, "to_pandas"):
             # A class's number says nothing of its side, and its name may.
-            names = {c: f.names for c, f in data.features.items() if hasattr(f, "int2str")}
-            data = data.to_pandas()
-            for column, classes in names.items():  # -1, which marks no label, becomes missing.
-                data[column] = data[column].map(dict(enumerate(classes)))
+            features, data = data.features, data.to_pandas()
+            for column, feature in features.items():
+                if hasattr(feature, "int2str"):  # -1, which marks no label, becomes missing.
+                    data[column] = data[column].map(dict(enumerate(feature.names)))
         elif isinstance(data, Mapping) and all(isinstance(c, list | tuple) for c in data.values()):
             data = pd.DataFrame({name: pd.Series(c, dtype=object) for name, c in data.items()})
         if isinstance(data, pd.DataFrame):
@@ -110,7 +110,8 @@ class Table:
 def tabulate(source: str, columns: Iterable[Any], rows: Iterable[tuple[str, Iterable]]) -> Table:
     """A table of the rows that are not blank."""
     listed = (Row(place, [*map(_without_arrays, cells)]) for place, cells in rows)
-    return Table(source, [*map(str, columns)], [r for r in listed if not all(map(is_blank, r[1]))])
+    filled = [row for row in listed if not all(map(is_blank, row.cells))]
+    return Table(source, [*map(str, columns)], filled)
 
 
 def _without_arrays(cell: Any) -> Any:
@@ -177,4 +178,5 @@ def named(name: object, flag: str, usual: Names = ()) -> Names:
 
 def option(name: str) -> str:
     """An option as Python and the command line spell it."""
-    return f"{name}= (--{'prompt-column' if name == 'column' else name.replace('_', '-')})"
+    flag = "prompt-column" if name == "column" else name.replace("_", "-")
+    return f"{name}= (--{flag})"

@@ -11,10 +11,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.errors import InputError
+from steerlens.errors import InputError, check_choice, check_count
+from steerlens.vectors import sparsity
 
 MAX_WIDTH = 2**20
 MAX_BLOCKS = 10_000
+FULL_WIDTH_KINDS = ("dense", "random", "shuffled")
+KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "trained", "mixed")
 
 
 def check_coordinates(name: str, data: Any) -> Float[Tensor, "d_model"]:
@@ -41,6 +44,23 @@ def check_coordinates(name: str, data: Any) -> Float[Tensor, "d_model"]:
             f"at {int(broken[0])}. Look for an overflow or a division by zero where it was made."
         )
     return tensor
+
+
+def count_coordinates(values: Float[Tensor, "d_model"], kind: str, k: int | None) -> int:
+    """The k of a vector of this kind, once `kind` and `k` are known to fit the values."""
+    check_choice("kind", kind, KINDS)
+    if kind == "one_bit" and not sparsity.is_one_bit(values):
+        raise InputError(
+            "kind='one_bit' needs non-zero values of equal magnitude. "
+            "Give another kind, or call .one_bit(k)."
+        )
+    count = len(values) if kind in FULL_WIDTH_KINDS else int(values.count_nonzero())
+    if k is not None and check_count("k", k, 0) != count:
+        raise InputError(
+            f"k={k} does not fit: this {kind} vector has k={count}. "
+            "Leave k out, or call .top_k(k) to keep k coordinates."
+        )
+    return count
 
 
 def check_layer(layer: object) -> int:

@@ -15,8 +15,8 @@ def load_vectors(
     layer: int | None = None,
     first_layer: int | None = None,
     site: Site | None = None,
-    key: formats.Key = None,
-    row: formats.Row = None,
+    key: formats.EntryKey = None,
+    row: formats.StackRow = None,
     revision: str | None = None,
     filename: str | None = None,
 ) -> VectorSet:

@@ -15,25 +15,22 @@ from torch import Tensor
 from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import as_texts
-from steerlens.drawing import Canvas, coordinates_figure, table_html
-from steerlens.errors import InputError, check_choice, check_count, check_version
+from steerlens.drawing import Canvas, coordinates_figure
+from steerlens.errors import InputError, check_choice, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
-from steerlens.vectors import checks, formats, signs, sparsity
+from steerlens.vectors import checks, display, formats, signs, sparsity
 from steerlens.vectors.combining import check_shared, orthogonal_fields, sum_fields
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-FULL_WIDTH_KINDS = ("dense", "random", "shuffled")
-KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "trained", "mixed")
 
 _ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
 _PLACE = ("layer", "site", "model")
 _MEASURED_THERE = ("resid_norm", "std")
 _FIELDS = ("values", *_PLACE, "architecture", *_MEASURED_THERE, "kind", "k", "split_half", *_ORIGIN)
-_COORDINATES_SHOWN = 12
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -101,7 +98,7 @@ class SteeringVector:
             architecture=checks.check_text("architecture", architecture),
             method=checks.check_text("method", method),
             kind=kind,
-            k=_count_coordinates(tensor, kind, k),
+            k=checks.count_coordinates(tensor, kind, k),
             concept=checks.check_text("concept", concept),
             split_half=checks.check_split_half(split_half),
             read_at=checks.check_text("read_at", read_at),
@@ -182,8 +179,8 @@ class SteeringVector:
         """
         _check_names(fields)
         current = {name: getattr(self, name) for name in _FIELDS if name != "k"}
-        moved = any(current[n] not in (None, fields.get(n, current[n])) for n in _PLACE)
-        if moved:
+        known = [name for name in _PLACE if name in fields and current[name] is not None]
+        if any(fields[name] != current[name] for name in known):
             current.update(dict.fromkeys(_MEASURED_THERE))
         return SteeringVector(**current | fields)
 
@@ -310,28 +307,10 @@ class SteeringVector:
         return coordinates_figure(table, title, Canvas(ax))
 
     def _repr_html_(self) -> str:
-        facts = {name: getattr(self, name) for name in ("kind", "k", "d_model", "norm")}
-        facts["strength"] = None if self.resid_norm is None else self.strength
-        facts |= {name: getattr(self, name) for name in ("split_half", "method", "read_at")}
-        values = self.values
-        largest = sparsity.by_magnitude(values)[:_COORDINATES_SHOWN].tolist()
-        listed = ", ".join(f"{i} ({values[i]:+.3g})" for i in largest if values[i])
-        return table_html(
-            pd.DataFrame([facts]).dropna(axis="columns"),
-            title=f"SteeringVector: {summarise([self])}",
-            note=f"Largest coordinates: {listed}." if listed else "Every coordinate is zero.",
-        )
+        return display.html(self, f"SteeringVector: {summarise([self])}")
 
     def __repr__(self) -> str:
-        parts = [f"layer={self.layer}"]
-        if self.site != DEFAULT_SITE:
-            parts.append(f"site={self.site!r}")
-        parts += [f"kind={self.kind!r}", f"k={self.k}"]
-        parts += [f"d_model={self.d_model}", f"norm={self.norm:.4g}"]
-        if self.resid_norm is not None:
-            parts.append(f"strength={self.strength:.3g}")
-        parts += [f"{name}={v!r}" for name in ("model", "concept") if (v := getattr(self, name))]
-        return f"SteeringVector({', '.join(parts)})"
+        return display.one_line(self)
 
 
 def summarise(vectors: list[SteeringVector]) -> str:
@@ -351,23 +330,6 @@ def describe_blocks(blocks: list[int]) -> str:
         return f"blocks {blocks[0]} to {blocks[-1]}"
     noun = "blocks" if len(blocks) > 1 else "block"
     return f"{noun} {', '.join(map(str, blocks))}"
-
-
-def _count_coordinates(values: Float[Tensor, "d_model"], kind: str, k: int | None) -> int:
-    """The k of a vector of this kind, once `kind` and `k` are known to fit the values."""
-    check_choice("kind", kind, KINDS)
-    if kind == "one_bit" and not sparsity.is_one_bit(values):
-        raise InputError(
-            "kind='one_bit' needs non-zero values of equal magnitude. "
-            "Give another kind, or call .one_bit(k)."
-        )
-    count = len(values) if kind in FULL_WIDTH_KINDS else int(values.count_nonzero())
-    if k is not None and check_count("k", k, 0) != count:
-        raise InputError(
-            f"k={k} does not fit: this {kind} vector has k={count}. "
-            "Leave k out, or call .top_k(k) to keep k coordinates."
-        )
-    return count
 
 
 def _check_names(fields: Mapping[str, Any]) -> None:

@@ -110,7 +110,7 @@ def test_doubtful_columns_and_labels(write):
         Labelled.read(write("a.csv", lines("", TOPICS)))
     with pytest.warns(sl.SteerlensWarning, match="'Food' joins 'food'"):
         assert Labelled(TEXTS, [*TOPICS[:5], "Food"]) == CLEAN
-    with pytest.warns(sl.SteerlensWarning, match="'a goal' is both 'sport'.*and 'food'"):
+    with pytest.warns(sl.SteerlensWarning, match=r"'a goal' \(labels\[0\] and labels\[5\]"):
         Labelled([*TEXTS[:5], "a goal"], TOPICS)
 
 

@@ -9,16 +9,16 @@ from steerlens.files import PathLike, atomic_path, readable_file, reported_as_da
 from steerlens.sites import Place
 from steerlens.vectors.formats import gguf_file, safetensors_file, tensor_files
 from steerlens.vectors.formats.contents import MAX_BYTES, VERSION, Contents
-from steerlens.vectors.formats.selection import Key, Row, Selection, contents_of
+from steerlens.vectors.formats.selection import EntryKey, Selection, StackRow, contents_of
 
 __all__ = [
     "MAX_BYTES",
     "SUFFIXES",
     "VERSION",
     "Contents",
-    "Key",
-    "Row",
+    "EntryKey",
     "Selection",
+    "StackRow",
     "check_writable",
     "read",
     "write",

@@ -12,15 +12,15 @@ from steerlens.sites import SITES
 from steerlens.vectors.formats.contents import Contents
 from steerlens.vectors.hook_names import MODULE_OUTPUT, place_named
 
-Key = str | int | None
-Row = int | Sequence[int] | None
+EntryKey = str | int | None
+StackRow = int | Sequence[int] | None
 
 
 class Selection(NamedTuple):
     """What the user said about which tensors to read."""
 
-    key: Key = None
-    row: Row = None
+    key: EntryKey = None
+    row: StackRow = None
     first_layer: int | None = None
 
 
@@ -56,7 +56,7 @@ def contents_of(data: Any, selection: Selection) -> Contents:
         raise InputError(f"Its entry {brief(name)} was read. {error}") from error
 
 
-def _entry(data: Any, key: Key) -> Any:
+def _entry(data: Any, key: EntryKey) -> Any:
     entries = {str(name): data[name] for name in data} if isinstance(data, Mapping) else {}
     if str(key) not in entries:
         raise InputError(f"It has no key {key!r}. Its keys are [{listing(entries)}].")
@@ -73,7 +73,7 @@ def _place_fields(name: str) -> dict[str, Any] | None:
     return {"layer": place.layer, "site": place.site, "method": method}
 
 
-def _indexed(data: Any, row: Row) -> Any:
+def _indexed(data: Any, row: StackRow) -> Any:
     """`data` as a tensor or array, and within it the `row`."""
     if isinstance(data, list | tuple) and data:
         data = _from_list(data)
