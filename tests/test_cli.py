@@ -235,7 +235,7 @@ def test_text_cannot_drive_the_terminal(run):
         (["sweep", "--strength", "nan"], "positive numbers"),
         (["sweep", "--prompts", "nowhere.txt"], "does not exist"),
         (["generate", "a", "--max-new-tokens", "500"], "past the model's limit"),
-        (["generate", "--vectors", "pairs.csv"], "damaged"),
+        (["generate", "--vectors", "pairs.csv"], "none of the formats"),
         (["extract", "-o", "v.gguf"], "--drop-block-0"),
         (["tune", "--scheduler", "nonsense://"], "No Dask scheduler"),
     ],

@@ -40,7 +40,7 @@ def check_outputs(args: Namespace) -> None:
 
 
 def _paths(args: Namespace, options: tuple[str, ...]) -> list[Path]:
-    names = []
+    names: list[str] = []
     for option in options:
         given = getattr(args, option, None) or []
         names += [given] if isinstance(given, str) else given

@@ -14,7 +14,7 @@ import numpy as np
 from steerlens.data.table import is_blank
 from steerlens.errors import InputError, SteerlensWarning, brief, check_choice, listing
 
-Kind = Literal["classes", "numbers"]
+LabelKind = Literal["classes", "numbers"]
 Label = Any
 """A string, a bool or a number. The labels of one `Labelled` can be sorted together."""
 
@@ -28,11 +28,11 @@ _NOTATIONS = {marks: re.compile(_NUMBER.format(*marks)) for marks in (",.", ".,"
 
 
 def read_labels(
-    given: Sequence[Any], places: Sequence[str], kind: Kind | None
-) -> tuple[tuple[Label, ...], Kind]:
+    given: Sequence[Any], places: Sequence[str], kind: LabelKind | None
+) -> tuple[tuple[Label, ...], LabelKind]:
     """Each label's value, and their kind. `places` says where each one came from."""
     if kind is not None:
-        check_choice("kind", kind, get_args(Kind))
+        check_choice("kind", kind, get_args(LabelKind))
     spelled = [_spelled(label, place, kind) for label, place in zip(given, places, strict=True)]
     numbers = _numbers(spelled, places, kind)
     if numbers is not None and kind is None:
@@ -73,7 +73,7 @@ def _key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
 
 
-def _spelled(label: Any, place: str, kind: Kind | None) -> str:
+def _spelled(label: Any, place: str, kind: LabelKind | None) -> str:
     """A label as a file would have it, so that typed and read labels follow one rule."""
     if getattr(label, "ndim", None) == 0:  # from NumPy or torch
         label = label.item()
@@ -91,7 +91,7 @@ def _spelled(label: Any, place: str, kind: Kind | None) -> str:
 
 
 def _numbers(
-    spelled: Sequence[str], places: Sequence[str], kind: Kind | None
+    spelled: Sequence[str], places: Sequence[str], kind: LabelKind | None
 ) -> list[float] | None:
     """The labels as numbers, in the one notation that fits them all, or None if they are names."""
     plain = [_SPACED_THOUSANDS.sub("", _key(label)).replace("−", "-") for label in spelled]
@@ -124,7 +124,7 @@ def _number(label: str, marks: str) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _kind_of(numbers: Sequence[float]) -> Kind:
+def _kind_of(numbers: Sequence[float]) -> LabelKind:
     distinct = sorted(set(numbers))
     if len(distinct) <= 2:
         return "classes"

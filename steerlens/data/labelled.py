@@ -20,8 +20,8 @@ from steerlens.data.arguments import (
 from steerlens.data.choices import read_by_letter
 from steerlens.data.conflicts import report_conflicts
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
-from steerlens.data.label_values import Kind, Label, check_no_total, find_class, read_labels
-from steerlens.data.layouts import Columns, labelled_headers, labelled_rows
+from steerlens.data.label_values import Label, LabelKind, check_no_total, find_class, read_labels
+from steerlens.data.layouts import ColumnOptions, labelled_headers, labelled_rows
 from steerlens.data.pairs import Pairs
 from steerlens.data.relations import Flags, Relations
 from steerlens.data.splitting import SplitBy, split
@@ -45,7 +45,7 @@ class Labelled:
 
     texts: tuple[Text, ...]
     labels: tuple[Label, ...]
-    kind: Kind
+    kind: LabelKind
     groups: Groups | None
     paired: bool
     concept: str | None
@@ -57,7 +57,7 @@ class Labelled:
         labels: Iterable[Any],
         *,
         groups: Iterable[Any] | None = None,
-        kind: Kind | None = None,
+        kind: LabelKind | None = None,
         _places: Sequence[str] | None = None,
     ) -> None:
         listed, given = checked_texts("texts", texts), ordered_list("labels", labels)
@@ -108,7 +108,7 @@ class Labelled:
         label: str | None = None,
         prompt: str | None = None,
         group: str | None = None,
-        kind: Kind | None = None,
+        kind: LabelKind | None = None,
         key: str | None = None,
         encoding: str = "utf-8",
     ) -> Self:
@@ -116,7 +116,7 @@ class Labelled:
 
         `key` chooses one of several lists or sheets.
         """
-        columns = Columns(text=text, label=label, prompt=prompt, group=group)
+        columns = ColumnOptions(text=text, label=label, prompt=prompt, group=group)
         table = read_table(path, labelled_headers(columns), FileOptions(encoding, key))
         return cls._of_table(table, columns, kind)
 
@@ -129,18 +129,18 @@ class Labelled:
         label: str | None = None,
         prompt: str | None = None,
         group: str | None = None,
-        kind: Kind | None = None,
+        kind: LabelKind | None = None,
     ) -> Self:
         """Texts and labels from a DataFrame, a `datasets.Dataset` or a list of dicts.
 
         The table has `text` and `label` columns, and may have a `prompt`. The arguments of those
         names choose other columns, and `group` names one whose rows are held out together.
         """
-        columns = Columns(text=text, label=label, prompt=prompt, group=group)
+        columns = ColumnOptions(text=text, label=label, prompt=prompt, group=group)
         return cls._of_table(Table.of(table), columns, kind)
 
     @classmethod
-    def _of_table(cls, table: Table, columns: Columns, kind: Kind | None) -> Self:
+    def _of_table(cls, table: Table, columns: ColumnOptions, kind: LabelKind | None) -> Self:
         entries, label = labelled_rows(table, columns)
         return cls(
             [entry.text for entry in entries],

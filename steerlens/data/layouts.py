@@ -37,7 +37,7 @@ _NAME_LABELLED = f"{option('text')} and {option('label')}"
 _NAME_LABELS = f"Name the labels with {option('label')}."
 
 
-class Columns(NamedTuple):
+class ColumnOptions(NamedTuple):
     """What the user said about a table's columns."""
 
     positive: str | None = None
@@ -96,7 +96,7 @@ def one_table(table: Table, given: Columns) -> Sides:
     return (_pairs if found[0] == "pairs" else _labelled)(table, given, layouts[found[0]][0])
 
 
-def two_files(paths: Sequence[PathLike], given: Columns, how: FileOptions) -> Sides:
+def two_files(paths: Sequence[PathLike], given: ColumnOptions, how: FileOptions) -> Sides:
     """One list for each side. They are paired if they are equally long."""
     if given.label is not None or given.positive_label is not None:
         raise InputError(
@@ -118,7 +118,9 @@ def two_files(paths: Sequence[PathLike], given: Columns, how: FileOptions) -> Si
     return positive, negative, len(positive) == len(negative)
 
 
-def _column(table: Table, column: int, given: Columns, alone: bool, asks: bool) -> list[Entry]:
+def _column(
+    table: Table, column: int, given: ColumnOptions, alone: bool, asks: bool
+) -> list[Entry]:
     """A column's texts. One that the user named is read `alone`, unless a prompt is named too.
 
     If it `asks`, texts that follow no prompt are the user's turn.
@@ -129,7 +131,7 @@ def _column(table: Table, column: int, given: Columns, alone: bool, asks: bool) 
     return read_entries(table, prompt, given.group, table.values(column), role)
 
 
-def _pairs(table: Table, given: Columns, header: Header) -> Sides:
+def _pairs(table: Table, given: ColumnOptions, header: Header) -> Sides:
     first = table.require(header[0], f"Name the positive column with {option('positive')}.")
     second = table.require(header[1], f"Name the negative column with {option('negative')}.")
     if first == second:
@@ -145,7 +147,7 @@ def _pairs(table: Table, given: Columns, header: Header) -> Sides:
     return entries[: len(positives)], entries[len(positives) :], True
 
 
-def _labelled(table: Table, given: Columns, header: Header) -> Sides:
+def _labelled(table: Table, given: ColumnOptions, header: Header) -> Sides:
     label = table.require(header[0], _NAME_LABELS)
     entries = _texts_beside(table, label, given)
     sides: dict[bool, list[Entry]] = {True: [], False: []}
@@ -184,7 +186,7 @@ def _texts_beside(table: Table, label: int, given: Columns) -> list[Entry]:
     return _column(table, text, given, alone=bool(given.text), asks=holds_questions(table, text))
 
 
-def _spare_columns(table: Table, given: Columns, *taken: str | None) -> list[str]:
+def _spare_columns(table: Table, given: ColumnOptions, *taken: str | None) -> list[str]:
     """The columns that are not `taken`, the prompt, the group or a row's number."""
     used = {column_key(name) for name in (*taken, given.prompt, given.group) if name is not None}
     keys = map(column_key, table.columns)

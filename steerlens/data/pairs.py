@@ -16,7 +16,7 @@ from steerlens.data.concepts import fill_templates
 from steerlens.data.conflicts import report_conflicts
 from steerlens.data.entries import Entry
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
-from steerlens.data.layouts import Columns, one_table, two_files
+from steerlens.data.layouts import ColumnOptions, one_table, two_files
 from steerlens.data.relations import Flags, Relations, codes
 from steerlens.data.splitting import SplitBy
 from steerlens.data.table import Table
@@ -130,7 +130,7 @@ class Pairs:
         The columns are as for `from_table`. `key` chooses one of several lists or sheets, and
         `escapes` says whether a backslash and n in a text file stand for a line break.
         """
-        columns = Columns(positive, negative, text, label, positive_label, prompt, group)
+        columns = ColumnOptions(positive, negative, text, label, positive_label, prompt, group)
         how = FileOptions(encoding, key, escapes)
         if negative_path is not None:
             return cls._of(*two_files((path, negative_path), columns, how))
@@ -157,7 +157,7 @@ class Pairs:
         needed unless the positive side's label is 1, true or positive. A `question` with `choices`
         and a key, or with scored `targets`, pairs its right answer with each of the others.
         """
-        columns = Columns(positive, negative, text, label, positive_label, prompt, group)
+        columns = ColumnOptions(positive, negative, text, label, positive_label, prompt, group)
         return cls._of(*one_table(Table.of(table), columns))
 
     @classmethod

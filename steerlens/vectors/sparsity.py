@@ -6,21 +6,21 @@ from torch import Tensor
 
 from steerlens.errors import InputError, check_count
 
-Values = Float[Tensor, "d_model"]
+Coordinates = Float[Tensor, "d_model"]
 
 
-def top_k(values: Values, k: int) -> Values:
+def top_k(values: Coordinates, k: int) -> Coordinates:
     """The k coordinates of largest magnitude."""
     return _keep(values, by_magnitude(values)[: _check_k(values, k)], norm(values))
 
 
-def one_bit(values: Values, k: int | None = None) -> Values:
+def one_bit(values: Coordinates, k: int | None = None) -> Coordinates:
     """The signs of the k largest coordinates, or of every non-zero one."""
     count = _check_k(values, int(values.count_nonzero()) if k is None else k)
     return _keep(values.sign(), by_magnitude(values)[:count], norm(values))
 
 
-def random_k(values: Values, k: int, seed: int = 0) -> Values:
+def random_k(values: Coordinates, k: int, seed: int = 0) -> Coordinates:
     """k non-zero coordinates drawn at random. For one seed, a larger k extends a smaller one."""
     count = _check_k(values, k)
     # The CPU generator reads only the low 32 bits, so larger seeds would repeat smaller ones.
@@ -29,22 +29,22 @@ def random_k(values: Values, k: int, seed: int = 0) -> Values:
     return _keep(values, order[values[order] != 0][:count], norm(values))
 
 
-def by_magnitude(values: Values) -> Int[Tensor, "d_model"]:
+def by_magnitude(values: Coordinates) -> Int[Tensor, "d_model"]:
     """Indices from the largest magnitude to the smallest. Ties go to the lower index."""
     return values.abs().argsort(descending=True, stable=True)
 
 
-def norm(values: Values) -> float:
+def norm(values: Coordinates) -> float:
     """The Euclidean norm, summed in float64 so that it neither overflows nor underflows."""
     return float(values.double().norm())
 
 
-def is_one_bit(values: Values) -> bool:
+def is_one_bit(values: Coordinates) -> bool:
     """Whether all non-zero values have the same magnitude."""
     return len(values[values != 0].abs().unique()) <= 1
 
 
-def _check_k(values: Values, k: int) -> int:
+def _check_k(values: Coordinates, k: int) -> int:
     available = int(values.count_nonzero())
     if not available:
         raise InputError(
@@ -60,7 +60,7 @@ def _check_k(values: Values, k: int) -> int:
     return count
 
 
-def _keep(values: Values, indices: Int[Tensor, "k"], target_norm: float) -> Values:
+def _keep(values: Coordinates, indices: Int[Tensor, "k"], target_norm: float) -> Coordinates:
     kept = torch.zeros_like(values, dtype=torch.float64)
     kept[indices] = values[indices].double()
     return (kept * (target_norm / norm(kept))).to(values.dtype)
