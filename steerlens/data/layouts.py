@@ -74,7 +74,7 @@ Sides = tuple[list[Entry], list[Entry], bool]
 """The positive and the negative texts, and whether they are paired."""
 
 
-def one_table(table: Table, given: Columns) -> Sides:
+def one_table(table: Table, given: ColumnOptions) -> Sides:
     """Pairs, questions with choices, or labelled texts, whichever the columns show."""
     layouts = given.layouts
     found = [name for name, headers in layouts.items() if has_header(table.columns, *headers)]
@@ -156,14 +156,14 @@ def _labelled(table: Table, given: ColumnOptions, header: Header) -> Sides:
     return sides[True], sides[False], False
 
 
-def labelled_headers(given: Columns) -> list[Header]:
+def labelled_headers(given: ColumnOptions) -> list[Header]:
     """The columns that mark a table of texts with any labels."""
     if given.label is not None:
         return [(named(given.label, "label"),)]
     return [(_LABEL + _SCORE,), (named(given.text, "text", (*TEXT, *CONVERSATION, *PROMPT)),)]
 
 
-def labelled_rows(table: Table, given: Columns) -> tuple[list[Entry], int]:
+def labelled_rows(table: Table, given: ColumnOptions) -> tuple[list[Entry], int]:
     """Each row's text, and the column of labels: by its name, or else the only one left."""
     names = named(given.label, "label", _LABEL)
     if given.label is None and not has_header(table.columns, (names,)):
@@ -176,7 +176,7 @@ def labelled_rows(table: Table, given: Columns) -> tuple[list[Entry], int]:
     return _texts_beside(table, label, given), label
 
 
-def _texts_beside(table: Table, label: int, given: Columns) -> list[Entry]:
+def _texts_beside(table: Table, label: int, given: ColumnOptions) -> list[Entry]:
     spare = _spare_columns(table, given, table.columns[label])
     usual = (names for names in (TEXT, CONVERSATION, PROMPT) if has_header(spare, (names,)))
     names = named(given.text, "text", tuple(spare) if len(spare) == 1 else next(usual, TEXT))
