@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -71,19 +73,31 @@ def test_a_regression_a_half_precision_model_and_no_pad_token(run, tmp_path, lab
     assert not run(scorers=scorer, out=tmp_path / "out").missing
 
 
-def test_a_judge_gives_the_probability_of_yes_against_no(tiny_model):
-    model = tiny_model("llama")
+def answering(boost):
+    """A tiny chat model, and its twin, whose logits for "yes" and "no" are raised by `boost`."""
+    plain, tokens = tiny.reference("gpt2"), tiny.tokenizer()
+    yes, no = ([tokens.encode(w)[0] for w in words] for words in (("yes", "Yes"), ("no", "No")))
+    norm = plain.transformer.ln_f
+    norm.weight.data[0], norm.bias.data[0] = 0, 1
+    plain.lm_head.weight.data[[*yes, *no], 0] += boost
+    return tiny.bridged(copy.deepcopy(plain)), plain, yes, no
+
+
+def test_a_judge_gives_the_probability_of_yes_against_no():
+    model, plain, yes, no = answering(6)
     scorer, asked = sl.judge(model, "Is it?"), "Prompt: up\nResponse: a\n\nIs it? Answer yes or no."
     (ids,) = encode(adapt(model), sl.chat_prompts(model, asked))
-    probs = naive.log_probs(tiny.reference("llama"), ids)[-1].exp()
-    yes, no = (
-        sum(probs[model.tokenizer.encode(w)[0]] for w in own)
-        for own in (("yes", "Yes"), ("no", "No"))
-    )
+    probs = naive.log_probs(plain, ids)[-1].exp()
+    expected = float(probs[yes].sum() / probs[[*yes, *no]].sum())
     with sl.attach(model, tiny.vector()):
-        assert scorer([" a"], ["up"]) == pytest.approx([float(yes / (yes + no))], abs=1e-5)
+        assert scorer([" a"], ["up"]) == pytest.approx([expected], abs=1e-5)
     with pytest.raises(sl.InputError, match="reads prompts"):
         scorer(["a"])
+
+
+def test_a_judge_that_begins_with_something_else_is_refused():
+    with pytest.raises(sl.ModelError, match=r"of its probability for 'a'.*reasoning model"):
+        sl.judge(answering(-3)[0], "Is it?")(["a"], ["up"])
 
 
 ANIMALS = ["dog", "puppy", "beagle", "poodle", "terrier", "spaniel", "collie", "hound"]
@@ -111,7 +125,9 @@ def test_a_judge_from_pairs_matches_its_formula(paired):
 
     plus, minus = (embed(own).mean(0) for own in sides)
     expected = (embed(texts) - minus) @ (plus - minus) / np.square(plus - minus).sum()
-    assert scorer(texts) == pytest.approx(expected, abs=1e-4)
+    examples = (embed([*sides[0], *sides[1]]) - minus) @ (plus - minus)
+    limits = np.array([examples.min(), examples.max()]) / np.square(plus - minus).sum()
+    assert scorer(texts) == pytest.approx(expected.clip(*limits), abs=1e-4)
     assert scorer.accuracy > 0.8
     late = scorer(
         [

@@ -1,21 +1,23 @@
 """A local chat model as a scorer."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import softmax
+from jaxtyping import Float
 
 from steerlens.data.chat import chat_prompts
 from steerlens.data.texts import as_texts
-from steerlens.data.tokenizing import encode, tokenize
+from steerlens.data.tokenizing import Ids, encode, tokenize
 from steerlens.engine import Engine, Request
 from steerlens.engine.engine import in_order
-from steerlens.errors import ModelError
+from steerlens.errors import ModelError, brief
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
 from steerlens.files import PathLike
-from steerlens.models import Model, adapt, load_model
+from steerlens.models import Adapter, Model, adapt, load_model
 
 _FORM = "Prompt: {prompt}\nResponse: {text}\n\n{question} Answer yes or no."
+_LEAST_ANSWERED = 0.1  # SmolLM2-135M-Instruct, a weak judge, gives the two words 0.4 to 0.7.
 
 
 def judge(model: Model | PathLike, question: str, *, name: str = "judge") -> Scorer:
@@ -25,7 +27,8 @@ def judge(model: Model | PathLike, question: str, *, name: str = "judge") -> Sco
     """
     adapter = adapt(load_model(model) if isinstance(model, str | os.PathLike) else model)
     (question,) = as_texts([question], "question")
-    yes, no = ({ids[0] for ids in tokenize(adapter, [w, w.title()])} for w in ("yes", "no"))
+    yes = {ids[0] for ids in tokenize(adapter, ["yes", "Yes"])}
+    no = {ids[0] for ids in tokenize(adapter, ["no", "No"])}
     if yes & no:
         raise ModelError('This model begins "yes" and "no" with one token. Use another as judge.')
     answers, special = [*yes, *no], adapter.tokenizer.get_added_vocab()
@@ -39,9 +42,23 @@ def judge(model: Model | PathLike, question: str, *, name: str = "judge") -> Sco
 
     def score(prompts: list[str], texts: list[str]) -> Scores:
         rows = encode(adapter, list(map(ask, prompts, texts)), room=1)
-        requests = [Request(ids, continuation=(token,)) for ids in rows for token in answers]
-        found = [own.log_probs[0] for own in in_order(Engine(adapter, requests).likelihoods())]
-        return softmax(np.reshape(found, (len(rows), -1)), 1)[:, : len(yes)].sum(1)
+        probs = np.exp(_next_token_log_probs(adapter, rows, answers))
+        answered = probs.sum(axis=1)
+        if answered.min() < _LEAST_ANSWERED:
+            raise ModelError(
+                f'This judge gives "yes" and "no" only {answered.min():.2g} of its probability for '
+                f"{brief(texts[answered.argmin()])}, so their ratio means nothing. A reasoning "
+                "model begins by thinking: use one that answers at once, and a yes-or-no question."
+            )
+        return probs[:, : len(yes)].sum(axis=1) / answered
 
     ask("", "")  # A model without a chat template fails here.
     return Scorer(name, score, about=f"{adapter.name}'s answer to {question!r}")
+
+
+def _next_token_log_probs(
+    adapter: Adapter, rows: Sequence[Ids], tokens: Sequence[int]
+) -> Float[np.ndarray, "row token"]:
+    requests = [Request(ids, continuation=(token,)) for ids in rows for token in tokens]
+    likelihoods = in_order(Engine(adapter, requests).likelihoods())
+    return np.reshape([found.log_probs[0] for found in likelihoods], (len(rows), len(tokens)))

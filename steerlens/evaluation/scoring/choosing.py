@@ -6,7 +6,7 @@ from dataclasses import replace
 from steerlens.data import CONCEPTS, Pairs, builtin_words
 from steerlens.errors import InputError, brief
 from steerlens.evaluation.scoring.classifiers import classifier
-from steerlens.evaluation.scoring.pair_judge import pair_judge
+from steerlens.evaluation.scoring.pair_judge import PairJudge, pair_judge
 from steerlens.evaluation.scoring.scorer import Scorer, takes_two
 from steerlens.evaluation.scoring.words import vader, word_list
 from steerlens.vectors import SteeringVector
@@ -48,6 +48,14 @@ def scorers_for(vectors: Collection[SteeringVector], scorers: Scorers | None) ->
             "Pairs, or scorers='vader' for sentiment."
         )
     return as_scorers(chosen)
+
+
+def judged_pairs(scorers: Iterable[Scorer]) -> Pairs | None:
+    """The pairs that the judges among `scorers` were learned from, if those are all the same."""
+    found = [scorer.pairs for scorer in scorers if isinstance(scorer, PairJudge)]
+    if found and all(pairs.texts == found[0].texts for pairs in found):
+        return found[0]
+    return None
 
 
 def _as_scorer(spec: object) -> Scorer:

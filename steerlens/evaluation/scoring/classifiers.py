@@ -24,9 +24,10 @@ def classifier(
     if reader.missing:
         raise ModelError(f"{model} has no trained classification head. Name a text classifier.")
     config = reader.config
-    labels = {str(own).lower(): index for index, own in config.id2label.items()}
+    labels = {str(known).lower(): index for index, known in config.id2label.items()}
     alone = config.num_labels == 1
-    if (index := 0 if alone and not label else labels.get(str(label).lower())) is None:
+    index = 0 if alone and not label else labels.get(str(label).lower())
+    if index is None:
         raise InputError(
             f"{model} has no label {label!r}. Choose from {list(config.id2label.values())}."
         )

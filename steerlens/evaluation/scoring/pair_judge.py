@@ -1,6 +1,6 @@
 """A judge that is learned from the user's own pairs, by a sentence encoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,11 @@ Embeddings = Float[np.ndarray, "text feature"]
 
 @dataclass(frozen=True)
 class PairJudge(Scorer):
-    accuracy: float = 0.0
+    accuracy: float
     """How often it puts a held-out positive text above its negative one."""
+    limits: tuple[float, float]
+    """The lowest and the highest score of the pairs' own texts. No text scores beyond them."""
+    pairs: Pairs = field(repr=False, compare=False)
 
 
 def pair_judge(
@@ -46,12 +49,15 @@ def pair_judge(
     embedded = _embed(reader, [text.response.strip() or text.question for text in pairs.texts])
     accuracy = _held_out_accuracy(embedded, pairs)
     origin, axis = _axis(embedded, np.arange(len(embedded)) < len(pairs.positive))
+    examples = (embedded - origin) @ axis
+    limits = float(examples.min()), float(examples.max())
 
     def score(texts: list[str]) -> Scores:
-        return (_embed(reader, texts) - origin) @ axis
+        # A loop of one telling word lies further along the axis than any sentence does.
+        return np.clip((_embed(reader, texts) - origin) @ axis, *limits)
 
     about = f"{encoder} on {len(embedded):,} texts, with a held-out accuracy of {accuracy:.2f}"
-    return PairJudge(name, score, accuracy, about=about, follow=reader.follow)
+    return PairJudge(name, score, accuracy, limits, pairs, about=about, follow=reader.follow)
 
 
 def _embed(reader: TextModel, texts: list[str]) -> Embeddings:

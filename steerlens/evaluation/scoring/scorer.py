@@ -65,5 +65,5 @@ def takes_two(function: Callable[..., Any]) -> bool:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # Some built-in functions have no signature.
         return False
-    positional = (own for own in parameters if own.kind <= own.POSITIONAL_OR_KEYWORD)
-    return sum(own.default is own.empty for own in positional) == 2
+    required = [parameter for parameter in parameters if parameter.default is parameter.empty]
+    return sum(parameter.kind <= parameter.POSITIONAL_OR_KEYWORD for parameter in required) == 2

@@ -51,8 +51,8 @@ class TextModel:
         def work(batch: Batch) -> Outputs:
             width = max(len(rows[i]) for i in batch)
             gaps = [(list(rows[i]), width - len(rows[i])) for i in batch]
-            tokens = torch.tensor([own + [pad] * gap for own, gap in gaps]).to(device)
-            mask = torch.tensor([[1] * len(own) + [0] * gap for own, gap in gaps]).to(device)
+            tokens = torch.tensor([ids + [pad] * gap for ids, gap in gaps]).to(device)
+            mask = torch.tensor([[1] * len(ids) + [0] * gap for ids, gap in gaps]).to(device)
             with quick_products(device, self.network.dtype):
                 return read(self.network(input_ids=tokens, attention_mask=mask), mask).float().cpu()
 
@@ -63,9 +63,9 @@ class TextModel:
         batches = padded_batches(
             work, [*map(len, rows)], token_bytes, [device], 1 if pad is None else None
         )
-        found = {
-            i: own for batch, outputs in batches for i, own in zip(batch, outputs, strict=True)
-        }
+        found: dict[int, Tensor] = {}
+        for batch, outputs in batches:
+            found.update(zip(batch, outputs, strict=True))
         return torch.stack([found[index] for index in range(len(rows))])
 
     def _move(self, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 
 from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
@@ -9,6 +10,7 @@ from steerlens.errors import InputError
 from steerlens.evaluation.scoring.scorer import Scorer
 
 
+@cache
 def vader() -> Scorer:
     """VADER's compound sentiment, from −1 to 1."""
     analyzer = SentimentIntensityAnalyzer()
