@@ -13,7 +13,6 @@ from steerlens.files import PathLike, atomic_path, readable_file, reported_as_da
 
 Loaded = TypeVar("Loaded")
 
-_MAX_BYTES = 2**28
 _TENSOR = "$tensor"
 
 
@@ -22,13 +21,14 @@ def write_document(path: PathLike, kind: str, version: int, fields: Mapping[str,
 
     def hoisted(value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {name: hoisted(own) for name, own in value.items()}
+            return {name: hoisted(item) for name, item in value.items()}
         if not isinstance(value, list | tuple):
             return value
-        if value and all(isinstance(own, float) for own in value):
-            tensors[name := str(len(tensors))] = np.array(value)
+        if value and all(isinstance(item, float) for item in value):
+            name = str(len(tensors))
+            tensors[name] = np.array(value)
             return {_TENSOR: name}
-        return [hoisted(own) for own in value]
+        return [hoisted(item) for item in value]
 
     header = json.dumps({"version": version, **hoisted(fields)})
     with atomic_path(path) as scratch:
@@ -38,13 +38,13 @@ def write_document(path: PathLike, kind: str, version: int, fields: Mapping[str,
 def read_document(
     path: PathLike, kind: str, version: int, build: Callable[[dict[str, Any]], Loaded]
 ) -> Loaded:
-    file = readable_file(path, _MAX_BYTES)
+    file = readable_file(path, max_bytes=None)  # Whatever was written opens.
     with reported_as_damage(file, f"a saved {kind}"), safetensors.safe_open(file, "np") as stored:
         if (header := (stored.metadata() or {}).get(f"steerlens.{kind}")) is None:
             raise FileError(f"{file} holds no {kind}. Open a file of vectors with load_vectors.")
 
-        def filled(own: dict[str, Any]) -> Any:
-            return stored.get_tensor(own[_TENSOR]).tolist() if _TENSOR in own else own
+        def filled(entry: dict[str, Any]) -> Any:
+            return stored.get_tensor(entry[_TENSOR]).tolist() if _TENSOR in entry else entry
 
         fields = json.loads(header, object_hook=filled)
         check_version(str(file), fields.pop("version"), version)

@@ -58,13 +58,14 @@ def write_csv(table: "pd.DataFrame", path: PathLike) -> None:
         )
 
 
-def readable_file(path: PathLike, max_bytes: int) -> Path:
+def readable_file(path: PathLike, max_bytes: int | None) -> Path:
     """Return `path` once it is known to be a file of at most `max_bytes` with real content."""
     file = Path(path).expanduser()
     if not file.is_file():
         problem = "is a folder" if file.is_dir() else "does not exist"
         raise FileError(f"{file} {problem}. Give the path of a file.")
-    check_size(file, file.stat().st_size, max_bytes)
+    if max_bytes is not None:
+        check_size(file, file.stat().st_size, max_bytes)
     try:
         with file.open("rb") as stream:
             head = stream.read(64)
@@ -127,7 +128,7 @@ def fetch(name: PathLike, patterns: Sequence[str], revision: str | None = None) 
             )
         )
     except Exception as error:  # The Hub client raises OS, HTTP and validation errors alike.
-        if any(isinstance(own, GatedRepoError) for own in (error, error.__cause__)):
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             raise FileError(
                 f"{name} is a gated repository. Accept its terms on its Hugging Face page, and "
                 "sign in with `hf auth login`."

@@ -18,7 +18,6 @@ from steerlens.errors import FileError
 from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
 from steerlens.storage.manifest import Manifest
 
-_MAX_MANIFEST_BYTES = 2**30
 _PARTS = {"sweep": "generations", "evaluation": "margins"}
 
 
@@ -61,13 +60,14 @@ class Folder:
         self, manifest: Manifest, rows: pd.DataFrame, replacing: str | None = None
     ) -> str:
         """Store rows, and only then delete the part that they replace. Return the new name."""
-        parts, staged = self.path / _PARTS[manifest.kind], f".{uuid.uuid4().hex}"
-        with atomic_path(parts / staged) as scratch:
+        parts = self.path / _PARTS[manifest.kind]
+        staged = parts / f".{uuid.uuid4().hex}"
+        with atomic_path(staged) as scratch:
             rows.to_parquet(scratch, index=False)
-        name = _part_name(manifest, (parts / staged).read_bytes())
-        (parts / staged).replace(parts / name)
-        if replacing not in (None, name):
-            (parts / str(replacing)).unlink()
+        name = _part_name(manifest, staged.read_bytes())
+        staged.replace(parts / name)
+        if replacing is not None and replacing != name:
+            (parts / replacing).unlink()
         return name
 
     def create(self, manifest: Manifest, rows: pd.DataFrame) -> None:
@@ -91,7 +91,8 @@ class Folder:
         if not self._manifest.exists():
             raise FileError(f"{self.path} has no manifest.json. Give a folder written by out=.")
         try:
-            text = readable_file(self._manifest, _MAX_MANIFEST_BYTES).read_bytes()
+            # It grows with the run's conditions, as the parts do, so its size has no limit.
+            text = readable_file(self._manifest, max_bytes=None).read_bytes()
             return Manifest.from_json(json.loads(text))
         except FileError:
             raise
