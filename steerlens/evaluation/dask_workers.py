@@ -16,6 +16,7 @@ import torch
 from distributed import Client, WorkerPlugin, as_completed, get_worker
 
 from steerlens.errors import ModelError, SteerlensWarning
+from steerlens.evaluation.tasks import Job
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.loading import loader_of
 from steerlens.steering.attachments import taken_off
@@ -40,7 +41,7 @@ class _ModelHolder(WorkerPlugin):
         gc.collect()
         torch.cuda.empty_cache()
 
-    def run(self, job: Any, batch_size: int | None) -> pd.DataFrame:
+    def run(self, job: Job, batch_size: int | None) -> pd.DataFrame:
         with self._lock:
             # A nanny sets MKL_NUM_THREADS=1, which torch would put before the user's choice.
             if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
@@ -62,7 +63,7 @@ def run_on_workers(
     client: Client,
     adapter: Adapter,
     record: ModelRecord,
-    jobs: Sequence[Any],
+    jobs: Sequence[Job],
     batch_size: int | None,
 ) -> Iterator[pd.DataFrame]:
     """Yield tables as workers finish them. Dask reruns the work of a lost worker."""
@@ -93,6 +94,6 @@ def _pickled(adapter: Adapter) -> bytes:
         return cloudpickle.dumps(adapter.model)
 
 
-def _run(holder: str, job: Any, batch_size: int | None) -> pd.DataFrame:
+def _run(holder: str, job: Job, batch_size: int | None) -> pd.DataFrame:
     plugin: Any = get_worker().plugins[holder]
     return plugin.run(job, batch_size)

@@ -1,75 +1,137 @@
 """Add scorer columns, and fluency under a second model, to a table of generations."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from steerlens.data.tokenizing import encode_continuations
-from steerlens.engine.generation import mean_nll
-from steerlens.errors import InputError
+from steerlens.errors import InputError, SteerlensWarning
+from steerlens.evaluation.fluency import lacks_chat, second_nll
 from steerlens.evaluation.generating import COLUMNS
-from steerlens.evaluation.scoring import Scorer
+from steerlens.evaluation.scoring import PairJudge, Scorer
+from steerlens.evaluation.scoring.rechecking import Picks, gives_again
+from steerlens.evaluation.scoring.scorer import Scores
 from steerlens.models import Adapter
 from steerlens.storage.identity import ModelRecord
-from steerlens.storage.manifest import Manifest
+from steerlens.storage.manifest import Manifest, extended
 
 SECOND_NLL, TEMPLATED = "second_nll", "templated"
-_RECHECKED = 16
+
+Input = tuple[str, str]
+"""A prompt, which is empty for a scorer that reads none, and a text."""
+
+
+class _Column:
+    """One scorer's scores, by what it read."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self.name, self._scorer = scorer.name, scorer
+        self._sees_prompt = scorer.sees_prompt
+        self.known: dict[Input, float] = {}
+
+    def inputs(self, rows: pd.DataFrame, manifest: Manifest) -> list[Input]:
+        prompts = questions(rows, manifest) if self._sees_prompt else [""] * len(rows)
+        return list(zip(prompts, rows["text"].tolist(), strict=True))
+
+    def score(self, inputs: Sequence[Input], manifest: Manifest) -> Scores:
+        return self._scorer([text for _, text in inputs], [prompt for prompt, _ in inputs])
+
+
+class _FluencyColumn(_Column):
+    def __init__(self, second: Adapter) -> None:
+        self.name, self._second, self.known = SECOND_NLL, second, {}
+
+    def inputs(self, rows: pd.DataFrame, manifest: Manifest) -> list[Input]:
+        return list(zip(rows["prompt"].tolist(), rows["text"].tolist(), strict=True))
+
+    def score(self, inputs: Sequence[Input], manifest: Manifest) -> Scores:
+        return second_nll(self._second, pd.DataFrame(inputs, columns=["prompt", "text"]), manifest)
 
 
 class ScoreColumns:
-    """Each scorer reads each distinct text once, and never one whose score is stored."""
+    """Each scorer reads each distinct text once. It only ever reads real rows."""
 
     def __init__(self, scorers: Sequence[Scorer], fluency: Adapter | None) -> None:
         for scorer in scorers:
             check_column_name(scorer.name)
         self._scorers, self._fluency = scorers, fluency
-        self._records = {scorer.name: scorer.about for scorer in scorers}
-        self._known: dict[str, dict[tuple[str, str], float]] = {own.name: {} for own in scorers}
+        self._columns = [_Column(scorer) for scorer in scorers]
+        if fluency is not None:
+            self._columns.append(_FluencyColumn(fluency))
 
-    def recorded_in(self, manifest: Manifest) -> Manifest:
+    def recorded_in(self, manifest: Manifest, *, for_storing: bool = False) -> Manifest:
         """The manifest with these scorers, which come first."""
-        fluency = manifest.fluency_model if self._fluency is None else ModelRecord.of(self._fluency)
-        scorers = {**self._records, **manifest.scorers, **self._records}
-        return replace(manifest, scorers=scorers, fluency_model=fluency)
-
-    def adopt(self, parts: Iterable[pd.DataFrame], stored: Manifest) -> list[str]:
-        """Take stored scores over. Return the names under which another scorer made them."""
-        impostors, tables = [], list(parts)
-        for scorer in self._scorers:
-            known = self._known[scorer.name]
-            for rows in (own.dropna(subset=scorer.name) for own in tables if scorer.name in own):
-                known.update(zip(_inputs(scorer, rows, stored), rows[scorer.name], strict=True))
-            if known:
-                ranked = sorted(known, key=known.__getitem__)
-                picks = np.unique(np.linspace(0, len(ranked) - 1, _RECHECKED).astype(int))
-                sample = [ranked[pick] for pick in picks]
-                before, noise = [known[own] for own in sample], 0.05 * np.std([*known.values()])
-                if not np.allclose(_score(scorer, sample), before, atol=max(noise, 0.01)):
-                    impostors.append(f"another scorer under the name {scorer.name!r}")
-        return impostors
+        about = {scorer.name: scorer.about for scorer in self._scorers}
+        manifest = replace(manifest, scorers=extended(about, manifest.scorers))
+        if self._fluency is None:
+            return manifest
+        record = ModelRecord.of if for_storing else ModelRecord.outline
+        return replace(manifest, fluency_model=record(self._fluency))
 
     def filled(self, rows: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
         """Return `rows` with every score that they lack."""
-        rows = rows.copy()
-        for scorer in self._scorers:
-            known, inputs = self._known[scorer.name], _inputs(scorer, rows, manifest)
-            if new := [own for own in dict.fromkeys(inputs) if own not in known]:
-                known.update(zip(new, _score(scorer, new), strict=True))
-            found = pd.Series([known[own] for own in inputs], rows.index, float)
-            rows[scorer.name] = rows[scorer.name].fillna(found) if scorer.name in rows else found
-        if self._fluency is not None and SECOND_NLL not in rows:
-            space = " " * (manifest.model.architecture == "openai-gpt")  # Its tokens carry none.
-            prompts = questions(rows, manifest)
-            starts, ends = encode_continuations(self._fluency, prompts, list(space + rows["text"]))
-            losses, kept = np.full(len(rows), np.nan), [i for i, ids in enumerate(ends) if ids]
-            losses[kept] = mean_nll(
-                self._fluency, [starts[i] for i in kept], [ends[i] for i in kept]
-            )
-            rows[SECOND_NLL] = losses
+        self.measure(rows, manifest)
+        return self.with_known(rows, manifest)
+
+    def measure(self, rows: pd.DataFrame, manifest: Manifest) -> None:
+        """Score the texts that are new. `with_known` then puts the scores in the table."""
+        for column in self._columns:
+            inputs = dict.fromkeys(column.inputs(rows, manifest))
+            if new := [key for key in inputs if key not in column.known]:
+                column.known.update(zip(new, column.score(new, manifest), strict=True))
+
+    def with_known(self, rows: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
+        """Return `rows` with the scores that they lack, as far as those have been measured."""
+        for column in self._columns:
+            stored = rows.get(column.name)
+            if not column.known or (stored is not None and not stored.hasnans):
+                continue
+            values = [column.known.get(key, np.nan) for key in column.inputs(rows, manifest)]
+            found = pd.Series(values, rows.index, float)
+            rows = rows.assign(**{column.name: found if stored is None else stored.fillna(found)})
         return rows
+
+    def adopt(
+        self, rows: pd.DataFrame, manifest: Manifest, stored_fluency: ModelRecord | None
+    ) -> list[str]:
+        """Take the scores of stored `rows` over, and say which of them another scorer made."""
+        impostors = []
+        for column in self._columns:
+            scored = rows.dropna(subset=column.name) if column.name in rows else rows[:0]
+            if scored.empty:
+                continue
+            inputs = column.inputs(scored, manifest)
+            column.known.update(zip(inputs, scored[column.name].tolist(), strict=True))
+            if column.name != SECOND_NLL:
+                if not _is_given_again(column, manifest):
+                    impostors.append(f"another scorer under the name {column.name!r}")
+            elif not _same_fluency_model(column, manifest, stored_fluency):
+                impostors.append("another fluency_model")
+        return impostors
+
+    def corrected(
+        self, tables: Sequence[pd.DataFrame], stored: Manifest, manifest: Manifest
+    ) -> list[pd.DataFrame]:
+        """Stored parts, with what version 2 scored wrongly mended or left to be scored again."""
+        judges = [scorer for scorer in self._scorers if isinstance(scorer, PairJudge)]
+        corrected = [_saturated(rows, judges) for rows in tables]
+        # Only this call can tell whether a prompt was in a template, and from which turns.
+        untemplated = {
+            prompt
+            for prompt, facts in stored.facts.items()
+            if lacks_chat(facts) and manifest.facts.get(prompt, {}).get("chat")
+        }
+        if stored.fluency_model is None or not untemplated:
+            return corrected
+        if self._fluency is None:
+            message = (
+                f"The stored {SECOND_NLL} of chat prompts was measured without a chat template, "
+                "and is dropped. Pass fluency_model= to measure it again."
+            )
+            warnings.warn(message, SteerlensWarning, stacklevel=6)
+        return [_without_fluency(rows, untemplated) for rows in corrected]
 
 
 def check_column_name(name: str) -> None:
@@ -79,13 +141,35 @@ def check_column_name(name: str) -> None:
 
 def questions(rows: pd.DataFrame, manifest: Manifest) -> list[str]:
     """Each row's prompt as its user wrote it, without any template."""
-    return [manifest.facts.get(own, {}).get("question", own) for own in rows["prompt"].tolist()]
+    facts = manifest.facts
+    return [facts.get(prompt, {}).get("question", prompt) for prompt in rows["prompt"].tolist()]
 
 
-def _inputs(scorer: Scorer, rows: pd.DataFrame, manifest: Manifest) -> list[tuple[str, str]]:
-    prompts = questions(rows, manifest) if scorer.sees_prompt else [""] * len(rows)
-    return list(zip(prompts, rows["text"].tolist(), strict=True))
+def _is_given_again(column: _Column, manifest: Manifest) -> bool:
+    inputs = list(column.known)
+
+    def score(picks: Picks) -> Scores:
+        return column.score([inputs[pick] for pick in picks], manifest)
+
+    return gives_again(score, np.array(list(column.known.values())))
 
 
-def _score(scorer: Scorer, inputs: Sequence[tuple[str, str]]) -> np.ndarray:
-    return scorer([text for _, text in inputs], [prompt for prompt, _ in inputs])
+def _same_fluency_model(column: _Column, manifest: Manifest, stored: ModelRecord | None) -> bool:
+    """A record of its weights settles it. A result that was saved after the run has none."""
+    if stored is not None and stored.weights is not None and not stored.hooks:
+        return True
+    return _is_given_again(column, manifest)
+
+
+def _saturated(rows: pd.DataFrame, judges: Sequence[PairJudge]) -> pd.DataFrame:
+    for judge in judges:
+        if judge.name in rows and not rows[judge.name].dropna().between(*judge.limits).all():
+            rows = rows.assign(**{judge.name: rows[judge.name].clip(*judge.limits)})
+    return rows
+
+
+def _without_fluency(rows: pd.DataFrame, prompts: set[str]) -> pd.DataFrame:
+    if SECOND_NLL not in rows:
+        return rows
+    outdated = [prompt in prompts for prompt in rows["prompt"].tolist()]
+    return rows.assign(**{SECOND_NLL: rows[SECOND_NLL].mask(np.array(outdated))})

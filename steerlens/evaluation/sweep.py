@@ -6,17 +6,18 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Unpack
 
 from steerlens.data import builtin_prompts
-from steerlens.data.texts import as_texts, is_templated, shown
+from steerlens.data.texts import as_texts, is_templated
 from steerlens.engine import Request, Sampling
 from steerlens.engine.engine import check_positions_reached
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import check_count
 from steerlens.evaluation.controls import Controls
+from steerlens.evaluation.fluency import prompt_facts
 from steerlens.evaluation.generating import Generating
-from steerlens.evaluation.planning import as_controls, fitted_all, plan
+from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of
 from steerlens.evaluation.running import Resources, run
 from steerlens.evaluation.score_columns import ScoreColumns
-from steerlens.evaluation.scoring import Scorers, scorers_for
+from steerlens.evaluation.scoring import Scorers, judged_pairs, scorers_for
 from steerlens.evaluation.sweep_result import SweepResult
 from steerlens.files import PathLike
 from steerlens.models import Model, adapt
@@ -60,21 +61,25 @@ def sweep(
         client: A Dask client whose workers do the generating.
         sampling: As for `generate`.
     """
-    adapter, how, where = adapt(model), Sampling.of(sampling), Resources(batch_size, out, client)
+    adapter = adapt(model)
+    how, where = Sampling.of(sampling), Resources(batch_size, out, client)
+    settings = asdict(how) | {"seed": check_count("seed", seed, 0)}
     named = fitted_all(adapter, name_interventions(vectors, positions, mode))
     texts = builtin_prompts() if prompts is None else as_texts(prompts, "prompt")
-    counts = {text: n * check_count("samples", samples) for text, n in Counter(texts).items()}
-    shortest = min(Generating(adapter, counts, None, how).ids.values(), key=len)
-    check_positions_reached([Request(shortest, own) for own in named.values()], how)
-    chosen = scorers_for([vec for own in named.values() for vec in own.vectors], scorers)
+    samples = check_count("samples", samples)
+    counts = {text: copies * samples for text, copies in Counter(texts).items()}
+
+    chosen = scorers_for(vectors_of(named), scorers)
     for scorer in chosen:
         if scorer.follow is not None:
             scorer.follow(adapter.device)
     scores = ScoreColumns(chosen, None if fluency_model is None else adapt(fluency_model))
-    settings = asdict(how) | {"seed": check_count("seed", seed, 0)}
-    extra, chat = as_controls(controls, named, scorers), is_templated(texts[0])
-    manifest = plan(adapter, "sweep", named, strengths, extra, counts, chat, settings)
-    facts = {str(text): {"question": shown(text)} for text in counts if shown(text) != text}
-    manifest = scores.recorded_in(replace(manifest, facts=facts))
-    task = Generating(adapter, counts, manifest.prefixes, how)
+
+    controls, chat = as_controls(controls, named, judged_pairs(chosen)), is_templated(texts[0])
+    task = Generating(adapter, counts, controls.prompt_prefixes(vectors_of(named), chat), how)
+    shortest = min(task.ids.values(), key=len)
+    check_positions_reached([Request(shortest, steering) for steering in named.values()], how)
+
+    manifest = plan(adapter, "sweep", named, strengths, controls, counts, chat, settings)
+    manifest = replace(manifest, facts=prompt_facts(counts))
     return run(adapter, task, manifest, where, SweepResult, scores)

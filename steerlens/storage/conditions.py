@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from steerlens.errors import InputError
@@ -40,8 +41,10 @@ class Condition(NamedTuple):
     def steering(self, named: Mapping[str, Intervention]) -> Intervention:
         if self.vector not in named:
             return Intervention.of([])
-        own = named[self.vector]
-        return self.sign * (own if self.strength is None else own.with_strength(self.strength))
+        steering = named[self.vector]
+        if self.strength is not None and steering.scales:
+            steering = steering.with_strength(self.strength)
+        return steering if self.sign == 1 else -steering
 
 
 BASELINE = Condition(BASELINE_NAME, 0.0, 0)
@@ -60,9 +63,13 @@ class Grid:
     def keys(self) -> pd.DataFrame:
         """A row for everything that is asked for."""
         samples = [(prompt, n) for prompt, count in self.prompts.items() for n in range(count)]
-        conditions = pd.DataFrame(self.conditions, columns=Condition._fields)
-        both = conditions.merge(pd.DataFrame(samples, columns=["prompt", "sample"]), how="cross")
-        return both.astype(KEY)
+        columns = {}
+        for name, values in zip(Condition._fields, zip(*self.conditions, strict=True), strict=True):
+            columns[name] = pd.array(values, KEY[name]).repeat(len(samples))
+        every_sample = np.tile(np.arange(len(samples)), len(self.conditions))
+        for name, values in zip(("prompt", "sample"), zip(*samples, strict=True), strict=True):
+            columns[name] = pd.array(values, KEY[name]).take(every_sample)
+        return pd.DataFrame(columns)
 
 
 def conditions_in(rows: pd.DataFrame) -> list[Condition]:
@@ -75,11 +82,13 @@ def conditions_for(
 ) -> tuple[Condition, ...]:
     """Both signs at each strength. What has no size runs once, with the sign 1."""
     conditions = [BASELINE]
-    for name, own in named.items():
-        levels = strengths if strengths and own.scales else [own.strength]
-        signs = (1, -1) if own.scales else (1,)
+    for name, steering in named.items():
+        levels = strengths if strengths and steering.scales else [steering.strength]
+        signs = (1, -1) if steering.scales else (1,)
         conditions += [Condition(name, level, sign) for level in levels for sign in signs]
-    return (*conditions, *(Condition(PREFIX, None, sign) for sign in (1, -1) if prefix))
+    if prefix:
+        conditions += [Condition(PREFIX, None, 1), Condition(PREFIX, None, -1)]
+    return tuple(conditions)
 
 
 def check_size(rows: int) -> None:
@@ -100,8 +109,8 @@ def name_interventions(
         names = [str(name) for name in vectors]
     else:
         names, seen = [], Counter[str]()
-        for item, own in zip(items, listed, strict=True):
-            plain = _plain_name(item) if isinstance(item, SteeringVector) else own.description
+        for item, steering in zip(items, listed, strict=True):
+            plain = _plain_name(item) if isinstance(item, SteeringVector) else steering.description
             seen[plain] += 1
             names.append(f"{plain} #{seen[plain]}" if seen[plain] > 1 else plain)
     if len({*names, BASELINE_NAME, PREFIX}) < len(names) + 2:
@@ -123,5 +132,6 @@ def check_strengths(strengths: float | Iterable[float]) -> list[float]:
 
 
 def _plain_name(vec: SteeringVector) -> str:
-    site = f" {vec.site}" * (vec.site != "resid_post")
-    return f"block {vec.layer}{site} {vec.kind}" + f" {vec.k}" * (vec.k < vec.d_model)
+    site = "" if vec.site == "resid_post" else f" {vec.site}"
+    size = f" {vec.k}" if vec.k < vec.d_model else ""
+    return f"block {vec.layer}{site} {vec.kind}{size}"

@@ -1,26 +1,34 @@
 """Everything that a run's numbers depend on, as it is stored beside them."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from importlib.metadata import version
+from itertools import islice
 from typing import Any, Literal, Self
 
-import numpy as np
-
 from steerlens.errors import check_version
-from steerlens.steering import Edit, Intervention
+from steerlens.steering import Intervention
 from steerlens.storage.conditions import Condition, Grid
 from steerlens.storage.identity import ModelRecord
-from steerlens.vectors import SteeringVector
+from steerlens.storage.migrations import VERSION, migrated
+from steerlens.storage.steering_record import FunctionRecord, same_steering
 
-VERSION = 3
+RunKind = Literal["sweep", "evaluation"]
+
+_KINDS = {"steerlens.sweep": "sweep", "steerlens.evaluation": "evaluation"}
 _LIBRARIES = ("steerlens", "torch", "transformer-lens", "transformers", "vaderSentiment")
+
+
+@cache
+def _installed_versions() -> Mapping[str, str]:
+    return {name: version(name) for name in _LIBRARIES}
 
 
 @dataclass(frozen=True)
 class Manifest:
-    kind: Literal["sweep", "evaluation"]
+    kind: RunKind
     model: ModelRecord
     settings: Mapping[str, Any]
     interventions: Mapping[str, Intervention]
@@ -34,130 +42,93 @@ class Manifest:
     scorers: Mapping[str, str] = field(default_factory=dict)
     """What each scorer is, in words, by the name of its column."""
     fluency_model: ModelRecord | None = None
+    functions: Mapping[str, FunctionRecord] = field(default_factory=dict)
+    """What the mode functions did, for each intervention that has some and ran with `out=`."""
     path: str = ""
-    """Which of the engine's paths the model took, and why."""
-    libraries: Mapping[str, str] = field(
-        default_factory=lambda: {name: version(name) for name in _LIBRARIES}
-    )
+    """Which of the engine's paths the model took, and why, if it ran with `out=`."""
+    libraries: Mapping[str, str] = field(default_factory=_installed_versions)
     identity: str | None = field(default_factory=lambda: uuid.uuid4().hex)
     """Ties a folder's parts to it. Version 1 has none."""
     adopted: Mapping[str, str] = field(default_factory=dict)
     """The checksums of the parts that version 1 wrote, by file name."""
 
     def differences(self, other: "Manifest") -> list[str]:
-        """Say why the rows of `other` could not share a table with these."""
-        if self.kind != other.kind:
-            return [f"the rows of a{'n' * (self.kind == 'evaluation')} {self.kind}"]
-        found = [
-            f"{key} {own!r}, not {other.settings[key]!r}"
-            for key, own in self.settings.items()
-            if own != other.settings[key]
-        ]
-        if changed := self.model.differences(other.model):
-            found.append(f"another model (it differs in its {' and '.join(changed)})")
-        first, second = self.fluency_model, other.fluency_model
-        if first and second and first.differences(second):
-            found.append("another fluency_model")
-        if self.prefixes and other.prefixes and self.prefixes != other.prefixes:
-            found.append("other prefixes")
-        for name, ours in self.interventions.items():
-            theirs = other.interventions.get(name, ours)
-            if ours.description != theirs.description:
-                found.append(f"{name!r} as {ours.description}, not {theirs.description}")
-            elif len(ours.edits) != len(theirs.edits) or not all(
-                map(_same, ours.edits, theirs.edits)
-            ):
-                found.append(f"another vector under the name {name!r}")
-        return found[:5]
+        """The first few reasons why the rows of `other` could not share a table with these."""
+        return list(islice(self._differences(other), 5))
 
     def joined(self, other: "Manifest") -> "Manifest":
-        """This manifest, with what `other` adds. Stored vectors win over their rounded twins."""
+        """This manifest, with what `other` adds. Its scorers come first."""
+        new_grids = tuple(grid for grid in other.grids if grid not in self.grids)
         return replace(
             self,
             model=other.model,
-            interventions={**self.interventions, **other.interventions, **self.interventions},
-            grids=self.grids + tuple(grid for grid in other.grids if grid not in self.grids),
+            interventions=extended(self.interventions, other.interventions),
+            grids=self.grids + new_grids,
             draws={**self.draws, **other.draws},
             prefixes=self.prefixes or other.prefixes,
             facts={**self.facts, **other.facts},
-            scorers={**other.scorers, **self.scorers, **other.scorers},
+            scorers=extended(other.scorers, self.scorers),
             fluency_model=other.fluency_model or self.fluency_model,
+            functions=extended(self.functions, other.functions),
         )
 
     def to_json(self) -> dict[str, Any]:
-        fields = dict(vars(self))
-        return (
-            {"format": f"steerlens.{fields.pop('kind')}", "version": VERSION}
-            | fields
-            | {
-                "model": asdict(self.model),
-                "fluency_model": self.fluency_model and asdict(self.fluency_model),
-                "grids": [vars(grid) for grid in self.grids],
-                "interventions": {name: own.to_dict() for name, own in self.interventions.items()},
-            }
-        )
+        fields = vars(self) | {
+            "model": asdict(self.model),
+            "fluency_model": self.fluency_model and asdict(self.fluency_model),
+            "grids": [vars(grid) for grid in self.grids],
+            "interventions": {
+                name: steering.to_dict() for name, steering in self.interventions.items()
+            },
+        }
+        kind = fields.pop("kind")
+        return {"format": f"steerlens.{kind}", "version": VERSION} | fields
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         fields = dict(data)
-        kind = {"steerlens.sweep": "sweep", "steerlens.evaluation": "evaluation"}[
-            fields.pop("format")
-        ]
-        check_version(f"This {kind}", stored := fields.pop("version"), VERSION)
-        for migrate in (_from_version_1, _from_version_2)[stored - 1 :]:
-            fields = migrate(fields)
+        kind, stored_version = _KINDS[fields.pop("format")], fields.pop("version")
+        check_version(f"This {kind}", stored_version, VERSION)
+        fields = migrated(fields, stored_version)
         fields |= {
             "kind": kind,
             "model": ModelRecord(**fields["model"]),
             "fluency_model": fields["fluency_model"] and ModelRecord(**fields["fluency_model"]),
             "prefixes": fields["prefixes"] and tuple(fields["prefixes"]),
             "interventions": {
-                n: Intervention.from_dict(i) for n, i in fields["interventions"].items()
+                name: Intervention.from_dict(stored)
+                for name, stored in fields["interventions"].items()
             },
             "grids": tuple(
-                Grid(tuple(Condition(*own) for own in grid["conditions"]), grid["prompts"])
+                Grid(tuple(map(Condition._make, grid["conditions"])), grid["prompts"])
                 for grid in fields["grids"]
             ),
         }
         return cls(**fields)
 
-
-def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """It had plain vectors, with one mode and one choice of positions for them all."""
-    settings = fields["settings"] | {"top_k": None, "repetition_penalty": 1.0}
-    mode, positions = settings.pop("mode"), settings.pop("positions")
-    if not isinstance(positions, str):
-        positions = list(dict.fromkeys(positions))
-    interventions = {
-        name: Intervention(SteeringVector.from_dict(own), mode=mode, positions=positions).to_dict()
-        for name, own in fields.pop("vectors").items()
-    }
-    scorers: dict[str, Any] = {name: {} for name in fields["scorers"]}
-    return fields | {
-        "settings": settings,
-        "interventions": interventions,
-        "scorers": scorers,
-        "identity": None,
-    }
-
-
-def _from_version_2(fields: dict[str, Any]) -> dict[str, Any]:
-    """It kept hashes of each scorer's code beside its description."""
-    scorers = {name: record.get("about", "") for name, record in fields["scorers"].items()}
-    return fields | {"scorers": scorers}
+    def _differences(self, other: "Manifest") -> Iterator[str]:
+        if self.kind != other.kind:
+            yield "the rows of a sweep" if self.kind == "sweep" else "the rows of an evaluation"
+            return
+        for key, value in self.settings.items():
+            if value != other.settings[key]:
+                yield f"{key} {value!r}, not {other.settings[key]!r}"
+        if changed := self.model.differences(other.model):
+            yield f"another model (it differs in its {' and '.join(changed)})"
+        fluency, other_fluency = self.fluency_model, other.fluency_model
+        if fluency and other_fluency and fluency.differences(other_fluency):
+            yield "another fluency_model"
+        if self.prefixes and other.prefixes and self.prefixes != other.prefixes:
+            yield "other prefixes"
+        for name, ours in self.interventions.items():
+            if (theirs := other.interventions.get(name)) is None:
+                continue
+            if ours.description != theirs.description:
+                yield f"{name!r} as {ours.description}, not {theirs.description}"
+            elif not same_steering(ours, theirs):
+                yield f"another vector under the name {name!r}"
 
 
-def _same(a: Edit, b: Edit) -> bool:
-    """Equal but for the rounding by which two runs of `extract` or `probe` may differ."""
-
-    def close(x: Any, y: Any) -> bool:
-        if x is None or y is None or np.shape(x) != np.shape(y):
-            return x is y
-        return bool(np.linalg.norm(np.subtract(x, y)) <= 1e-3 * np.linalg.norm(x))
-
-    probes = [
-        None if own.when is None else [*own.when.weights, own.when.intercept] for own in (a, b)
-    ]
-    sizes = not a.rule.scales or close(a.vector.resid_norm, b.vector.resid_norm)
-    values = close(a.vector.values.numpy(), b.vector.values.numpy())
-    return a.places == b.places and sizes and values and close(a.limit, b.limit) and close(*probes)
+def extended(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `first` as they are, followed by those that only `second` has."""
+    return {**first, **{key: value for key, value in second.items() if key not in first}}

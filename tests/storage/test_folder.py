@@ -133,7 +133,7 @@ def test_another_hook_in_the_same_place_or_another_function_is_refused(run, tiny
 
     assert_same(sweep(late, lambda x, v: x + v), sweep(late, lambda x, v: x + v))
     for hook, mode in ((lambda x, hook: x, lambda x, v: x + v), (late, lambda x, v: x - v)):
-        with pytest.raises(sl.FileError, match="hook or function"):
+        with pytest.raises(sl.FileError, match="function"):
             sweep(hook, mode)
     assert len(sl.SweepResult.load(tmp_path).summary()) == 4
 

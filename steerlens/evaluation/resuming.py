@@ -1,0 +1,150 @@
+"""Take a folder's rows over, once it is certain that this call would make the same ones."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pandas as pd
+
+from steerlens.engine.paths import choose_network
+from steerlens.errors import FileError
+from steerlens.evaluation.score_columns import ScoreColumns
+from steerlens.evaluation.tasks import Task
+from steerlens.models import Adapter
+from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX, Grid
+from steerlens.storage.folder import Folder
+from steerlens.storage.manifest import Manifest
+from steerlens.storage.parts import Parts
+from steerlens.storage.steering_record import (
+    function_record,
+    has_function,
+    same_functions,
+    with_stored_values,
+)
+
+_REPLAYED = 8  # rows of each kind that cannot be vouched for otherwise
+
+
+def resume(
+    adapter: Adapter, task: Task, manifest: Manifest, folder: Folder, scores: ScoreColumns | None
+) -> tuple[Manifest, Parts]:
+    """Join what the folder holds. Return this call's manifest as it fits in, and the parts."""
+    manifest = replace(manifest, path=_engine_path(adapter, manifest))
+    stored, tables = folder.read() if folder.exists() else (manifest, {})
+    if differences := stored.differences(manifest):
+        raise _refusal(folder, "; ".join(differences))
+    manifest = _with_function_records(adapter, _in_stored_terms(manifest, stored))
+    parts = Parts(manifest, folder, tables)
+    if parts.tables:
+        rows = pd.concat(parts.tables, ignore_index=True)
+        if doubt := next(_doubts(adapter, task, manifest, stored, rows), None):
+            raise _refusal(folder, doubt)
+        if scores is not None:
+            stored = _take_scores_over(scores, manifest, stored, parts, folder)
+    folder.write_manifest(stored.joined(manifest))
+    return manifest, parts
+
+
+def _refusal(folder: Folder, difference: str) -> FileError:
+    return FileError(
+        f"{folder.path} holds a run with {difference}. "
+        "Use another folder or name, or the same settings."
+    )
+
+
+def _engine_path(adapter: Adapter, manifest: Manifest) -> str:
+    edits = [edit for steering in manifest.interventions.values() for edit in steering.edits]
+    return str(choose_network(adapter, [place for edit in edits for place in edit.places], 0)[1])
+
+
+def _in_stored_terms(manifest: Manifest, stored: Manifest) -> Manifest:
+    """Use the stored vectors, and the stored strength of what has no size, as version 1 had."""
+    named = dict(manifest.interventions)
+    for name in named.keys() & stored.interventions.keys():
+        named[name] = with_stored_values(named[name], stored.interventions[name])
+    sizeless = {name for name, steering in named.items() if not steering.scales}
+    stored_conditions = {
+        condition.vector: condition
+        for grid in stored.grids
+        for condition in grid.conditions
+        if condition.vector in sizeless
+    }
+    (grid,) = manifest.grids
+    conditions = [stored_conditions.get(asked.vector, asked) for asked in grid.conditions]
+    return replace(
+        manifest,
+        interventions=named,
+        grids=(Grid(tuple(conditions), grid.prompts),),
+        identity=stored.identity,
+        adopted=stored.adopted,
+    )
+
+
+def _with_function_records(adapter: Adapter, manifest: Manifest) -> Manifest:
+    functions = {
+        name: function_record(steering, adapter.device)
+        for name, steering in manifest.interventions.items()
+        if has_function(steering)
+    }
+    return replace(manifest, functions=functions)
+
+
+def _doubts(
+    adapter: Adapter, task: Task, manifest: Manifest, stored: Manifest, rows: pd.DataFrame
+) -> Iterator[str]:
+    """Reasons to think that the stored `rows` came from another model, hook or function."""
+    for name, record in manifest.functions.items():
+        if not same_functions(stored.functions.get(name, record), record):
+            yield f"another mode function under the name {name!r}"
+    if stored.model.log_probs is None and stored.model.half_precision:
+        yield (
+            "no record of the model's weights, since it was made without out=, and in half "
+            "precision its rows cannot show whether this is the same model"
+        )
+    if stored.model.log_probs is None and _asked_for(rows, manifest).empty:
+        yield (
+            "no record of the model's weights, since it was made without out=, and none of these "
+            "prompts, whose rows could show whether this is the same model"
+        )
+    doubtful = list(manifest.functions)
+    if not stored.model.vouches_for(manifest.model):
+        first_shared = [name for name in manifest.interventions if name in stored.interventions][:1]
+        doubtful += [BASELINE_NAME, *first_shared]
+        if manifest.prefixes is not None:
+            doubtful.append(PREFIX)
+    replayable = _asked_for(rows[rows["vector"].isin(doubtful)], manifest)
+    for sample in _longest_of_each_name(replayable):
+        batches = task.job(sample[[*KEY]], manifest).run(adapter, None, lambda _: None)
+        if not task.agrees(sample, pd.concat(batches).sort_index(), stored.model.tolerance):
+            yield "rows that come out otherwise now: another model, hook or function"
+
+
+def _asked_for(rows: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
+    """The rows whose prompts this call has too."""
+    return rows[rows["prompt"].isin(list(manifest.grids[0].prompts))]
+
+
+def _longest_of_each_name(rows: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    """Long prompts show what short ones cannot, such as another sliding window."""
+    longest_first = rows.sort_values("prompt", key=lambda texts: -texts.str.len(), kind="stable")
+    for _, group in longest_first.drop_duplicates([*KEY]).groupby("vector"):
+        yield group[:_REPLAYED].reset_index(drop=True)
+
+
+def _take_scores_over(
+    scores: ScoreColumns, manifest: Manifest, stored: Manifest, parts: Parts, folder: Folder
+) -> Manifest:
+    """Check the stored scores, mend outdated ones, and return `stored` without unused scorers."""
+    corrected = scores.corrected(parts.tables, stored, manifest)
+    rows = pd.concat(corrected, ignore_index=True)
+    if impostors := scores.adopt(rows, stored.joined(manifest), stored.fluency_model):
+        raise _refusal(folder, "; ".join(impostors))
+    # A new scorer that is broken fails here, before the folder's manifest names it.
+    scores.measure(_asked_for(rows, manifest)[:1], manifest)
+    if any(new is not old for new, old in zip(corrected, parts.tables, strict=True)):
+        # Until every part is mended, the manifest must still show that some are outdated.
+        folder.write_manifest(stored)
+        for index, table in enumerate(corrected):
+            parts.update(index, table)
+    scored = set(rows.columns[rows.notna().any()])
+    used = {name: about for name, about in stored.scorers.items() if name in scored}
+    return replace(stored, scorers=used)

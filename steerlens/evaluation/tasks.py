@@ -1,0 +1,28 @@
+"""What `run` needs from a sweep or an evaluation."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import pandas as pd
+
+from steerlens.engine.engine import Tick
+from steerlens.models import Adapter
+from steerlens.storage.manifest import Manifest
+
+
+class Job(Protocol):
+    """Some rows to make, in a form that can be sent to a worker."""
+
+    def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
+        """Yield its rows a batch at a time."""
+        ...
+
+
+class Task(Protocol):
+    """What tells a sweep from an evaluation."""
+
+    def job(self, keys: pd.DataFrame, manifest: Manifest) -> Job: ...
+
+    def agrees(self, stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
+        """Whether the same rows, made a second time, came out alike."""
+        ...

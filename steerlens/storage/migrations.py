@@ -1,0 +1,40 @@
+"""From a manifest's fields as an earlier release wrote them to today's."""
+
+from typing import Any
+
+from steerlens.steering import Intervention
+from steerlens.vectors import SteeringVector
+
+Fields = dict[str, Any]
+
+VERSION = 3
+
+
+def migrated(fields: Fields, version: int) -> Fields:
+    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+        fields = step(fields)
+    return fields
+
+
+def _from_version_1(fields: Fields) -> Fields:
+    """It had plain vectors, with one mode and one choice of positions for them all."""
+    settings = fields["settings"] | {"top_k": None, "repetition_penalty": 1.0}
+    mode, positions = settings.pop("mode"), settings.pop("positions")
+    if not isinstance(positions, str):
+        positions = list(dict.fromkeys(positions))
+    interventions = {}
+    for name, stored in fields.pop("vectors").items():
+        vec = SteeringVector.from_dict(stored)
+        interventions[name] = Intervention(vec, mode=mode, positions=positions).to_dict()
+    return fields | {
+        "settings": settings,
+        "interventions": interventions,
+        "scorers": {name: {} for name in fields["scorers"]},
+        "identity": None,
+    }
+
+
+def _from_version_2(fields: Fields) -> Fields:
+    """It kept hashes of each scorer's code beside its description."""
+    scorers = {name: record.get("about", "") for name, record in fields["scorers"].items()}
+    return fields | {"scorers": scorers}
