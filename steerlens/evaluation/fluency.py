@@ -50,14 +50,7 @@ def _chat(prompt: Text) -> dict[str, Any] | None:
     options = template_options(prompt)
     options.pop("chat_template", None)
     chat = {"messages": prompt.messages, "options": options}
-    return json.loads(json.dumps(chat, default=_storable))
-
-
-def _storable(value: Any) -> Any:
-    """A tool that is given as a function becomes its schema, as it does in a template."""
-    from transformers.utils import get_json_schema
-
-    return get_json_schema(value) if callable(value) else str(value)
+    return json.loads(json.dumps(chat, default=str))
 
 
 def _as_read_by(second: Adapter, prompt: str, manifest: Manifest) -> str:

@@ -43,7 +43,7 @@ class GenerationJob:
             led = np.flatnonzero(rows["vector"] == PREFIX).tolist()
             bare = [self.bare_prompts[batch[i]] for i in led]
             losses[led] = mean_nll(adapter, bare, [tokens[i] for i in led])
-            divergences = np.array([own.kl for own in completions])
+            divergences = np.array([own.kl for own in completions], float)
             divergences[led] = np.nan
             yield rows.assign(
                 text=[decode(adapter, ids) for ids in tokens],

@@ -11,7 +11,8 @@ from steerlens.errors import FileError
 from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
 from steerlens.storage.identity import ModelRecord
 
-FORMAT, VERSION = "steerlens.replication", 2  # Version 1 did not record the model's weights.
+# Version 1 did not record the model's weights, nor version 2 its config.
+FORMAT, VERSION = "steerlens.replication", 3
 _RECORD = "replication.json"
 _MAX_RECORD_BYTES = 2**20
 

@@ -91,7 +91,7 @@ class ModelRecord:
         )
         if not record.hooks:
             return record
-        with muted(adapter, points_only=True):
+        with muted(adapter):
             return replace(record, unhooked_log_probs=_trial_log_probs(adapter))
 
     @property

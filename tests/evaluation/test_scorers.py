@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -142,3 +143,47 @@ def test_a_judge_from_pairs_matches_its_formula(paired):
 def test_a_judge_refuses_sides_that_it_cannot_tell_apart():
     with pytest.raises(sl.InputError, match="cannot tell these sides apart"):
         as_scorers(sl.Pairs(OPENERS[:16], OPENERS[16:32]))
+
+
+@pytest.fixture(scope="module")
+def dogs():
+    sides = (
+        [f"{a} the {b}." for a, b in zip(OPENERS, nouns, strict=False)]
+        for nouns in (ANIMALS, THINGS)
+    )
+    return sl.Pairs(*sides)
+
+
+@pytest.fixture(scope="module")
+def dog_judge(dogs):
+    return sl.pair_judge(dogs)
+
+
+@pytest.mark.weights
+def test_no_text_outscores_the_pairs_own(dogs, dog_judge):
+    examples, loops = dog_judge(dogs.texts), dog_judge(["dog dog dog", "lamp lamp lamp"])
+    assert loops[0] == pytest.approx(examples.max(), abs=1e-5)
+    assert loops[1] >= examples.min() - 1e-5
+
+
+@pytest.mark.weights
+def test_scores_stored_without_limits_are_brought_within_them(run, dog_judge, tmp_path):
+    unlimited = sl.Scorer("pairs", lambda texts: [3 * tiny.vowels(text) for text in texts])
+    limited = replace(
+        dog_judge, score=lambda texts: unlimited(texts).clip(0.2, 0.8), limits=(0.2, 0.8)
+    )
+    old = run(scorers=unlimited, out=tmp_path).rows["pairs"]
+    run(scorers=limited, out=tmp_path, samples=1)
+    assert sl.SweepResult.load(tmp_path).rows["pairs"].equals(old.clip(0.2, 0.8))
+    assert old.max() > 0.8
+
+
+@pytest.mark.weights
+def test_controls_find_the_pairs_among_the_scorers(run, dogs, dog_judge):
+    small = {"vectors": tiny.vector(), "strengths": 1, "samples": 1, "prompts": ["it"]}
+    expected = run(**small, controls=sl.Controls(dogs)).rows["text"]
+    for scorers in ([dogs, "vader"], {"mood": "vader", "dogs": dog_judge}):
+        assert run(**small, scorers=scorers, controls=True).rows["text"].equals(expected)
+    others = replace(dog_judge, name="others", pairs=sl.Pairs(ANIMALS, THINGS))
+    with pytest.raises(sl.InputError, match=r"Controls\(pairs\)"):
+        run(**small, scorers=[dog_judge, others], controls=True)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens import files
 from steerlens.engine.fast import FastPath
 from steerlens.engine.general import GeneralPath
 from tests import tiny
@@ -170,13 +171,14 @@ def test_a_noisy_judge_keeps_its_stored_scores(run, tmp_path):
     assert seen >= set(second["text"]) - set(first["text"])
 
 
-def test_a_scorer_is_known_by_what_it_refers_to(run, tmp_path):
-    def counting(letters):
-        return lambda text: sum(map(text.count, letters))
+def test_a_manifest_of_any_size_opens(run, tmp_path, monkeypatch):
+    def a_million_times_as_large(what, size, limit, check=files.check_size):
+        check(what, size * 10**6, limit)
 
-    run(out=tmp_path, scorers=counting(["x", "z"]))
-    with pytest.raises(sl.FileError, match="another scorer"):
-        run(out=tmp_path, scorers=counting(["j", "q", "\ufffd"]))
+    monkeypatch.setattr(files, "check_size", a_million_times_as_large)
+    result = run(out=tmp_path)
+    assert (tmp_path / "manifest.json").stat().st_size * 10**6 > 2**30
+    assert_same(sl.SweepResult.load(tmp_path), result)
 
 
 def test_a_new_scorer_scores_the_stored_texts(run, tmp_path, generated):

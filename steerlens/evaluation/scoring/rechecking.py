@@ -14,6 +14,7 @@ LEAST_TEXTS, SECONDS = 16, 3.0
 # Gaps that are too small to matter, as shares of the stored scores' standard deviation.
 _SMALL_TYPICAL_GAP, _SMALL_WORST_GAP = 0.01, 0.05
 _SHUFFLES, _MOST_SHUFFLED_TEXTS = 2000, 256
+_FALSE_ALARMS = 0.002  # of each of the three tests
 
 
 def gives_again(score: Callable[[Picks], Scores], stored: Scores) -> bool:
@@ -63,9 +64,12 @@ def _within_noise(
     # A permutation test: with one scorer, any of a text's three scores could be the stored one.
     tries = np.stack([stored, first, second], axis=1)
     tries = tries[np.argsort(-np.ptp(tries, axis=1))[:_MOST_SHUFFLED_TEXTS]]
-    deviations = tries - tries.mean(axis=1, keepdims=True)
+    means = tries.mean(axis=1)
+    deviations = tries - means[:, None]
     chosen = random.integers(3, size=(_SHUFFLES, len(tries)))
     chosen[0] = 0  # the scores that really were stored
     draws = deviations[np.arange(len(tries)), chosen]
-    offset, scatter = np.abs(draws.sum(axis=1)), np.square(draws).sum(axis=1)
-    return all(np.mean(sizes >= sizes[0]) > 0.002 for sizes in (offset, scatter))
+    offset = np.abs(draws.sum(axis=1))
+    stretch = np.abs(draws @ (means - means.mean()))
+    scatter = np.square(draws).sum(axis=1)
+    return all(np.mean(sizes >= sizes[0]) > _FALSE_ALARMS for sizes in (offset, stretch, scatter))
