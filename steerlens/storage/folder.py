@@ -17,6 +17,7 @@ import pyarrow
 from steerlens.errors import FileError
 from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
 from steerlens.storage.manifest import Manifest
+from steerlens.storage.migrations import migrated_part
 
 _PARTS = {"sweep": "generations", "evaluation": "margins"}
 
@@ -44,7 +45,7 @@ class Folder:
             try:
                 if _part_name(manifest, data) != manifest.adopted.get(name, name):
                     raise ValueError("wrong checksum")
-                parts[name] = pd.read_parquet(io.BytesIO(data))
+                parts[name] = migrated_part(pd.read_parquet(io.BytesIO(data)), manifest.scorers)
             except (ValueError, OSError, pyarrow.ArrowException) as error:
                 raise FileError(
                     f"{self.path / _PARTS[manifest.kind] / name} is damaged or renamed, or belongs "

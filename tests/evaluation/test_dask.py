@@ -1,6 +1,7 @@
 import os
 import signal
 import warnings
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -39,14 +40,21 @@ def test_a_worker_refuses_a_model_changed_after_loading(run, client, loaded):
         run(model=loaded, client=client)
 
 
+def test_a_worker_refuses_a_model_whose_config_was_changed(run, client, loaded):
+    loaded.original_model.config.sliding_window = 8
+    with pytest.raises(sl.ModelError, match="sliding_window: 8, not None"):
+        run(model=loaded, client=client)
+
+
 def test_workers_let_the_model_go_and_use_the_threads_that_were_asked_for(client, loaded):
     client.run(lambda: os.environ.update(OMP_NUM_THREADS="2"))
     pairs, vec = sl.Pairs(["it was good"], ["it was bad"]), tiny.vector()
-    remote = sl.evaluate(loaded, vec, pairs, client=client, batch_size=2)
-    pd.testing.assert_frame_equal(remote.table, sl.evaluate(loaded, vec, pairs).table, atol=1e-5)
+    evaluate = partial(sl.evaluate, loaded, vec, pairs, neutral=tiny.PROMPTS[:2])
+    remote = evaluate(client=client, batch_size=2)
+    pd.testing.assert_frame_equal(remote.table, evaluate().table, atol=1e-5)
     plugins = client.run(lambda dask_worker: list(dask_worker.plugins))
     assert not any("steerlens" in name for names in plugins.values() for name in names)
-    threads = [client.submit(torch.get_num_threads, workers=[own], pure=False) for own in plugins]
+    threads = [client.submit(torch.get_num_threads, workers=[at], pure=False) for at in plugins]
     assert 2 in client.gather(threads)
     client.run(lambda: os.environ.update(OMP_NUM_THREADS="1"))
 

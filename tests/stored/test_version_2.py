@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens.storage.folder import Folder
 from tests import tiny
 from tests.stored.test_version_1 import COMMON, PAIRS, parts
 
@@ -108,3 +109,27 @@ def test_a_replication_resumes(tiny_model, tmp_path):
     )
     assert parts(folder) == parts(V2 / "replication")
     assert result.report.exists()
+
+
+def test_resuming_raises_the_version_and_leaves_old_rows_without_a_kl(tiny_model, tmp_path):
+    model, folder = tiny_model("llama"), shutil.copytree(V2 / "sweep", tmp_path / "sweep")
+    rows = sl.sweep(model, **calls(model)["sweep"][1], samples=2, out=folder).rows
+    assert rows["kl"].isna().tolist() == (rows["sample"] == 0).tolist()
+    manifest = json.loads((folder / "manifest.json").read_text())
+    assert (manifest["version"], manifest["scorers"]) == (3, {"vowels": ""})
+    assert manifest["model"]["config"]["rope_parameters.rope_theta"] == 10000
+    assert list(manifest["functions"]) == ["function"]
+
+
+def test_a_scorer_that_was_named_kl_keeps_its_scores(tiny_model, tmp_path):
+    model, folder = tiny_model("llama"), Folder(shutil.copytree(V2 / "sweep", tmp_path / "sweep"))
+    manifest, tables = folder.read()
+    for name, rows in tables.items():
+        folder.write_part(manifest, rows.rename(columns={"vowels": "kl"}), replacing=name)
+    record = folder.path / "manifest.json"
+    record.write_text(record.read_text().replace('"vowels"', '"kl"'))
+    arguments = calls(model)["sweep"][1] | {"scorers": {"kl_score": tiny.vowels}}
+    sl.sweep(model, **arguments, samples=2, out=folder.path)
+    rows = sl.SweepResult.load(folder.path).rows
+    assert rows["kl_score"].tolist() == rows["text"].map(tiny.vowels).tolist()
+    assert rows["kl"].isna().tolist() == (rows["sample"] == 0).tolist()
