@@ -1,13 +1,15 @@
-"""Sweep vectors up or down a ladder of scales until each has passed one NLL cost."""
+"""Sweep vectors up and down a ladder of scales until each sign has passed one cost."""
 
 import time
+import warnings
 
 import pandas as pd
 
 import steerlens as sl
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE"
-STEP, RUNGS = 2**0.5, 6
+STEP, RUNGS = 2**0.5, 8
+COLUMNS = {"nll": "nll_cost", "kl": "kl"}
 
 
 def kept(path, make):
@@ -21,24 +23,25 @@ def kept(path, make):
     return next(iter(sl.load_vectors(path).values()))
 
 
-def climb(sweep, name, vec, cost):
+def climb(sweep, name, vec, cost, measure="nll"):
     """`sweep` must store its rows. Returns the summary of each rung, from the weakest up."""
-    rungs, level = {}, 0
-    while level not in rungs and len(rungs) < RUNGS:
-        strength = round(vec.strength * STEP**level, 4)
-        rungs[level] = row = sweep({name: vec}, strengths=strength).summary().iloc[0]
-        level += -1 if row["repetitive"] or row["nll_cost"] >= cost else 1
+    rungs, signs_past, level = {}, {}, 0
+    while len(rungs) < RUNGS:
+        result = sweep({name: vec}, strengths=round(vec.strength * STEP**level, 4))
+        rungs[level], signs = result.summary().iloc[0], result.shifts()
+        signs_past[level] = signs["repetitive"] | (signs[COLUMNS[measure]] >= cost)
+        if signs_past[min(rungs)].any():
+            level = min(rungs) - 1
+        elif not pd.DataFrame(signs_past).any(axis="columns").all():
+            level = max(rungs) + 1
+        else:
+            break
     return pd.DataFrame([rungs[level] for level in sorted(rungs)]).reset_index(drop=True)
 
 
-def at_cost(result, rungs, cost, scorer):
-    """A vector's effect at `cost`, or at its dearest fluent rung if it never costs that much."""
-    fluent = rungs[~rungs["repetitive"].cummax()]
-    if fluent["nll_cost"].max() >= cost:
-        row = result.at_cost(cost, scorer).set_index("vector").loc[rungs["vector"][0]]
-    else:
-        table = result.summary(scorer).set_index(["vector", "strength"])
-        last = (fluent if len(fluent) else rungs[:1]).iloc[-1]
-        row = table.loc[last["vector"], last["strength"]].copy()
-        row["strength"] = last["strength"]
-    return row[["strength", "nll_cost", "effect", "effect_low", "effect_high"]].astype(float)
+def at_cost(result, rungs, cost, scorer, measure="nll"):
+    """A vector's effect with each sign at `cost`. NaN if a sign never costs that while fluent."""
+    with warnings.catch_warnings(action="ignore", category=sl.SteerlensWarning):
+        table = result.at_cost(cost, scorer, measure=measure).set_index("vector")
+    wanted = ["strength", COLUMNS[measure], "effect", "effect_low", "effect_high"]
+    return table.loc[rungs["vector"][0], wanted].astype(float)
