@@ -21,7 +21,6 @@ _FULL_PRECISION_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 0.25
 _LABELS = {
     "dtype": "dtype",
     "token_ids": "tokenizer",
-    "weights": "weights",
     "stop_ids": "stop tokens",
     "hooks": "hooks",
 }
@@ -63,6 +62,8 @@ class ModelRecord:
     config: dict[str, Any] | None = None
     unhooked_log_probs: list[float] | None = None
     """What a model with hooks of the user's computes without them."""
+    weights_with_bias: str | None = None
+    """The hash with the zero bias that TransformerLens 3 adds to a head. Version 2 counted it."""
 
     @classmethod
     def outline(cls, adapter: Adapter) -> Self:
@@ -83,10 +84,12 @@ class ModelRecord:
     @classmethod
     def of(cls, adapter: Adapter) -> Self:
         """The whole record, which takes a pass of the model and a hash of every weight."""
+        weights, weights_with_bias = _digests(adapter)
         record = replace(
             cls.outline(adapter),
             log_probs=_trial_log_probs(adapter),
-            weights=_digest(adapter),
+            weights=weights,
+            weights_with_bias=weights_with_bias,
             hooks=user_hooks(adapter),
         )
         if not record.hooks:
@@ -111,7 +114,7 @@ class ModelRecord:
 
     def differences(self, other: "ModelRecord") -> list[str]:
         """What differs, of what both record."""
-        found = []
+        found = [] if self._same_weights(other) else ["weights"]
         for field, label in _LABELS.items():
             ours, theirs = getattr(self, field), getattr(other, field)
             if ours is not None and theirs is not None and ours != theirs:
@@ -124,6 +127,13 @@ class ModelRecord:
         if not found and not self._same_outputs(other):
             found.append("outputs")
         return found[:5]
+
+    def _same_weights(self, other: "ModelRecord") -> bool:
+        if self.weights is None or other.weights is None:
+            return True
+        return self.weights in (other.weights, other.weights_with_bias) or (
+            self.weights_with_bias == other.weights
+        )
 
     def _same_outputs(self, other: "ModelRecord") -> bool:
         if self.log_probs is None or other.log_probs is None:
@@ -167,19 +177,36 @@ def _trial_log_probs(adapter: Adapter) -> list[float]:
     return logits.float().log_softmax(-1)[0, :, :16].flatten().tolist()
 
 
-def _digest(adapter: Adapter) -> str:
-    """Every weight, by the names that it has in any version of TransformerLens."""
-    digest, plain = xxhash.xxh3_128(), adapter.plain_copy().root
+def _digests(adapter: Adapter) -> tuple[str, str]:
+    """Hashes of every weight by its name: without and with a bias of zeros on the head."""
+    plain = adapter.plain_copy().root
     weights = dict(plain.named_parameters())
     if adapter.departure():  # The model then has weights beside these.
         weights |= {f"+{name}": weight for name, weight in adapter.model.named_parameters()}
-    for name, weight in sorted(weights.items()):
-        if not weight.is_meta:
+    zero_bias = _zero_head_bias(plain) if isinstance(adapter, BridgeAdapter) else {}
+    without_bias, with_bias = xxhash.xxh3_128(), xxhash.xxh3_128()
+    for name, weight in sorted((weights | zero_bias).items()):
+        if weight.is_meta:
+            continue
+        data = weight.detach().cpu().flatten().view(torch.uint8).numpy().data
+        for digest in [with_bias] if name in zero_bias else [without_bias, with_bias]:
             digest.update(name.encode())
-            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().data)
+            digest.update(data)
     for module in plain.modules():  # An adapter's layer also has a scale, and an off switch.
         if not type(module).__module__.startswith(_LIBRARIES):
             names = ("scaling", "_active_adapter", "_disable_adapters")
-            switches = [vars(module).get(name) for name in names]
-            digest.update(json.dumps(switches, default=str).encode())
-    return digest.hexdigest()
+            switches = json.dumps([vars(module).get(name) for name in names], default=str)
+            without_bias.update(switches.encode())
+            with_bias.update(switches.encode())
+    return without_bias.hexdigest(), with_bias.hexdigest()
+
+
+def _zero_head_bias(plain: Any) -> dict[str, torch.Tensor]:
+    """Zeros under the name of a transformers model's last bias, unless it has a real one."""
+    head = plain.get_output_embeddings()
+    if not isinstance(head, torch.nn.Linear) or head.weight.is_meta:
+        return {}
+    if head.bias is not None and head.bias.any():
+        return {}
+    name = next(name for name, module in plain.named_modules() if module is head)
+    return {f"{name}.bias": head.weight.new_zeros(head.out_features)}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -10,6 +11,7 @@ import transformers as hf
 
 import steerlens as sl
 from steerlens.models import adapt
+from steerlens.models.copies import unwrapped
 from steerlens.storage import identity
 from steerlens.storage.identity import ModelRecord
 from tests import tiny
@@ -70,6 +72,19 @@ def test_how_a_model_was_loaded_does_not_count(tiny_model, tmp_path):
     assert built.weights == loaded.weights
 
 
+def test_the_zero_bias_that_transformer_lens_3_adds_does_not_count():
+    model = tiny.build("llama")
+    head, records = unwrapped(model.unembed), []
+    for bias in (None, torch.zeros(tiny.VOCAB), torch.full((tiny.VOCAB,), 1e-6)):
+        head.bias = None if bias is None else torch.nn.Parameter(bias)
+        records.append(record(model))
+    absent, zero, real = records
+    assert absent.weights == zero.weights
+    assert absent.differences(real) == ["weights"]
+    for stored in (zero.weights, zero.weights_with_bias):  # by version 2, on either library
+        assert not replace(zero, weights=stored, weights_with_bias=None).differences(absent)
+
+
 def test_an_upgrade_may_add_and_drop_entries_of_the_config(run, tiny_model, tmp_path):
     def as_another_release(manifest):
         config = manifest["model"]["config"]
@@ -100,7 +115,9 @@ def test_a_slightly_changed_hook_is_refused_in_bfloat16(run, tmp_path):
 
 
 def test_only_storing_reads_the_weights_or_tries_the_model(run, tiny_model, tmp_path, monkeypatch):
-    costly = {name: Mock(wraps=getattr(identity, name)) for name in ("_digest", "_trial_log_probs")}
+    costly = {
+        name: Mock(wraps=getattr(identity, name)) for name in ("_digests", "_trial_log_probs")
+    }
     for name, spy in costly.items():
         monkeypatch.setattr(identity, name, spy)
     arguments = SMALL | {"fluency_model": tiny_model("llama")}
