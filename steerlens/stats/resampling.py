@@ -103,7 +103,11 @@ class Resampler:
         # is where that greater variance puts it. The other side is not shortened: one outlier
         # looks like a long tail too.
         pull = critical**2 * self._skew(values) / 2
-        stretched = np.abs(pull) + np.hypot(pull, reach)
+        # Between two limits, the variance also falls again as the value nears the other limit.
+        limited = math.isfinite(high - low)
+        leeway = np.maximum((estimate - low) * (high - estimate), 1e-12) if limited else math.inf
+        bend = 1 + reach**2 / leeway
+        stretched = np.maximum((np.abs(pull) + np.sqrt(pull**2 + bend * reach**2)) / bend, reach)
         room = unseen * _unseen_share(self._fewest)
         below = np.maximum(np.where(pull < 0, stretched, reach), room)
         above = np.maximum(np.where(pull > 0, stretched, reach), room)

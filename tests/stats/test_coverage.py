@@ -22,7 +22,7 @@ from steerlens.stats.folds import make_folds
 from steerlens.stats.resampling import Resampler
 from tests import made_up
 
-MANY, SOME = 4000, 400  # trials: where they are columns of one array, and where they are not
+MANY, SOME = 10_000, 400  # trials: where they are columns of one array, and where they are not
 CONTEXT, CONTRAST = np.divmod(np.arange(200), 10)
 
 
@@ -72,7 +72,7 @@ def test_a_mean_of_lumpy_scores(rng, covers, prompts):
         return (np.tanh(latent) * (abs(latent) > 0.3)).mean(-1)
 
     resampler = Resampler.independent(prompts)
-    found = resampler.intervals(resampler.means(effects((prompts, MANY // 2))))
+    found = resampler.intervals(resampler.means(effects((prompts, MANY // 5))))
     covers(found.T, effects((300_000,)).mean())
 
 
