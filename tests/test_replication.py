@@ -119,6 +119,14 @@ def test_strength_is_the_studys(finished):
     )
 
 
+def test_the_cost_is_the_studys_mean_of_both_signs(finished):
+    found = finished.findings
+    signs = found.sweep.shifts().groupby(["vector", "strength"])["nll_cost"]
+    for stage in (found.stage_a, found.stage_b):
+        costs = stage.set_index(["vector", "strength"])["nll_cost"]
+        assert costs.tolist() == pytest.approx(signs.mean()[costs.index].tolist())
+
+
 def test_copes_when_nothing_steers(tiny_model, few_pairs, tmp_path):
     pairs = sl.Pairs(few_pairs.positive, few_pairs.negative[:7], paired=False)
     result = sl.replicate(
