@@ -211,6 +211,6 @@ def test_gpt1_reads_sentiment_from_block_6_on(study_activations, study_pairs):
 
 @pytest.mark.weights
 def test_true_and_false_twins_do_not_put_a_probe_below_chance(gpt1, shared):
-    with pytest.warns(sl.SteerlensWarning, match="carries both labels"):
+    with pytest.warns(sl.SteerlensWarning, match="carries two labels"):
         facts = sl.Pairs.read(shared / "files/facts_true_false.csv")
     assert sl.probe(gpt1, facts, layers=9).table["accuracy"][0] > 0.5
