@@ -20,7 +20,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import steerlens as sl
-from steerlens.models import batching
+from steerlens.engine import batching
 
 CARD, RANK, LAYER = 24e9, 8, 24
 CONFIG = LlamaConfig(

@@ -12,10 +12,13 @@ from .data import builtin_prompts as builtin_prompts
 from .data import read_prompts as read_prompts
 from .data.chat import chat_pairs as chat_pairs
 from .data.chat import chat_prompts as chat_prompts
+from .engine import Activations as Activations
+from .engine import activations as activations
 from .engine import engine_path as engine_path
 from .engine import generate as generate
 from .engine import nll as nll
 from .engine import stream as stream
+from .engine.reading import tokens_read as tokens_read
 from .errors import FileError as FileError
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError
@@ -38,7 +41,6 @@ from .evaluation.scoring import vader as vader
 from .evaluation.scoring import word_list as word_list
 from .fitting.extraction import calibrate as calibrate
 from .fitting.extraction import extract as extract
-from .fitting.extraction import tokens_read as tokens_read
 from .fitting.personas import persona_pairs as persona_pairs
 from .fitting.probing import Probe as Probe
 from .fitting.probing import ProbeResult as ProbeResult
@@ -51,11 +53,12 @@ from .models import load_model as load_model
 from .replication import Replication as Replication
 from .replication import replicate as replicate
 from .steering import Intervention as Intervention
+from .steering import Tokens as Tokens
 from .steering import attach as attach
 from .steering import attached as attached
 from .steering import detach as detach
-from .steering import load_intervention as load_intervention
 from .steering import steering_hooks as steering_hooks
+from .storage.interventions import load_intervention as load_intervention
 from .vectors import SteeringVector as SteeringVector
 from .vectors import VectorSet as VectorSet
 from .vectors import load_sae_feature as load_sae_feature

@@ -74,9 +74,9 @@ def few_pairs():
 
 @pytest.fixture(scope="session")
 def study_activations(gpt1, study_pairs):
-    from steerlens.fitting.extraction import activations
+    from steerlens.fitting.extraction import pair_activations
 
-    return activations(gpt1, study_pairs)
+    return pair_activations(gpt1, study_pairs)
 
 
 @pytest.fixture

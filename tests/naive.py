@@ -11,6 +11,8 @@ from tests.tiny import blocks
 
 
 def steered_positions(positions, prompt_length, length):
+    if callable(positions):
+        return [i for i in positions(prompt_length, length) if i < length]
     if positions == "all":
         return list(range(length))
     if positions == "prompt":
@@ -26,7 +28,7 @@ def steered_positions(positions, prompt_length, length):
     return sorted({i if i >= 0 else prompt_length + i for i in positions} & set(range(length)))
 
 
-def edited(x, values, mode="add", keep_norm=False, limit=None):
+def edited(x, values, mode="add", keep_norm=False, limit=None, amount=1, to=0):
     """One token's activation."""
     unit = values / values.norm()
     if mode == "add":
@@ -35,8 +37,10 @@ def edited(x, values, mode="add", keep_norm=False, limit=None):
         new = x - max(x @ unit - limit, 0) * unit
     elif callable(mode):
         new = mode(x[None].clone(), values)[0]
+    elif mode == "clamp":
+        new = x - (x @ unit) * unit + values
     else:
-        new = x - (x @ unit) * unit + values * (mode == "clamp")
+        new = x - amount * (x @ unit - to) * unit
     return new * x.norm() / new.norm() if keep_norm else new
 
 
@@ -83,7 +87,11 @@ def at_site(plain, layer, site, change):
         yield
 
 
-def torch_hook(plain, vec, prompt_length, positions="all", **how):
+def torch_hook(plain, vec, prompt_length, positions=None, **how):
+    if positions is None:
+        spared = how.get("mode") in ("ablate", "clamp", "cap")
+        positions = slice(1, None) if spared and plain.config.model_type != "openai-gpt" else "all"
+
     def change(resid):
         resid = resid.clone()
         for position in steered_positions(positions, prompt_length, resid.shape[1]):

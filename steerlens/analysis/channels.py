@@ -13,9 +13,10 @@ from scipy import stats
 from steerlens.data import Pairs
 from steerlens.data.relations import Flags
 from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
+from steerlens.engine.pooling import Layers
+from steerlens.engine.reading import Pool
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.fitting.extraction import Activations, Pool, activations
-from steerlens.fitting.extraction.activations import Layers
+from steerlens.fitting.extraction import PairActivations, pair_activations
 from steerlens.fitting.probing.accuracy import relations_of
 from steerlens.models import Model
 from steerlens.stats.intervals import Interval
@@ -143,11 +144,11 @@ def rogue_channels(
     batch_size: int | None = None,
 ) -> ChannelsResult:
     """Rank each block's channels by their deviation, beside the mean difference's coordinates."""
-    read = activations(model, pairs, layers=layers, pool=pool, batch_size=batch_size)
+    read = pair_activations(model, pairs, layers=layers, pool=pool, batch_size=batch_size)
     return rank_channels(read, pairs)
 
 
-def rank_channels(read: Activations, pairs: Pairs) -> ChannelsResult:
+def rank_channels(read: PairActivations, pairs: Pairs) -> ChannelsResult:
     """`rogue_channels`, for activations that are already at hand."""
     if len(read.readings) < 3:
         raise InputError("A within-class deviation needs at least three texts. Give more pairs.")

@@ -130,8 +130,10 @@ def _check_sweep(result: SweepResult) -> None:
         )
     if result.missing:
         raise InputError(f"This sweep lacks {result.missing:,} generations. Finish it first.")
-    edits = [edit for steering in result.interventions.values() for edit in steering.edits]
-    if others := {edit.mode_name for edit in edits if edit.vector.kind in SPARSE_KINDS} - {"add"}:
+    sparse = [
+        s for s in result.interventions.values() if any(v.kind in SPARSE_KINDS for v in s.vectors)
+    ]
+    if others := {mode for steering in sparse for mode in steering.modes} - {"add"}:
         raise InputError(
             f"The cosine law is about adding vectors, not {min(others)!r}. Use mode='add'."
         )

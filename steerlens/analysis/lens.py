@@ -1,25 +1,26 @@
 """`logit_lens`: what a vector does to the logits directly, against what it really does."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from steerlens.data import builtin_prompts
 from steerlens.data.texts import as_texts
-from steerlens.data.tokenizing import Ids, encode, pad
+from steerlens.data.tokenizing import encode
 from steerlens.drawing import Canvas, table_html, tokens_figure
+from steerlens.engine import Batch, Read, Request, run
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.adapter import Logits, Mask, Resid, Tokens, own_pass
-from steerlens.models.batching import Batch, padded_batches, pass_bytes
 from steerlens.sites import Place
+from steerlens.steering import Intervention
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import fitted
 
@@ -28,12 +29,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Direction = Float[Tensor, " d_model"]
-Shift = Float[Tensor, " d_vocab"]
-Measured = Bool[Tensor, "batch pos"]
-Result = TypeVar("Result")
+PerToken = Float[Tensor, " d_vocab"]
 
 _DEFAULT_PROMPTS = 12
-_COPIES = 4  # of a batch's logits, in float64, that a comparison holds
+_PROMPTS_AT_ONCE = 16  # Each of their positions holds several rows of logits.
 _ROUNDING_STEPS = 4
 
 
@@ -53,7 +52,7 @@ class LensResult:
 
     table: pd.DataFrame
     layer: int
-    bias: Shift
+    bias: PerToken
     max_error: float
     rounding: float
     explained: float
@@ -104,108 +103,108 @@ def logit_lens(
         raise InputError("An all-zero vector moves no logit. Give a non-zero one.")
     vec, count = fitted(adapter, vec), check_count("top", top)
     texts = builtin_prompts()[:_DEFAULT_PROMPTS] if prompts is None else as_texts(prompts, "prompt")
-    rows = encode(adapter, texts)
-    with torch.no_grad(), adapter.lock:
-        bias = _direct_path(adapter, vec.values, rows)
-        direct = _centred(bias.double())
-        measured, figures = _compare(adapter, vec, direct, rows)
-    return LensResult(_top_tokens(adapter, direct, measured, count), vec.layer, bias, *figures)
-
-
-def _over_prompts(
-    adapter: Adapter, rows: Sequence[Ids], work: Callable[[Tokens, Mask, Measured], Result]
-) -> Iterator[Result]:
-    """Do `work` on each batch, given with the positions that are measured."""
     # Behind a final norm, position 0 is far larger than the rest and so hardly moves.
-    first = 0 if adapter.post_norm else 1
-    if not (usable := [ids for ids in rows if len(ids) > first]):
+    first, steering = 0 if adapter.post_norm else 1, Intervention(vec)
+    requests = [
+        Request(ids[: first + 1], steering, continuation=ids[first + 1 :])
+        for ids in encode(adapter, texts)
+        if len(ids) > first
+    ]
+    if not requests:
         raise InputError("Position 0 is not measured on this model. Give a longer prompt.")
-
-    def run(batch: Batch) -> Result:
-        tokens, mask = pad(adapter, [usable[index] for index in batch])
-        return work(tokens, mask, mask.bool() & (mask.cumsum(-1) > first))
-
-    def token_bytes(length: int) -> int:
-        return _COPIES * pass_bytes(adapter, length, logits=True)
-
-    batches = padded_batches(run, [*map(len, usable)], token_bytes, adapter.devices)
-    return (found for _, found in batches)
+    take = partial(_sums, *_through_final_norm(adapter, vec.values))
+    read = Read(take, (Place(adapter.n_layers - 1),), logits=True, unsteered=True)
+    batches = [found for _, found in run(adapter, requests, read, _PROMPTS_AT_ONCE)]
+    return _result(adapter, vec.layer, _Sums(*map(torch.stack, zip(*batches, strict=True))), count)
 
 
-def _direct_path(adapter: Adapter, values: Direction, rows: Sequence[Ids]) -> Shift:
-    """The mean slope of the logits along the direction, from where the final norm leaves off."""
-    norm = None if adapter.post_norm else getattr(adapter.model, "ln_final", None)
-    direction = values if norm is None else _through_final_norm(adapter, norm, values, rows)
-    start = adapter.point(Place(adapter.n_layers - 1)) if norm is None else norm
+class _Sums(NamedTuple):
+    """Over the measured positions of a batch. A change is centred over the vocabulary."""
 
-    def along(_module: nn.Module, _inputs: object, x: Resid) -> Resid:
-        return forward_ad.make_dual(x, direction.to(x).expand_as(x)) if own_pass.get() else x
-
-    def slopes(tokens: Tokens, mask: Mask, measured: Measured) -> tuple[Shift, int]:
-        with forward_ad.dual_level(), start.register_forward_hook(along):
-            logits = adapter.logits(tokens, mask, keep=tokens.shape[1])
-            found = forward_ad.unpack_dual(logits).tangent[measured].cpu()
-        return found.double().sum(0), len(found)
-
-    totals, counts = zip(*_over_prompts(adapter, rows, slopes), strict=True)
-    return (torch.stack(totals).sum(0) / sum(counts)).float()
+    positions: Tensor
+    inverse_scales: Tensor
+    slopes: PerToken
+    changes: PerToken
+    squared_changes: Tensor
+    lowest_change: PerToken
+    highest_change: PerToken
+    largest_logit: Tensor
 
 
-def _through_final_norm(
-    adapter: Adapter, norm: nn.Module, values: Direction, rows: Sequence[Ids]
-) -> Direction:
-    """gain × centred `values` ÷ typical scale. Found by calling the norm, to suit any family."""
-    last = Place(adapter.n_layers - 1)
+def _sums(direction: Direction, centres: bool, batch: Batch) -> _Sums:
+    last, requests = Place(batch.adapter.n_layers - 1), batch.requests
+    spots = batch.spots([range(len(request.prompt) - 1, len(request.ids)) for request in requests])
+    resid = batch.activations(last, spots, unsteered=True).values().float()
+    scales = _rms(_centred(resid) if centres else resid)
+    steered, plain = (logits.values().float() for logits in batch.logits(spots, precise=True))
+    largest = torch.stack(steered.aminmax()).abs().max()
+    change = _centred(steered.sub_(plain))
+    sums = [
+        torch.tensor(len(change)),
+        scales.reciprocal().sum(),
+        batch.slopes(spots, direction).float().sum(0),
+        change.sum(0),
+        torch.linalg.vector_norm(change, dim=1).square().sum(),
+        change.amin(0),
+        change.amax(0),
+        largest,
+    ]
+    return _Sums(*(value.cpu().double() for value in sums))
 
-    def read(tokens: Tokens, mask: Mask, measured: Measured) -> Resid:
-        return adapter.activations(tokens, mask, [last])[last][measured].cpu()
 
-    resid = torch.cat(list(_over_prompts(adapter, rows, read)))
-    device = next(norm.parameters(), adapter).device
+def _result(adapter: Adapter, layer: int, batches: _Sums, count: int) -> LensResult:
+    positions, changes = batches.positions.sum(), batches.changes.sum(0)
+    if not changes.isfinite().all():
+        raise ModelError("The logits are NaN or infinite. Use float32, or a smaller vector.")
+    bias = batches.slopes.sum(0) / positions
+    if adapter.final_norm is not None:
+        bias *= batches.inverse_scales.sum() / positions
+    direct = _centred(bias)
+    extremes = torch.cat([batches.lowest_change, batches.highest_change])
+    shared, direct_squares = changes @ direct, positions * direct.square().sum()
+    real_squares = batches.squared_changes.sum()
+    return LensResult(
+        _top_tokens(adapter, direct, changes / positions, count),
+        layer,
+        bias.float(),
+        max_error=float((extremes - direct).abs().max()),
+        rounding=_ROUNDING_STEPS
+        * torch.finfo(adapter.dtype).eps
+        * float(batches.largest_logit.max()),
+        explained=float((2 * shared - direct_squares) / real_squares),
+        correlation=float(shared / (direct_squares * real_squares).sqrt()),
+    )
 
-    def odd_part(x: Direction) -> Direction:  # Cancels the norm's bias.
-        plus, minus = norm(torch.stack([x, -x])[None].to(device, resid.dtype))[0].float().cpu()
-        return (plus - minus) / 2
 
-    def rms(x: Tensor) -> Tensor:
-        return x.square().mean(-1).sqrt()
+@torch.no_grad()
+def _through_final_norm(adapter: Adapter, values: Direction) -> tuple[Direction, bool]:
+    """gain × `values`, centred if the norm centres, and whether it does.
 
+    Both are found by calling the norm, to suit any family.
+    """
+    if (norm := adapter.final_norm) is None:
+        return values, False
     ones = torch.ones_like(values)
     alternating = ones - 2 * (torch.arange(len(ones)) % 2)
-    centres = odd_part(ones).norm() < 1e-2 * odd_part(alternating).norm()
-    own, typical = (_centred(x) if centres else x for x in (values, resid.float()))
+    odd_part = partial(_odd_part, adapter, norm)
+    centres = bool(odd_part(ones).norm() < 1e-2 * odd_part(alternating).norm())
+    kept = _centred(values) if centres else values
     # At unit scale, the norm's epsilon is negligible.
-    unit = own / rms(own).clamp(min=1e-30)
-    return odd_part(unit) * rms(own) * rms(typical).reciprocal().mean()
+    return odd_part(kept / _rms(kept).clamp(min=1e-30)) * _rms(kept), centres
 
 
-def _compare(
-    adapter: Adapter, vec: SteeringVector, direct: Shift, rows: Sequence[Ids]
-) -> tuple[Shift, tuple[float, float, float, float]]:
-    """The mean real change, then `LensResult`'s four figures of how well `direct` fits."""
-    total, squares, positions = torch.zeros_like(direct), torch.zeros(()).double(), 0
-    max_error = largest = 0.0
-    taps = {vec.place: lambda resid: resid + vec.values.to(resid)}
-
-    def both(tokens: Tokens, mask: Mask, measured: Measured) -> list[Logits]:
-        run = partial(adapter.logits, tokens, mask, keep=tokens.shape[1])
-        return [run(taps=own)[measured].cpu() for own in ({}, taps)]
-
-    for plain, steered in _over_prompts(adapter, rows, both):
-        change = _centred(steered.double() - plain.double())
-        if not change.isfinite().all():
-            raise ModelError("The logits are NaN or infinite. Use float32, or a smaller vector.")
-        total, squares = total + change.sum(0), squares + change.square().sum()
-        positions += len(change)
-        max_error = max(max_error, float((change - direct).abs().max()))
-        largest = max(largest, float(steered.abs().max()))
-    shared, own = total @ direct, positions * direct.square().sum()
-    rounding = _ROUNDING_STEPS * torch.finfo(adapter.dtype).eps * largest
-    explained, correlation = (2 * shared - own) / squares, shared / (own * squares).sqrt()
-    return total / positions, (max_error, rounding, float(explained), float(correlation))
+def _odd_part(adapter: Adapter, norm: nn.Module, x: Direction) -> Direction:
+    """What the norm makes of x, without its bias."""
+    device = next(norm.parameters(), adapter).device
+    plus, minus = norm(torch.stack([x, -x])[None].to(device, adapter.dtype))[0].float().cpu()
+    return (plus - minus) / 2
 
 
-def _top_tokens(adapter: Adapter, direct: Shift, measured: Shift, count: int) -> pd.DataFrame:
+def _rms(x: Tensor) -> Tensor:
+    return x.square().mean(-1).sqrt()
+
+
+def _top_tokens(adapter: Adapter, direct: PerToken, measured: PerToken, count: int) -> pd.DataFrame:
     # An unembedding may be padded with columns that are no token.
     order = direct[: len(adapter.tokenizer)].argsort(descending=True, stable=True).tolist()
     sides = {"promoted": order[:count], "suppressed": order[::-1][:count]}

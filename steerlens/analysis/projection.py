@@ -1,5 +1,7 @@
 """`project`: where a direction fires, token by token."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,27 +9,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
-from steerlens.data import Pairs
-from steerlens.data.texts import Text, as_texts
-from steerlens.data.tokenizing import (
-    Ids,
-    encode,
-    encode_continuations,
-    pad,
-    prompt_lengths,
-    spell,
-)
+from steerlens.data.texts import as_texts
+from steerlens.data.tokenizing import encode_continuations, spell_each
 from steerlens.drawing import Canvas, projection_figure, tokens_html
-from steerlens.engine import Request
-from steerlens.engine.engine import settle_gates
-from steerlens.engine.requests import UNSTEERED, Schedule
-from steerlens.errors import InputError, ModelError, check_count
+from steerlens.engine import in_order
+from steerlens.engine.activations import Texts, listed_texts
+from steerlens.engine.generation import as_it_stands
+from steerlens.engine.pooling import Layers, resolve_places, token_batches
+from steerlens.engine.reading import Reading, readings
+from steerlens.errors import InputError, check_count
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.batching import Batch, padded_batches, pass_bytes
-from steerlens.models.products import quick_products
-from steerlens.progress import progress
-from steerlens.steering import Steering, as_intervention
+from steerlens.sites import Place
+from steerlens.steering import Steering
 from steerlens.vectors import VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, fitted
 
@@ -47,6 +42,10 @@ class Projection:
     @property
     def table(self) -> pd.DataFrame:
         return self._rows[["text", "layer", "position", "token", "projection"]]
+
+    def mean(self) -> pd.Series:
+        """Each block's mean over ordinary tokens, which `mode="ablate"` takes as its `to`."""
+        return self._ordinary.mean().rename("mean")
 
     def quantile(self, q: float) -> pd.Series:
         """Each block's quantile over ordinary tokens, which `mode="cap"` takes as its `limit`.
@@ -77,104 +76,83 @@ class Projection:
 
     @property
     def _scales(self) -> pd.DataFrame:
-        reach = self._ordinary.agg(lambda own: (own - own.median()).abs().quantile(0.98))
+        reach = self._ordinary.agg(lambda block: (block - block.median()).abs().quantile(0.98))
         return pd.DataFrame({"centre": self._ordinary.median(), "reach": reach.where(reach > 0, 1)})
 
 
 def project(
     model: Model,
     vec: Vectors,
-    texts: str | Iterable[str] | Pairs,
+    texts: Texts,
     continuations: str | Iterable[str] | None = None,
     *,
+    layers: Layers = None,
     steering: Steering | None = None,
     batch_size: int | None = None,
 ) -> Projection:
-    """Project each token's activation on the direction of `vec`, at its block or blocks.
+    """Project each token's activation on the direction of `vec`, under whatever is attached.
 
+    Each vector is read at its own block, or one vector at each of `layers`, which may be "all".
     To follow a steered generation, give its prompts as `texts`, what `generate` returned as
-    `continuations`, and what steered it as `steering`. Attachments do not apply.
+    `continuations`, and what steered it as `steering`.
     """
     adapter = adapt(model)
-    vectors = list(VectorSet(fitted(adapter, own) for own in as_vectors(vec)).values())
-    if not all(own.norm for own in vectors):
-        raise InputError("An all-zero vector has no direction to project on. Leave it out.")
-    names, prompts, endings = _split(adapter, texts, continuations)
-    applied = UNSTEERED if steering is None else as_intervention(steering).fitted_to(adapter)
-    requests = settle_gates(adapter, [Request(prompt, applied) for prompt in prompts])
-    rows, schedule = [a + b for a, b in zip(prompts, endings, strict=True)], Schedule()
-    units = {own.place: (own.values / own.norm).to(adapter.device) for own in vectors}
+    units = _units(adapter, vec, layers)
+    names, read = _named_readings(adapter, texts, continuations)
+    steerings = as_it_stands(adapter, steering).for_each(len(read))
+    requests = [text.request(edits) for text, edits in zip(read, steerings, strict=True)]
 
-    @torch.no_grad()
-    def work(batch: Batch) -> np.ndarray:
-        tokens, mask = pad(adapter, [rows[index] for index in batch])
-        labels = [n for index in batch for n in schedule.labels(requests[index], tokens.shape[1])]
-        with quick_products(adapter.device, adapter.dtype):
-            found = adapter.activations(tokens, mask, units, schedule.taps(labels, adapter.device))
-        both = [
-            torch.stack([(x := found[p].float()) @ u, x.norm(dim=-1)]) for p, u in units.items()
-        ]
-        return torch.stack(both, 2).cpu().numpy()
+    def measure(place: Place, x: Tensor) -> Tensor:
+        return torch.stack([x @ units[place].to(x.device), x.norm(dim=-1)], 1)
 
-    def token_bytes(length: int) -> int:
-        return pass_bytes(adapter, length) + 4 * len(units) * adapter.d_model
-
-    tables = {}
-    with progress(len(rows), "Projecting") as bar:
-        lengths = [*map(len, rows)]
-        for batch, found in padded_batches(work, lengths, token_bytes, adapter.devices, batch_size):
-            for line, values, norms in zip(batch, *found, strict=True):
-                tokens, count = _spelled(adapter, rows[line]), lengths[line]
-                columns = {
-                    "layer": np.repeat([own.layer for own in vectors], count),
-                    "position": np.tile(np.arange(count), len(vectors)),
-                    "token": tokens * len(vectors),
-                    "projection": values[:, :count].ravel().astype(float),
-                    "norm": norms[:, :count].ravel(),
-                }
-                tables[line] = pd.DataFrame({"line": line, "text": names[line]} | columns)
-            bar.update(len(batch))
-    table = pd.concat([tables[line] for line in range(len(rows))], ignore_index=True)
-    if not np.isfinite(table["projection"]).all():
-        raise ModelError("The model's activations are NaN or infinite. Load it in float32.")
-    later = (table["position"] > 0) | (max(lengths) == 1)
+    found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
+    # Each text has all its tokens at one block, and then all at the next.
+    projections, norms = torch.cat([text.transpose(0, 1).flatten(0, 1) for text in found]).T.numpy()
+    lengths, blocks = np.array([len(text.ids) for text in read]), [p.layer for p in units]
+    lines = np.arange(len(read)).repeat(lengths * len(blocks))
+    table = pd.DataFrame(
+        {
+            "line": lines,
+            "text": pd.array(names, "str").take(lines),
+            "layer": np.tile(blocks, len(read)).repeat(lengths.repeat(len(blocks))),
+            "position": np.concatenate([np.tile(np.arange(n), len(blocks)) for n in lengths]),
+            "token": [t for text in read for t in spell_each(adapter, text.ids) * len(blocks)],
+            "projection": projections.astype(float),
+            "norm": norms,
+        }
+    )
+    later = (table["position"] > 0) | (lengths.max() == 1)
     usual = table["layer"].map(table[later].groupby("layer")["norm"].quantile(0.5, "lower"))
     return Projection(table.assign(ordinary=later & (table["norm"] <= _MASSIVE * usual)))
 
 
-def _split(
-    adapter: Adapter, texts: str | Iterable[str] | Pairs, continuations: str | Iterable[str] | None
-) -> tuple[list[str], list[Ids], list[Ids]]:
-    """Each text as a table shows it, its prompt's tokens, and the rest."""
-    listed = [
-        Text.of(own) for own in as_texts(texts.texts if isinstance(texts, Pairs) else texts, "text")
-    ]
+def _units(adapter: Adapter, vec: Vectors, layers: Layers) -> dict[Place, Tensor]:
+    vectors = list(VectorSet(fitted(adapter, each) for each in as_vectors(vec)).values())
+    if not all(each.norm for each in vectors):
+        raise InputError("An all-zero vector has no direction to project on. Leave it out.")
+    if layers is None:
+        return {each.place: each.unit for each in vectors}
+    if len(vectors) > 1:
+        raise InputError("layers= reads one vector at several blocks. Pick one, as in vectors[9].")
+    return dict.fromkeys(resolve_places(adapter, layers, vectors[0].site), vectors[0].unit)
+
+
+def _named_readings(
+    adapter: Adapter, texts: Texts, continuations: str | Iterable[str] | None
+) -> tuple[list[str], list[Reading]]:
+    """Each text as a table shows it, and its tokens."""
+    listed = listed_texts(texts)
     names = [
-        f"{t.question} {t.response.strip()}".strip() if t.chat is not None else str(t)
-        for t in listed
+        str(text) if text.chat is None else f"{text.question} {text.response.strip()}".strip()
+        for text in listed
     ]
     if continuations is None:
-        rows = encode(adapter, listed)
-        lengths = prompt_lengths(adapter, listed, rows)
-        ends = [length or len(ids) for length, ids in zip(lengths, rows, strict=True)]
-        both = list(zip(rows, ends, strict=True))
-        return names, [ids[:end] for ids, end in both], [ids[end:] for ids, end in both]
+        return names, readings(adapter, listed, None)
     endings = as_texts(continuations, "continuation", allow_blank=True)
     if len(endings) != len(listed):
         raise InputError(
             f"There are {len(listed)} texts but {len(endings)} continuations. Give one for each."
         )
     names = [f"{name} {ending.strip()}" for name, ending in zip(names, endings, strict=True)]
-    return names, *encode_continuations(adapter, listed, endings)
-
-
-def _spelled(adapter: Adapter, ids: Ids) -> list[str]:
-    """Each token's text. A character of several tokens goes to the last of them."""
-    tokens: list[str] = []
-    pending: Ids = ()
-    for token in ids:
-        text = spell(adapter, pending := (*pending, token))
-        waits = text.endswith("\N{REPLACEMENT CHARACTER}") and len(pending) < 4
-        tokens.append("" if waits else text)
-        pending = pending if waits else ()
-    return tokens
+    each = zip(listed, *encode_continuations(adapter, listed, endings), strict=True)
+    return names, [Reading(start + end, (), len(start), text) for text, start, end in each]

@@ -131,6 +131,21 @@ def _continued(adapter: Adapter, turns: Sequence[Message], options: Mapping[str,
     return Text(prompt, prompt, turns, dict(options))
 
 
+def turn_span(adapter: Adapter, text: Text, role: str) -> tuple[int, int] | None:
+    """Where in a templated text the content of this role's last turn lies, if it has one."""
+    turns = list(text.messages)
+    if role == "assistant" and turns[-1]["role"] != role:
+        return len(text.prompt), len(text)
+    numbers = [n for n, turn in enumerate(turns) if turn["role"] == role and turn["content"]]
+    if not numbers:
+        return (len(text.prompt), len(text)) if role == "assistant" else None
+    content = turns[numbers[-1]]["content"].strip()
+    turns[numbers[-1]] = turns[numbers[-1]] | {"content": _MARK}
+    marked = templated(adapter, turns, None, template_options(text))
+    start = text.find(content, shared_start(text, marked.partition(_MARK)[0]))
+    return None if start < 0 else (start, start + len(content))
+
+
 def instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
     """A templated text again, with `instruction` added to its system prompt."""
     turns = list(text.messages)

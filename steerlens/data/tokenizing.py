@@ -1,14 +1,16 @@
 """Text to tokens and back, by each model's own conventions."""
 
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from operator import eq
 
 import torch
 
 from steerlens.data.texts import Text, is_templated
 from steerlens.errors import InputError, brief
-from steerlens.models.adapter import Adapter, Mask, Tokens
+from steerlens.models.adapter import Adapter, Mask, TokenIds
 
 Ids = tuple[int, ...]
 
@@ -126,7 +128,49 @@ def spell(adapter: Adapter, ids: Ids) -> str:
     return text[len(decoded(lead)) :]
 
 
-def pad(adapter: Adapter, rows: Sequence[Ids], *, left: bool = False) -> tuple[Tokens, Mask]:
+def spell_each(adapter: Adapter, ids: Ids) -> list[str]:
+    """Each token's text. A character of several tokens goes to the last of them."""
+    strings: list[str] = []
+    pending: Ids = ()
+    for token in ids:
+        pending += (token,)
+        if pending not in adapter.spellings:
+            adapter.spellings[pending] = spell(adapter, pending)
+        text = adapter.spellings[pending]
+        unfinished = text.endswith(_BROKEN) and len(pending) < 4
+        strings.append("" if unfinished else text)
+        if not unfinished:
+            pending = ()
+    return strings
+
+
+def matches(adapter: Adapter, ids: Ids, string: str) -> list[range]:
+    """The positions of the tokens that each occurrence of `string` overlaps."""
+    pieces = spell_each(adapter, ids)
+    if adapter.post_norm:  # GPT-1's tokens keep neither letter case nor spaces.
+        string, *pieces = ("".join(text.lower().split()) for text in (string, *pieces))
+    whole = "".join(pieces)
+    if not string or string not in whole:
+        return []
+    ends = list(accumulate(map(len, pieces)))
+    found = []
+    for match in re.finditer(re.escape(string), whole):
+        first = bisect_right(ends, match.start())
+        while first and not pieces[first - 1] and not adapter.post_norm:
+            first -= 1  # The first bytes of a character are spelled as nothing.
+        found.append(range(first, bisect_left(ends, match.end()) + 1))
+    return found
+
+
+def tokens_overlapping(adapter: Adapter, text: str, ids: Ids, start: int, stop: int) -> range:
+    """Where in `ids`, which a templated `text` gave, tokens overlap `text[start:stop]`."""
+    before, through = tokenize(adapter, [text[:start], text[:stop]])
+    whole = shared_start(through, ids)
+    # A token that merges with what follows differs from the one that the text alone ends in.
+    return range(shared_start(before, ids), whole + (whole < len(through)))
+
+
+def pad(adapter: Adapter, rows: Sequence[Ids], *, left: bool = False) -> tuple[TokenIds, Mask]:
     """Pad rows into a batch. The mask comes from their lengths, so any token may be the pad."""
     width = max(map(len, rows))
 

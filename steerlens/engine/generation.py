@@ -1,20 +1,24 @@
 """`generate`, `stream` and `nll`: text in, text or numbers out."""
 
+from __future__ import annotations
+
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Unpack
 
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import Ids, decode, encode, encode_continuations
-from steerlens.engine.engine import Engine, in_order
-from steerlens.engine.requests import UNSTEERED, Request
+from steerlens.engine.completions import check_reached, completions, growing
+from steerlens.engine.engine import in_order, run
+from steerlens.engine.likelihoods import likelihoods
+from steerlens.engine.requests import Request
 from steerlens.engine.sampling import Sampling, SamplingOptions, noise_key
-from steerlens.errors import InputError, brief, check_count
+from steerlens.errors import InputError, SteerlensWarning, brief, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
 from steerlens.steering.attachments import standing
-from steerlens.steering.positions import check_positions
 
 
 def generate(
@@ -23,21 +27,24 @@ def generate(
     vec: Steering | None = None,
     *,
     strength: float | None = None,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     mode: Mode = "add",
+    samples: int = 1,
     seed: int = 0,
     batch_size: int | None = None,
     **sampling: Unpack[SamplingOptions],
 ) -> list[str]:
     """Return a continuation of each prompt, steered by `vec` on top of whatever is attached.
 
-    A prompt that is listed twice gets two different samples. `strength`, `positions` and `mode`
-    are as for `attach`. The sampling options are `max_new_tokens` (24), `temperature` (0.8, and 0
-    is greedy), `top_p` (0.9), `top_k` and `repetition_penalty`.
+    With `samples`, each prompt has that many, one after another. A prompt that is listed twice
+    gets other samples. `strength`, `positions` and `mode` are as for `attach`. The sampling
+    options are `max_new_tokens` (24), `temperature` (0.8, and 0 is greedy), `top_p` (0.9), `top_k`
+    and `repetition_penalty`.
     """
     adapter, texts, how = adapt(model), as_texts(prompts, "prompt"), Sampling.of(sampling)
-    steering = _steering(adapter, vec, strength, positions, mode)
-    return continued(adapter, texts, steering, how, seed, batch_size)
+    steering = as_it_stands(adapter, vec, strength, positions, mode)
+    samples = check_count("samples", samples)
+    return continued(adapter, texts, steering, how, seed, batch_size, samples)
 
 
 def stream(
@@ -46,7 +53,7 @@ def stream(
     vec: Steering | None = None,
     *,
     strength: float | None = None,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     mode: Mode = "add",
     seed: int = 0,
     **sampling: Unpack[SamplingOptions],
@@ -55,10 +62,11 @@ def stream(
     adapter, texts, how = adapt(model), as_texts(prompt, "prompt"), Sampling.of(sampling)
     if len(texts) > 1:
         raise InputError(f"stream takes one prompt, not {len(texts)}. Use generate for several.")
-    steering = _steering(adapter, vec, strength, positions, mode)
-    return _pieces(
-        adapter, Engine(adapter, _requests(adapter, texts, steering, how, seed), how).stream()
-    )
+    steering = as_it_stands(adapter, vec, strength, positions, mode)
+    requests, read = _requests(adapter, texts, steering, how, seed), growing(how)
+    check_reached(adapter, requests, read)
+    ((_, continuations),) = run(adapter, requests, read)
+    return _pieces(adapter, continuations)
 
 
 def nll(
@@ -77,7 +85,11 @@ def nll(
             raise InputError(
                 f"The continuation {brief(ending)} is empty, so it has no NLL. Drop it."
             )
-    return mean_nll(adapter, starts, ends, standing(adapter))
+    each = zip(texts, starts, ends, standing(adapter).for_each(len(texts)), strict=True)
+    requests = [
+        Request(start, steering, continuation=end, text=text) for text, start, end, steering in each
+    ]
+    return [found.nll for found in in_order(run(adapter, requests, likelihoods()))]
 
 
 def continued(
@@ -87,55 +99,65 @@ def continued(
     how: Sampling,
     seed: int,
     batch_size: int | None = None,
+    samples: int = 1,
 ) -> list[str]:
     """`generate`, under exactly this fitted intervention."""
-    engine = Engine(adapter, _requests(adapter, prompts, steering, how, seed), how, batch_size)
-    with progress(len(prompts), "Generating") as bar:
-        return [
-            decode(adapter, own.tokens) for own in in_order(engine.completions(tick=bar.update))
-        ]
+    requests = _requests(adapter, prompts, steering, how, seed, samples)
+    with progress(len(requests), "Generating") as bar:
+        read = completions(how, tick=bar.update)
+        check_reached(adapter, requests, read)
+        found = in_order(run(adapter, requests, read, batch_size))
+    return [decode(adapter, completion.tokens) for completion in found]
 
 
-def mean_nll(
+def as_it_stands(
     adapter: Adapter,
-    prompts: Sequence[Ids],
-    continuations: Sequence[Ids],
-    steering: Intervention = UNSTEERED,
-) -> list[float]:
-    """Each continuation's mean negative log-likelihood per token, in nats."""
-    both = zip(prompts, continuations, strict=True)
-    requests = [Request(prompt, steering, continuation=ids) for prompt, ids in both]
-    return (
-        [own.nll for own in in_order(Engine(adapter, requests).likelihoods())] if requests else []
-    )
-
-
-def _steering(
-    adapter: Adapter, vec: Steering | None, strength: float | None, positions: Positions, mode: Mode
+    vec: Steering | None,
+    strength: float | None = None,
+    positions: Positions | None = None,
+    mode: Mode = "add",
 ) -> Intervention:
-    if vec is not None:
-        return standing(adapter) + as_intervention(vec, strength, positions, mode).fitted_to(
-            adapter
+    """Whatever is attached, and then `vec`."""
+    attached = standing(adapter)
+    if vec is None:
+        everywhere = positions is None or (isinstance(positions, str) and positions == "all")
+        if strength is not None or mode != "add" or not everywhere:
+            raise InputError(
+                "strength, positions and mode apply to vec. Pass a vector, or drop them."
+            )
+        return attached
+    steering = as_intervention(vec, strength, positions, mode).fitted_to(adapter)
+    if attached.repeats(steering):
+        warnings.warn(
+            "This vector is attached to the model too, so it is applied twice. Call "
+            "steerlens.detach(model) first, or leave the vector out here.",
+            SteerlensWarning,
+            stacklevel=3,
         )
-    if strength is not None or mode != "add" or check_positions(positions) != "all":
-        raise InputError("strength, positions and mode apply to vec. Pass a vector, or drop them.")
-    return standing(adapter)
+    return attached + steering
 
 
 def _requests(
-    adapter: Adapter, prompts: Sequence[str], steering: Intervention, how: Sampling, seed: int
+    adapter: Adapter,
+    prompts: Sequence[str],
+    steering: Intervention,
+    how: Sampling,
+    seed: int,
+    samples: int = 1,
 ) -> list[Request]:
     seed, seen, requests = check_count("seed", seed, 0), Counter[str](), []
-    for text, ids in zip(prompts, encode(adapter, prompts, room=how.max_new_tokens), strict=True):
-        requests.append(Request(ids, steering, noise_key(seed, text, seen[text])))
-        seen[text] += 1
+    rows = encode(adapter, prompts, room=how.max_new_tokens)
+    for text, ids, edits in zip(prompts, rows, steering.for_each(len(prompts)), strict=True):
+        for sample in range(seen[text], seen[text] + samples):
+            requests.append(Request(ids, edits, noise_key(seed, text, sample), text=text))
+        seen[text] += samples
     return requests
 
 
-def _pieces(adapter: Adapter, growing: Iterator[Ids]) -> Iterator[str]:
+def _pieces(adapter: Adapter, continuations: Iterator[Ids]) -> Iterator[str]:
     """Hold back what may be the first bytes of a character."""
     said = text = ""
-    for tokens in growing:
+    for tokens in continuations:
         text = decode(adapter, tokens)
         whole = text.rstrip("\N{REPLACEMENT CHARACTER}")
         if len(whole) > len(said):

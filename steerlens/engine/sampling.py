@@ -17,14 +17,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from steerlens.data.tokenizing import Ids
+from steerlens.devices import to_device
 from steerlens.engine.vocabulary import tiles
-from steerlens.errors import InputError, ModelError, check_count
+from steerlens.errors import InputError, check_count
 
-_SHORTLISTS = (
-    128,
-    768,
-    6144,
-)  # A nucleus that overflows one tries the next, then all tokens.
+NOT_FINITE = -1
+"""What is drawn from logits that are NaN or infinite."""
+
+_SHORTLISTS = (128, 768, 6144)  # A nucleus that overflows one tries the next, then all tokens.
 _GROUP = 16
 
 
@@ -104,37 +104,40 @@ def sample(
     """Draw a token from each of `logits[rows]`. The penalty needs the tokens `seen` in each."""
     tokens, d_vocab = [], logits.shape[1]
     for tile in tiles(len(rows), d_vocab, logits.device):
-        own = logits.index_select(0, rows[tile]).float()
+        scores = logits.index_select(0, rows[tile]).float()
         if how.penalises:
-            _penalise(own, seen[tile], how.repetition_penalty)
+            _penalise(scores, seen[tile], how.repetition_penalty)
         if how.temperature == 0:
-            best, chosen = own.max(-1)
-            check_finite(best)
-            tokens.append(chosen)
+            best, chosen = scores.max(-1)
+            tokens.append(chosen.where(best.isfinite(), NOT_FINITE))
             continue
-        own.div_(how.temperature)
+        scores.div_(how.temperature)
         if how.top_k and how.top_k < d_vocab:
-            own.masked_fill_(own < _likeliest(own, how.top_k)[0][:, -1:], -math.inf)
-        tokens.append(_from_nucleus(own.softmax(-1), keys[tile], step, how))
+            scores.masked_fill_(scores < _likeliest(scores, how.top_k)[0][:, -1:], -math.inf)
+        tokens.append(_from_nucleus(scores.softmax(-1), keys[tile], step, how))
     return torch.cat(tokens)
 
 
 def _penalise(logits: Float[Tensor, "row d_vocab"], seen: Sequence[Ids], penalty: float) -> None:
     width = max(map(len, seen))
-    tokens = torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in seen]).to(logits.device)
-    own = logits.gather(1, tokens)
-    logits.scatter_(1, tokens, torch.where(own < 0, own * penalty, own / penalty))
+    tokens = to_device(
+        torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in seen]), logits.device
+    )
+    before = logits.gather(1, tokens)
+    logits.scatter_(1, tokens, torch.where(before < 0, before * penalty, before / penalty))
 
 
 def _from_nucleus(
     probs: Float[Tensor, "row d_vocab"], keys: Int[Tensor, " row"], step: int, how: Sampling
 ) -> Int[Tensor, " row"]:
     d_vocab, tokens = probs.shape[1], torch.empty_like(keys)
-    pending = torch.arange(len(probs), device=probs.device)
+    if not probs.is_cpu:  # A GPU would have to be waited for to learn whether a shortlist did.
+        return _draw(probs, keys, step, how.top_p, d_vocab)[0]
+    pending = torch.arange(len(probs))
     sizes = [size for size in _SHORTLISTS if size < d_vocab and (how.top_p < 1 or how.top_k)]
     for size in (*sizes, d_vocab):
         tokens[pending], unsettled = _draw(probs, keys, step, how.top_p, size)
-        if not len(again := unsettled.cpu().nonzero()[:, 0].to(probs.device)):
+        if not len(again := unsettled.nonzero()[:, 0]):
             break
         pending, probs, keys = pending[again], probs[again], keys[again]
     return tokens
@@ -158,8 +161,8 @@ def _draw(
         probs = probs * (probs >= probs.gather(1, cut))  # Ties with the last token stay in.
     speed = probs / waiting_times(keys, step, tokens).clamp(min=1e-30)
     best, winner = speed.max(-1, keepdim=True)
-    check_finite(best)
-    return tokens.gather(1, winner)[:, 0], probs[:, -1] > (math.inf if whole else 0)
+    drawn = tokens.gather(1, winner).where(best.isfinite(), NOT_FINITE)
+    return drawn[:, 0], probs[:, -1] > (math.inf if whole else 0)
 
 
 def _likeliest(
@@ -177,13 +180,6 @@ def _likeliest(
     candidates = torch.cat([grouped, ungrouped], 1)
     top, order = probs.gather(1, candidates).topk(size)
     return top, candidates.gather(1, order)
-
-
-def check_finite(values: Tensor) -> None:
-    if not values.cpu().isfinite().all():
-        raise ModelError(
-            "The model's logits are NaN or infinite. Lower the strength, or use float32."
-        )
 
 
 def _signed(value: int) -> int:

@@ -3,38 +3,45 @@
 from collections.abc import Iterator
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.engine.requests import Index
-from steerlens.models.adapter import Logits
+from steerlens.engine.requests import Picked
+from steerlens.errors import ModelError
 
-Numbers = Float[Tensor, " row"]
-
-_HELD = {"cpu": 7 * 2**20}  # logits at once: on a CPU, few enough that their memory is reused
-_WORKED = {"cpu": 2**20}  # logits that fit in a CPU's cache
+_CPU_HELD = 7 * 2**20  # logits at once: few enough that their memory is reused
+_CPU_WORKED = 2**19  # logits that fit in a CPU's cache
+_DEVICE = 2**26
 
 
 def tiles(count: int, d_vocab: int, device: torch.device, *, held: bool = False) -> Iterator[slice]:
     """Even runs of `count` rows: as many as to work on at once, or else as many as to hold."""
-    most = (_HELD if held else _WORKED).get(device.type, 2**26 if held else 2**24)
+    most = _DEVICE if device.type != "cpu" else _CPU_HELD if held else _CPU_WORKED
     parts = -(-count // max(most // d_vocab, 64 if held else 8))
     return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
 
 
-def log_probs(logits: Logits, rows: Index, tokens: Index) -> Numbers:
-    """The float32 log-probability of `tokens[i]` under `logits[rows[i]]`."""
-    # log_softmax has a much quicker kernel than logsumexp.
-    parts = (logits[tile] for tile in tiles(len(logits), logits.shape[1], logits.device))
-    totals = [own[:, 0] - own.log_softmax(-1, dtype=torch.float32)[:, 0] for own in parts]
-    return logits[rows, tokens] - torch.cat(totals)[rows]
-
-
-def divergences(plain: Logits, plain_rows: Index, steered: Logits, rows: Index) -> Numbers:
-    """KL(`plain[plain_rows[i]]` ‖ `steered[rows[i]]`), in float32."""
+def surprise_and_kl(
+    tokens: Int[Tensor, " token"], scorer: Picked, other: Picked | None
+) -> Float[Tensor, "token 2"]:
+    """Each token's NLL under `scorer` and, given another model's logits, KL(`other` ‖ `scorer`)."""
     found = []
-    for tile in tiles(len(rows), plain.shape[1], plain.device):
-        p = plain[plain_rows[tile]].log_softmax(-1, dtype=torch.float32)
-        q = steered[rows[tile]].log_softmax(-1, dtype=torch.float32)
-        found.append((p.exp() * (p - q)).sum(-1))
+    for tile in tiles(len(tokens), scorer.table.shape[1], tokens.device):
+        log_p = _log_probs(scorer, tile)
+        surprise = -log_p.gather(1, tokens[tile, None])[:, 0]
+        if other is None:
+            found.append(torch.stack([surprise, torch.zeros_like(surprise)], 1))
+            continue
+        log_q = _log_probs(other, tile)
+        # A token that both rule out gives NaN here, and adds nothing.
+        terms = log_p.sub_(log_q).mul_(log_q.exp_())
+        found.append(torch.stack([surprise, terms.nansum(-1).neg_().clamp_(min=0)], 1))
     return torch.cat(found)
+
+
+def not_finite() -> ModelError:
+    return ModelError("The model's logits are NaN or infinite. Lower the strength, or use float32.")
+
+
+def _log_probs(logits: Picked, tile: slice) -> Float[Tensor, "token d_vocab"]:
+    return logits.table.index_select(0, logits.rows[tile]).log_softmax(-1, dtype=torch.float32)

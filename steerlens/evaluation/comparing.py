@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ import pandas as pd
 from steerlens.data import Pairs
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths, shared_start
-from steerlens.engine import Engine, Request
-from steerlens.engine.engine import Tick
+from steerlens.engine import Request, Tick, check_reached, likelihoods, run
 from steerlens.errors import InputError, SteerlensWarning, brief
 from steerlens.evaluation.controls import prefixed
 from steerlens.evaluation.pair_facts import pair_facts
 from steerlens.models import Adapter
+from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
 from steerlens.storage.manifest import Manifest
 
@@ -46,12 +46,11 @@ class ComparisonJob:
             rows = [row for row, requests in enumerate(self.requests) if len(requests) == sides]
             if not rows:
                 continue
-            engine = Engine(
-                adapter, [r for row in rows for r in self.requests[row]], None, batch_size
-            )
+            requests = [request for row in rows for request in self.requests[row]]
+            read = likelihoods(divergence=sides == 1)
             found = np.full((len(rows), sides), np.nan)
-            for batch, likelihoods in engine.likelihoods(divergence=sides == 1):
-                for index, likelihood in zip(batch, likelihoods, strict=True):
+            for batch, measured in run(adapter, requests, read, batch_size):
+                for index, likelihood in zip(batch, measured, strict=True):
                     if likelihood.divergence is None:
                         shared = self.items[rows[index // sides]].shared
                         found.flat[index] = sum(likelihood.log_probs[shared:])
@@ -90,7 +89,8 @@ class Comparing:
             else:
                 unscorable.append(texts[0])
         _report_unscorable(unscorable, len(pairs))
-        self.facts = pair_facts(pairs, keys)
+        self.facts, self._count = pair_facts(pairs, keys), len(pairs)
+        self._numbers = {key: number for number, key in keys.items()}
         for text, item in zip(neutral, self._neutral_items(neutral), strict=True):
             self._add("text", (text,), item, 1)
 
@@ -98,9 +98,19 @@ class Comparing:
     def keys(self) -> dict[str, int]:
         return dict.fromkeys(self._texts, 1)
 
-    @property
-    def pair_items(self) -> list[Item]:
-        return [self._items[key, 0] for key in self.facts]
+    def check(self, steerings: Iterable[Intervention]) -> None:
+        """Raise unless every pair has the tokens that are to be steered."""
+        requests = []
+        for steering in steerings:
+            each = steering.for_each(self._count)
+            for key, number in self._numbers.items():
+                item = self._items[key, 0]
+                sides = self._requests(key, item, each[number])
+                # A position counts as reached if the longer side has it.
+                requests += (
+                    [max(sides, key=lambda r: len(r.ids))] if each[number].counts_only else sides
+                )
+        check_reached(self._adapter, requests, likelihoods())
 
     def add_prefixes(self, prefixes: tuple[str, str]) -> None:
         """The prompting control, which has no steered model to diverge on neutral text."""
@@ -113,23 +123,28 @@ class Comparing:
 
     def job(self, keys: pd.DataFrame, manifest: Manifest) -> ComparisonJob:
         conditions = conditions_in(keys)
-        steering = {c: c.steering(manifest.interventions) for c in set(conditions)}
+        steerings = {c: c.steering(manifest.interventions) for c in set(conditions)}
+        on_pairs = {c: steering.for_each(self._count) for c, steering in steerings.items()}
+        on_neutral = {c: steering.on_any_text() for c, steering in steerings.items()}
         items, requests = [], []
         for key, condition in zip(keys["prompt"].tolist(), conditions, strict=True):
             item = self._items[key, 0]
             if condition.vector == PREFIX:
                 item = self._items.get((key, condition.sign), item)
             items.append(item)
-            edits = steering[condition]
-            requests.append(
-                [Request(item.prompt, edits, continuation=ids) for ids in item.continuations]
-            )
+            number = self._numbers.get(key)
+            steering = on_neutral[condition] if number is None else on_pairs[condition][number]
+            requests.append(self._requests(key, item, steering))
         return ComparisonJob(keys, items, requests)
 
     @staticmethod
     def agrees(stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
         first, second = (rows[["margin", "kl"]].fillna(0) for rows in (stored, again))
         return np.allclose(first, second, rtol=0, atol=4 * tolerance)
+
+    def _requests(self, key: str, item: Item, steering: Intervention) -> list[Request]:
+        sides = zip(item.continuations, self._texts[key], strict=True)
+        return [Request(item.prompt, steering, continuation=ids, text=text) for ids, text in sides]
 
     def _add(self, kind: str, texts: tuple[Text, ...], item: Item, copy: int) -> str:
         key = f"{kind} {hashlib.sha256(repr((*item, copy)).encode()).hexdigest()[:16]}"

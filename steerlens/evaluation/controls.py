@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Literal, get_args
+from functools import cache, partial
+from typing import Literal, get_args
 
 import torch
 from jaxtyping import Float
@@ -13,10 +13,11 @@ from torch import Tensor
 from steerlens.data import CONCEPTS, Pairs, builtin_prefixes, check_pairs
 from steerlens.data.chat import chat_pairs, instructed
 from steerlens.data.texts import Text, as_texts, is_templated
-from steerlens.engine import noise_key
+from steerlens.engine import in_order, noise_key
+from steerlens.engine.pooling import pooled_batches
+from steerlens.engine.reading import Pool, pair_readings
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.evaluation.scoring import shared_concept
-from steerlens.fitting.extraction import Pool, activations
 from steerlens.models import Adapter
 from steerlens.sites import Place, Site
 from steerlens.steering import Intervention
@@ -59,25 +60,30 @@ class Controls:
         self, adapter: Adapter, named: Mapping[str, Intervention], seed: int
     ) -> dict[str, list[Intervention]]:
         """The draws of each control of each of `named`: the same edits, with other vectors."""
-        vectors = [vec for own in named.values() for vec in own.vectors]
+        vectors = [vec for steering in named.values() for vec in steering.vectors]
 
         @cache
-        def features(site: Site, pool: Pool, chat: str) -> dict[Place, Features]:
+        def features(site: Site, stored_pool: str, chat: str) -> dict[Place, Features]:
             pairs, options = self._pairs(vectors), json.loads(chat)
             if options is not None and not is_templated(pairs.positive[0]):
                 pairs = chat_pairs(adapter.model, pairs, **options)
-            layers = {vec.layer for vec in vectors if vec.site == site}
-            read = activations(adapter.model, pairs, layers=layers, site=site, pool=pool)
-            return dict(zip(read.places, read.values.unbind(1), strict=True))
+            pool = json.loads(stored_pool) if self.pool is None else self.pool
+            places = sorted({vec.place for vec in vectors if vec.site == site})
+            batches = pooled_batches(adapter, pair_readings(adapter, pairs, pool), places)
+            by_text = torch.stack(in_order((batch.indices, batch.values) for batch in batches))
+            return dict(zip(places, by_text.unbind(1), strict=True))
 
-        def control(vec: SteeringVector, kind: str, key: int) -> SteeringVector:
+        def control(name: str, kind: str, number: int, vec: SteeringVector) -> SteeringVector:
+            # One shuffle of the labels serves a whole band, as one labelling made the real one.
+            index = 0 if kind == "shuffled" else named[name].vectors.index(vec)
+            key = noise_key(seed, f"{name}:{kind}:{index}", number)
             rng = torch.Generator().manual_seed(key % 2**32)
             if kind == "shuffled":
-                pool: Any = next(own for own in (self.pool, vec.pool, "last") if own is not None)
+                pool = json.dumps("last" if vec.pool is None else vec.pool)
                 read = features(vec.site, pool, json.dumps(vec.chat))[vec.place]
                 values = _shuffled_difference(read, self._pairs(vectors), rng)
             elif kind == "random":
-                values = torch.randn(vec.d_model, generator=rng)
+                values = torch.randn(vec.d_model, generator=rng, dtype=torch.float32)
             else:
                 values = vec.values[torch.randperm(vec.d_model, generator=rng)]
             if vec.norm and not values.any():
@@ -88,15 +94,12 @@ class Controls:
                 **dict.fromkeys(("method", "split_half", "fingerprint")),
             )
 
-        def draw(own: Intervention, kind: str, name: str, number: int) -> Intervention:
-            # One shuffle of the labels serves a whole band, as one labelling made the real one.
-            places = [0 if kind == "shuffled" else own.vectors.index(vec) for vec in own.vectors]
-            keys = [noise_key(seed, f"{name}:{kind}:{place}", number) for place in places]
-            return own.with_vectors(list(map(control, own.vectors, [kind] * len(keys), keys)))
-
         return {
-            f"{name}: {kind}": [draw(own, kind, name, number) for number in range(self.draws)]
-            for name, own in named.items()
+            f"{name}: {kind}": [
+                steering.randomised(partial(control, name, kind, number))
+                for number in range(self.draws)
+            ]
+            for name, steering in named.items()
             for kind in self.kinds
             if kind != "prefix"
         }
@@ -114,7 +117,7 @@ class Controls:
         first = Text.of(pairs.positive[0]), Text.of(pairs.negative[0])
         plus, minus = (text.system for text in first)
         if not (plus and minus and plus != minus):
-            lead = "Answer in the manner of this example: " * chat
+            lead = "Answer in the manner of this example: " if chat else ""
             plus, minus = (
                 lead + (t.response.strip() or t.question if chat or t.chat else t) for t in first
             )
@@ -133,10 +136,10 @@ class Controls:
 
 def prefixed(adapter: Adapter, text: str, prefix: str) -> Text:
     """`text` under the prompting control."""
-    own = Text.of(text)
-    if own.chat is not None:
-        return instructed(adapter, own, prefix)
-    return Text(f"{prefix} {own}", f"{prefix} {own.prompt}" * bool(own.prompt))
+    bare = Text.of(text)
+    if bare.chat is not None:
+        return instructed(adapter, bare, prefix)
+    return Text(f"{prefix} {bare}", f"{prefix} {bare.prompt}" if bare.prompt else "")
 
 
 def _shuffled_difference(features: Features, pairs: Pairs, rng: torch.Generator) -> Tensor:

@@ -18,7 +18,6 @@ from steerlens.evaluation.running import Resources, run
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt
 from steerlens.steering import Mode, Positions
-from steerlens.steering.positions import check_reach
 from steerlens.storage.conditions import Named, name_interventions
 
 if TYPE_CHECKING:
@@ -31,9 +30,10 @@ def evaluate(
     pairs: Pairs,
     *,
     strengths: float | Iterable[float] | None = None,
+    amounts: float | Iterable[float] | None = None,
     controls: bool | Controls = False,
     neutral: Iterable[str] | bool = True,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     mode: Mode = "add",
     seed: int = 0,
     batch_size: int | None = None,
@@ -47,16 +47,12 @@ def evaluate(
     draws the controls, and the other arguments are as for `sweep`.
     """
     adapter, where = adapt(model), Resources(batch_size, out, client)
-    named = fitted_all(adapter, name_interventions(vectors, positions, mode))
     check_pairs(pairs)
+    named = name_interventions(vectors, positions, mode, amounts)
+    named = fitted_all(adapter, named, pairs.positive)
     first = pairs.texts[0]
     task = Comparing(adapter, pairs, _neutral(adapter, neutral, first))
-    lengths = {
-        (len(i.prompt), len(i.prompt) + max(map(len, i.continuations)) - 1) for i in task.pair_items
-    }
-    for chosen in {edit.positions for steering in named.values() for edit in steering.edits}:
-        for prompt_length, length in lengths:
-            check_reach(chosen, prompt_length, length)
+    task.check(named.values())
     settings, extra = {"seed": check_count("seed", seed, 0)}, as_controls(controls, named, pairs)
     manifest = plan(
         adapter, "evaluation", named, strengths, extra, task.keys, is_templated(first), settings

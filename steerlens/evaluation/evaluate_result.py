@@ -215,8 +215,7 @@ class Evaluation(Result):
 
 def fitted_vectors(intervention: Intervention) -> list[SteeringVector]:
     """All that was learned from texts: the vectors, and the probes that say when they act."""
-    probes = [edit.when for edit in intervention.edits if edit.when is not None]
-    return [*intervention.vectors, *(probe.vector for probe in probes)]
+    return [*intervention.vectors, *(probe.vector for probe in intervention.tests)]
 
 
 def _within_one(change: Interval) -> Interval:

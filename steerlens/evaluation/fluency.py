@@ -10,7 +10,7 @@ import pandas as pd
 from steerlens.data.chat import chat_prompts, template_options
 from steerlens.data.texts import Text, is_templated, shown
 from steerlens.data.tokenizing import encode_continuations
-from steerlens.engine.generation import mean_nll
+from steerlens.engine import mean_nll
 from steerlens.evaluation.scoring.scorer import Scores
 from steerlens.models import Adapter
 from steerlens.storage.manifest import Manifest

@@ -1,6 +1,6 @@
 """A sweep's rows: from their keys to requests for the engine, and from completions to a table."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from steerlens.data.tokenizing import Ids, decode, encode
-from steerlens.engine import Engine, Request, Sampling, noise_key
-from steerlens.engine.engine import Tick
-from steerlens.engine.generation import mean_nll
+from steerlens.engine import Request, Sampling, Tick, check_reached, completions, noise_key, run
+from steerlens.errors import InputError, brief
 from steerlens.evaluation.controls import prefixed
 from steerlens.models import Adapter
+from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
 from steerlens.storage.manifest import Manifest
 
@@ -31,62 +31,72 @@ class GenerationJob:
 
     keys: pd.DataFrame
     requests: list[Request]
-    bare_prompts: list[Ids]
     how: Sampling
 
     def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
-        engine = Engine(adapter, self.requests, self.how, batch_size)
-        for batch, completions in engine.completions(scored=True, tick=tick):
-            rows, tokens = self.keys.iloc[list(batch)], [own.tokens for own in completions]
-            losses = np.array([own.nll for own in completions])
-            # Fluency is judged on the bare prompt, so that a prefix pays for its shift as well.
-            led = np.flatnonzero(rows["vector"] == PREFIX).tolist()
-            bare = [self.bare_prompts[batch[i]] for i in led]
-            losses[led] = mean_nll(adapter, bare, [tokens[i] for i in led])
-            divergences = np.array([own.kl for own in completions], float)
-            divergences[led] = np.nan
-            yield rows.assign(
-                text=[decode(adapter, ids) for ids in tokens],
-                tokens=list(map(len, tokens)),
-                nll=losses,
-                kl=divergences,
-                repetition=list(map(repetition, tokens)),
-            ).astype(COLUMNS)
+        read = completions(self.how, costs=True, tick=tick)
+        for indices, found in run(adapter, self.requests, read, batch_size):
+            rows = self.keys.iloc[list(indices)].assign(
+                text=[decode(adapter, completion.tokens) for completion in found],
+                tokens=[len(completion.tokens) for completion in found],
+                nll=[completion.nll for completion in found],
+                kl=[completion.kl for completion in found],
+                repetition=[repetition(completion.tokens) for completion in found],
+            )
+            yield rows.astype(COLUMNS)
 
 
 class Generating:
-    """The `Task` of a sweep."""
+    """The `Task` of a sweep over `prompts`, which may repeat."""
 
     def __init__(
         self,
         adapter: Adapter,
-        prompts: Iterable[str],
+        prompts: Sequence[str],
         prefixes: tuple[str, str] | None,
         how: Sampling,
     ) -> None:
-        texts = {(prompt, 0): prompt for prompt in prompts}
+        self._adapter, self._prompts, self._how = adapter, prompts, how
+        self._numbers = {prompt: number for number, prompt in enumerate(prompts)}
+        texts = {(prompt, 0): prompt for prompt in self._numbers}
         for sign, prefix in zip((1, -1), prefixes or (), strict=False):
-            texts |= {
-                (own, sign): prefixed(adapter, own, prefix) for own, led in list(texts) if not led
-            }
+            texts |= {(text, sign): prefixed(adapter, text, prefix) for text in self._numbers}
         encoded = encode(adapter, list(texts.values()), room=how.max_new_tokens)
-        self.ids: Mapping[tuple[str, int], Ids] = dict(zip(texts, encoded, strict=True))
-        self._how = how
+        self._ids: Mapping[tuple[str, int], Ids] = dict(zip(texts, encoded, strict=True))
+
+    def check(self, steerings: Iterable[Intervention]) -> None:
+        """Raise unless every prompt has the tokens that are to be steered."""
+        requests = []
+        for steering in steerings:
+            each = steering.for_each(len(self._prompts))
+            for prompt, edits in zip(self._prompts, each, strict=True):
+                if edits is not (last := each[self._numbers[prompt]]) and edits != last:
+                    raise InputError(
+                        f"{brief(prompt)} is listed twice with different tokens, and a sweep "
+                        "knows a prompt by its text. Sweep those choices one by one."
+                    )
+                requests.append(Request(self._ids[prompt, 0], edits, text=prompt))
+        check_reached(self._adapter, requests, completions(self._how))
 
     def job(self, keys: pd.DataFrame, manifest: Manifest) -> GenerationJob:
-        conditions, prompts = conditions_in(keys), keys["prompt"].tolist()
-        steering = {own: own.steering(manifest.interventions) for own in set(conditions)}
-        requests = [
-            Request(
-                self.ids[prompt, own.sign * (own.vector == PREFIX)],
-                steering[own],
-                noise_key(manifest.settings["seed"], prompt, sample),
-            )
-            for own, prompt, sample in zip(
-                conditions, prompts, keys["sample"].tolist(), strict=True
-            )
-        ]
-        return GenerationJob(keys, requests, [self.ids[prompt, 0] for prompt in prompts], self._how)
+        conditions, seed = conditions_in(keys), manifest.settings["seed"]
+        steerings = {
+            condition: condition.steering(manifest.interventions).for_each(len(self._prompts))
+            for condition in set(conditions)
+        }
+        requests = []
+        rows = zip(conditions, keys["prompt"].tolist(), keys["sample"].tolist(), strict=True)
+        for condition, prompt, sample in rows:
+            number, ids = self._numbers[prompt], self._ids[prompt, 0]
+            key, text = noise_key(seed, prompt, sample), self._prompts[number]
+            if condition.vector == PREFIX:
+                # The costs are those against the bare prompt, so that a prefix pays for its shift.
+                requests.append(
+                    Request(self._ids[prompt, condition.sign], key=key, plain_prompt=ids)
+                )
+            else:
+                requests.append(Request(ids, steerings[condition][number], key, text=text))
+        return GenerationJob(keys, requests, self._how)
 
     @staticmethod
     def agrees(stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:

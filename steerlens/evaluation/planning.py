@@ -1,6 +1,6 @@
 """From the arguments that `sweep` and `evaluate` share to a manifest, checked before any work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from steerlens.steering import Intervention
 from steerlens.storage.conditions import Grid, check_size, check_strengths, conditions_for
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest, RunKind
-from steerlens.storage.steering_record import has_function
 from steerlens.vectors import SteeringVector
 
 
@@ -21,11 +20,13 @@ def vectors_of(named: Mapping[str, Intervention]) -> list[SteeringVector]:
     return [vec for steering in named.values() for vec in steering.vectors]
 
 
-def fitted_all(adapter: Adapter, named: Mapping[str, Intervention]) -> dict[str, Intervention]:
+def fitted_all(
+    adapter: Adapter, named: Mapping[str, Intervention], texts: Sequence[str]
+) -> dict[str, Intervention]:
     for name, steering in named.items():
-        if not (any(vec.norm for vec in steering.vectors) or has_function(steering)):
+        if not (any(vec.norm for vec in steering.vectors) or steering.modes - {"add"}):
             raise InputError(f"The vector {name!r} is all zeros, like the baseline. Leave it out.")
-    return {name: steering.fitted_to(adapter) for name, steering in named.items()}
+    return {name: steering.fitted_to(adapter).tied_to(texts) for name, steering in named.items()}
 
 
 def as_controls(

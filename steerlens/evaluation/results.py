@@ -67,7 +67,9 @@ class Result:
     def vectors(self) -> dict[str, SteeringVector]:
         """The vector of each intervention that has only one."""
         named = self.interventions.items()
-        return {name: steering.vectors[0] for name, steering in named if len(steering.edits) == 1}
+        return {
+            name: steering.vectors[0] for name, steering in named if len(set(steering.vectors)) == 1
+        }
 
     @property
     def settings(self) -> list[Setting]:
@@ -90,14 +92,17 @@ class Result:
         for setting, figures in rows:
             intervention = self._intervention(setting)
             record: dict[str, object] = {"vector": setting[0]}
-            edits = () if intervention is None else intervention.edits
+            places = () if intervention is None else intervention.places
+            vectors = () if intervention is None else intervention.vectors
             for name, found in (
-                ("layer", {place.layer for edit in edits for place in edit.places}),
-                ("kind", {edit.vector.kind for edit in edits} or {setting[0]}),
-                ("k", {edit.vector.k for edit in edits}),
+                ("layer", {place.layer for place in places}),
+                ("kind", {vec.kind for vec in vectors} or {setting[0]}),
+                ("k", {vec.k for vec in vectors}),
             ):
                 record[name] = found.pop() if len(found) == 1 else None
             steering = {"steering": intervention and intervention.description}
+            if intervention is not None and intervention.amount is not None:
+                record["amount"] = intervention.amount
             records.append(record | {"strength": setting[1], **figures} | steering)
         table = pd.DataFrame(records, columns=None if records else list(_DESCRIPTION))
         return table[[*_DESCRIPTION, *table.columns.drop(list(_DESCRIPTION))]].astype(_DESCRIPTION)

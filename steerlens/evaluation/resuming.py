@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from steerlens.engine.paths import choose_network
+from steerlens.engine.paths import path_for
 from steerlens.errors import FileError
 from steerlens.evaluation.score_columns import ScoreColumns
 from steerlens.evaluation.tasks import Task
@@ -52,8 +52,8 @@ def _refusal(folder: Folder, difference: str) -> FileError:
 
 
 def _engine_path(adapter: Adapter, manifest: Manifest) -> str:
-    edits = [edit for steering in manifest.interventions.values() for edit in steering.edits]
-    return str(choose_network(adapter, [place for edit in edits for place in edit.places], 0)[1])
+    places = {place for steering in manifest.interventions.values() for place in steering.places}
+    return str(path_for(adapter, places))
 
 
 def _in_stored_terms(manifest: Manifest, stored: Manifest) -> Manifest:
@@ -105,7 +105,7 @@ def _doubts(
             "no record of the model's weights, since it was made without out=, and none of these "
             "prompts, whose rows could show whether this is the same model"
         )
-    doubtful = list(manifest.functions)
+    doubtful = [name for name, steering in manifest.interventions.items() if steering.functions]
     if not stored.model.vouches_for(manifest.model):
         first_shared = [name for name in manifest.interventions if name in stored.interventions][:1]
         doubtful += [BASELINE_NAME, *first_shared]

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from steerlens.data import builtin_prompts
 from steerlens.data.texts import as_texts, is_templated
-from steerlens.engine import Request, Sampling
-from steerlens.engine.engine import check_positions_reached
+from steerlens.engine import Sampling
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import check_count
 from steerlens.evaluation.controls import Controls
@@ -34,11 +33,12 @@ def sweep(
     prompts: str | Iterable[str] | None = None,
     *,
     strengths: float | Iterable[float] | None = None,
+    amounts: float | Iterable[float] | None = None,
     samples: int = 1,
     scorers: Scorers | None = None,
     controls: bool | Controls = False,
     fluency_model: Model | None = None,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     mode: Mode = "add",
     seed: int = 0,
     batch_size: int | None = None,
@@ -52,6 +52,7 @@ def sweep(
         vectors: One, several, or a dict of names. A dict's value is one joint condition.
         prompts: By default, the built-in neutral ones.
         strengths: By default, each runs as it is.
+        amounts: Run each ablation at each of these amounts.
         samples: Continuations per prompt and condition.
         scorers: What to measure, such as your `Pairs`. Only a built-in concept has a default.
         controls: Add control conditions; see `Controls`.
@@ -64,8 +65,9 @@ def sweep(
     adapter = adapt(model)
     how, where = Sampling.of(sampling), Resources(batch_size, out, client)
     settings = asdict(how) | {"seed": check_count("seed", seed, 0)}
-    named = fitted_all(adapter, name_interventions(vectors, positions, mode))
     texts = builtin_prompts() if prompts is None else as_texts(prompts, "prompt")
+    named = name_interventions(vectors, positions, mode, amounts)
+    named = fitted_all(adapter, named, texts)
     samples = check_count("samples", samples)
     counts = {text: copies * samples for text, copies in Counter(texts).items()}
 
@@ -76,9 +78,8 @@ def sweep(
     scores = ScoreColumns(chosen, None if fluency_model is None else adapt(fluency_model))
 
     controls, chat = as_controls(controls, named, judged_pairs(chosen)), is_templated(texts[0])
-    task = Generating(adapter, counts, controls.prompt_prefixes(vectors_of(named), chat), how)
-    shortest = min(task.ids.values(), key=len)
-    check_positions_reached([Request(shortest, steering) for steering in named.values()], how)
+    task = Generating(adapter, texts, controls.prompt_prefixes(vectors_of(named), chat), how)
+    task.check(named.values())
 
     manifest = plan(adapter, "sweep", named, strengths, controls, counts, chat, settings)
     manifest = replace(manifest, facts=prompt_facts(counts))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import pandas as pd
 
-from steerlens.engine.engine import Tick
+from steerlens.engine import Tick
 from steerlens.models import Adapter
 from steerlens.storage.manifest import Manifest
 

@@ -56,7 +56,7 @@ def tune(
     widths: Iterable[int] = (1,),
     samples: int = 1,
     scorers: Scorers | None = None,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     seed: int = 0,
     batch_size: int | None = None,
     out: PathLike | None = None,
@@ -159,7 +159,7 @@ def _grid(
 
 def _bands(named: Mapping[str, Intervention], width: int) -> dict[str, Intervention]:
     by_block = {
-        single.vectors[0].layer: single for single in named.values() if len(single.edits) == 1
+        single.vectors[0].layer: single for single in named.values() if len(single.vectors) == 1
     }
     if len(by_block) < len(named):
         raise InputError("widths needs one vector for each block, as extract returns them.")

@@ -8,10 +8,10 @@ from steerlens.data.chat import Conversation, chat_prompts, templated
 from steerlens.data.texts import Text
 from steerlens.engine import Sampling
 from steerlens.engine.generation import continued
-from steerlens.engine.requests import UNSTEERED
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import InputError, check_count
 from steerlens.models import Model, adapt
+from steerlens.steering import UNSTEERED
 
 _ANSWER_TOKENS = 48
 

@@ -1,7 +1,16 @@
 """Loading and running models, whether they are HookedTransformers or TransformerBridges."""
 
 from steerlens.models.adapter import Adapter, Model
-from steerlens.models.first_use import Abilities, abilities, adapt, check_place
+from steerlens.models.first_use import Abilities, abilities, adapt, check_place, has_place
 from steerlens.models.loading import load_model
 
-__all__ = ["Abilities", "Adapter", "Model", "abilities", "adapt", "check_place", "load_model"]
+__all__ = [
+    "Abilities",
+    "Adapter",
+    "Model",
+    "abilities",
+    "adapt",
+    "check_place",
+    "has_place",
+    "load_model",
+]

@@ -3,8 +3,8 @@
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
 from operator import is_
@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError, ModelError, check_count
-from steerlens.models.copies import Copy
-from steerlens.sites import Place
+from steerlens.models.copies import Copy, named_modules, state_of
+from steerlens.sites import Place, Site
 
 Model: TypeAlias = Any  # TransformerLens's model classes share no base but nn.Module.
 Resid = Float[Tensor, "*token d_model"]
-Tokens = Int[Tensor, "batch pos"]
+TokenIds = Int[Tensor, "batch pos"]
 Mask = Int[Tensor, "batch past_and_pos"]
 Logits = Float[Tensor, "*token d_vocab"]
 Tap = Callable[[Resid], Resid]
@@ -58,7 +58,7 @@ def tapped(place: Place, tap: Tap, resid: Resid) -> Resid:
 
 def remove_hooks(point: HookPoint, chosen: Callable[[Any], object]) -> None:
     """Take the `chosen` hook functions off a point. `add_hook` returns no handle to do it with."""
-    for handle in [own for own in point.fwd_hooks if chosen(own.user_hook)]:
+    for handle in [found for found in point.fwd_hooks if chosen(found.user_hook)]:
         handle.hook.remove()
         point.fwd_hooks.remove(handle)
 
@@ -76,6 +76,8 @@ class Adapter(ABC):
         self.dtype: torch.dtype = parameter.dtype
         self.lock = _locks.setdefault(model, threading.RLock())
         """Held while the model's hooks are changed, and while steerlens runs it."""
+        self.spellings: dict[tuple[int, ...], str] = {}
+        """The text of the tokens that have been spelled so far."""
 
     @property
     def name(self) -> str | None:
@@ -99,10 +101,20 @@ class Adapter(ABC):
         """The tokens that end a generation."""
         return frozenset({self.tokenizer.eos_token_id} - {None})
 
+    @property
+    def final_norm(self) -> nn.Module | None:
+        return None if self.post_norm else getattr(self.model, "ln_final", None)
+
+    @property
+    def rope_limit(self) -> int | None:
+        """Past this length, the rotary embedding depends on the length of the whole batch."""
+        return None
+
     @cached_property
     def devices(self) -> list[torch.device]:
         """Every device that holds some of the weights."""
-        return list(dict.fromkeys(parameter.device for parameter in self.model.parameters()))
+        weights = (weight for module in self.modules for weight in module._parameters.values())
+        return list(dict.fromkeys([self.device, *(w.device for w in weights if w is not None)]))
 
     @cached_property
     def points(self) -> dict[str, HookPoint]:
@@ -116,6 +128,9 @@ class Adapter(ABC):
             )
         return self.points[place.hook]
 
+    def width(self, site: Site) -> int:
+        return self.d_model
+
     def resolve_layer(self, layer: int) -> int:
         """Return a block's index, counting negative ones from the end."""
         try:
@@ -124,32 +139,26 @@ class Adapter(ABC):
             raise InputError(f"{error} This model has {self.n_layers} blocks.") from None
 
     def logits(
-        self, tokens: Tokens, mask: Mask, *, keep: int, cache: Any = None, taps: Taps | None = None
+        self,
+        tokens: TokenIds,
+        mask: Mask,
+        *,
+        keep: int,
+        cache: Any = None,
+        taps: Taps | None = None,
+        readers: Taps | None = None,
     ) -> Logits:
         """Return the logits at the last `keep` positions, on the tokens' device.
 
-        The pass has the user's own hooks, and `taps` ahead of them, but no attachments and no
-        dropout. `mask` covers the cache too.
+        The pass has the user's own hooks, with `taps` ahead of them and `readers` behind, but no
+        attachments and no dropout. `mask` covers the cache too.
         """
-        with self._running(), self._tapping(taps or {}, prepend=True):
+        with (
+            self._running(),
+            self._tapping(taps or {}, prepend=True),
+            self._tapping(readers or {}, prepend=False),
+        ):
             return self._forward(tokens, mask, keep, cache).to(tokens.device)
-
-    def activations(
-        self, tokens: Tokens, mask: Mask, places: Iterable[Place], taps: Taps | None = None
-    ) -> dict[Place, Resid]:
-        """Return what is at each of `places`, on the tokens' device, and run nothing further."""
-        wanted, found = set(places), {}
-
-        def keep(place: Place, resid: Resid) -> Resid:
-            found[place] = resid.to(tokens.device)
-            if found.keys() == wanted:
-                raise Enough
-            return resid
-
-        readers = {place: partial(keep, place) for place in wanted}
-        with self.lock, suppress(Enough), self._tapping(readers, prepend=False):
-            self.logits(tokens, mask, keep=1, taps=taps)
-        return found
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -177,9 +186,9 @@ class Adapter(ABC):
 
         with ExitStack() as handles:
             for place in taps:
-                own = partial(apply, place)
-                self.point(place).add_hook(own, prepend=prepend)
-                handles.callback(remove_hooks, self.point(place), partial(is_, own))
+                hook = partial(apply, place)
+                self.point(place).add_hook(hook, prepend=prepend)
+                handles.callback(remove_hooks, self.point(place), partial(is_, hook))
             yield
         if silent:
             raise ModelError(
@@ -190,11 +199,15 @@ class Adapter(ABC):
     @cached_property
     def modules(self) -> dict[nn.Module, str]:
         """Every module that a forward pass may call, with its name."""
-        return {module: name for name, module in self.model.named_modules()}
+        return named_modules(self.model)
 
-    def plain_copy(self) -> Copy:
+    def plain_copy(self, frozen: bool = False) -> Copy:
         """The model's own layers around the same weights, with no hook and no bridge."""
-        return Copy(self.model)
+        return Copy(self.model, frozen)
+
+    def state(self) -> list[object]:
+        """Equal at two times only if a `plain_copy` from the first still serves at the second."""
+        return state_of(self.modules)
 
     def departure(self) -> str | None:
         """Why `plain_copy` would not compute what the model does, hooks apart."""
@@ -221,4 +234,4 @@ class Adapter(ABC):
         """Drop the other rows from a KV cache."""
 
     @abstractmethod
-    def _forward(self, tokens: Tokens, mask: Mask, keep: int, cache: Any) -> Logits: ...
+    def _forward(self, tokens: TokenIds, mask: Mask, keep: int, cache: Any) -> Logits: ...

@@ -11,8 +11,8 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from steerlens.errors import ModelError
-from steerlens.models.adapter import Adapter, Logits, Mask, Tokens
-from steerlens.models.copies import Copy, unwrapped
+from steerlens.models.adapter import Adapter, Logits, Mask, TokenIds
+from steerlens.models.copies import Copy, named_modules, unwrapped
 
 _OLD_BRIDGE = version("transformer-lens").startswith("3.")
 _UPDATE = "_update_kv_cache"
@@ -39,11 +39,20 @@ class BridgeAdapter(Adapter):
 
     @cached_property
     def modules(self) -> dict[nn.Module, str]:
-        roots = self.model.original_model, self.model
-        return {module: name for root in roots for name, module in root.named_modules()}
+        return named_modules(self.model, self.model.original_model)
 
-    def plain_copy(self) -> Copy:
-        return Copy(self.model.original_model)
+    @property
+    def rope_limit(self) -> int | None:
+        config = self.model.original_model.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        for settings in (rope, *(part for part in rope.values() if isinstance(part, dict))):
+            if settings.get("rope_type") in ("dynamic", "longrope"):
+                usual = config.max_position_embeddings
+                return settings.get("original_max_position_embeddings", usual)
+        return None
+
+    def plain_copy(self, frozen: bool = False) -> Copy:
+        return Copy(self.model.original_model, frozen)
 
     def departure(self) -> str | None:
         if self.model.compatibility_mode or self.model._weights_processed:
@@ -71,7 +80,7 @@ class BridgeAdapter(Adapter):
     def _accepted(self) -> set[str]:
         return set(inspect.signature(self.model.original_model.forward).parameters)
 
-    def _forward(self, tokens: Tokens, mask: Mask, keep: int, cache: Any) -> Logits:
+    def _forward(self, tokens: TokenIds, mask: Mask, keep: int, cache: Any) -> Logits:
         offered = {
             "logits_to_keep": keep,
             "use_cache": cache is not None,
@@ -120,5 +129,6 @@ def _same_as_fused(component: Any, names: tuple[str, ...], where: str) -> bool:
 
 def _checksum(modules: list[nn.Module]) -> int:
     bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-    tensors = (own.detach() for module in modules for own in module.parameters())
-    return sum(int(own.view(bits[own.itemsize]).sum(dtype=torch.int32)) for own in tensors) % 2**32
+    tensors = (weight.detach() for module in modules for weight in module.parameters())
+    sums = [weight.view(bits[weight.itemsize]).sum(dtype=torch.int32) for weight in tensors]
+    return int(torch.stack(sums).sum()) % 2**32

@@ -13,7 +13,8 @@ from typing import Any
 from torch import nn
 from transformers import Cache
 
-from steerlens.models.adapter import Mask, Model, Tokens
+from steerlens.errors import InputError
+from steerlens.models.adapter import Mask, Model, TokenIds
 
 _GENERATORS = ("generate", "generate_stream", "hf_generate")
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -21,7 +22,7 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 
 @dataclass
 class Pass:
-    tokens: Tokens | None = None
+    tokens: TokenIds | None = None
     mask: Mask | None = None
     """It covers the cached positions too."""
     cache: Any = None
@@ -29,6 +30,8 @@ class Pass:
     """Whether the caller brought the cache, which may then hold earlier positions."""
     generation: MutableMapping[str, Any] | None = None
     """The variables of the enclosing `generate` call, where notes last as long as it does."""
+    reorders: bool = False
+    """Whether that call is a beam search, whose rows change places between passes."""
 
 
 def current_pass(model: Model) -> Pass:
@@ -46,11 +49,22 @@ def current_pass(model: Model) -> Pass:
             own = frame.f_locals
             found.tokens, found.mask = own.get("tokens"), own.get("attention_mask")
             found.cache = own.get("past_kv_cache")
+        elif code.co_name == "_beam_search":
+            found.reorders = True
         elif code.co_name in _GENERATORS:
             owner = frame.f_locals.get("self")
             if owner is model or (owner is inner and inner is not None):
                 found.generation = frame.f_locals
     return found
+
+
+def model_running(point: nn.Module) -> Model:
+    """The TransformerLens model that is passing through this hook point."""
+    for frame in _frames():
+        owner = frame.f_locals.get("self")
+        if hasattr(type(owner), "run_with_hooks") and point in owner.hook_dict.values():  # type: ignore[union-attr]
+            return owner
+    raise InputError("This hook cannot tell which model it is in. Pass model=model.")
 
 
 def _frames() -> Iterator[FrameType]:

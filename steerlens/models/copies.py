@@ -2,11 +2,15 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Iterable
 from types import MethodType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
+
+_WRAPPERS = ("transformer_lens.hook_points", "transformer_lens.model_bridge")
+_HOOK_RECORDS = ("fwd_hooks", "bwd_hooks", "hook_dict", "mod_dict")  # They lead to the original.
 
 
 def unwrapped(module: Any) -> nn.Module:
@@ -15,26 +19,64 @@ def unwrapped(module: Any) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-class Copy:
-    """A module tree without hooks, bridges, dropout or gradients for its weights.
+def named_modules(*roots: nn.Module) -> dict[nn.Module, str]:
+    """Every module under these, named within the first root that has it. Quicker than torch's."""
+    found: dict[nn.Module, str] = {}
+    pending = [(root, "") for root in reversed(roots)]
+    while pending:
+        module, name = pending.pop()
+        if module not in found:
+            found[module] = name
+            for part, child in reversed(module._modules.items()):
+                if child is not None:
+                    pending.append((child, f"{name}.{part}" if name else part))
+    return found
 
-    It can be rewired, and run from any thread, while the original stays as it is.
+
+def state_of(modules: Iterable[nn.Module]) -> list[object]:
+    """What a `Copy` of these modules would not follow if it changed. It refers to none of them.
+
+    A copy holds on to the attributes that it took, so no other object can come to have their ids.
+    """
+    state: list[object] = []
+    configs = {}
+    for module in modules:
+        state += [id(module), kind := type(module)]
+        if kind.__module__.startswith(_WRAPPERS):  # Their attributes are notes on the last pass.
+            continue
+        attributes = vars(module)
+        state += [*map(id, attributes.values()), *map(id, module._buffers.values())]
+        for weight in module._parameters.values():
+            if weight is not None:
+                state += [weight.dtype, weight.device, weight.shape]
+        for name in ("config", "cfg"):
+            if hasattr(config := attributes.get(name), "__dict__"):
+                configs[id(config)] = config
+    return state + [repr(vars(config)) for config in configs.values()]
+
+
+class Copy:
+    """A module tree without hooks, bridges or dropout, whose weights are the original's own.
+
+    It can be rewired, and run from any thread, while the original stays as it is. If `frozen`,
+    its weights take no gradients, and do not follow when the original's are moved or replaced.
     """
 
-    def __init__(self, root: nn.Module) -> None:
-        self._copies: dict[nn.Module, nn.Module] = {}
+    def __init__(self, root: nn.Module, frozen: bool) -> None:
+        self._frozen = frozen
+        self._copies: dict[int, nn.Module] = {}
         self._configs: dict[int, Any] = {}
         self.root: Any = self._copy(root)
 
     def get(self, module: nn.Module) -> Any:
         """The copy of one of the original's modules, or None if it is not among them."""
-        return self._copies.get(unwrapped(module))
+        return self._copies.get(id(unwrapped(module)))
 
     def _copy(self, module: nn.Module) -> nn.Module:
         module = unwrapped(module)
-        if module in self._copies:
-            return self._copies[module]
-        made = self._copies[module] = object.__new__(type(module))
+        if id(module) in self._copies:
+            return self._copies[id(module)]
+        made = self._copies[id(module)] = object.__new__(type(module))
         state = vars(made)
         for name, value in vars(module).items():
             if isinstance(value, PreTrainedConfig):
@@ -43,13 +85,19 @@ class Copy:
                 value = MethodType(value.__func__, made)
             elif isinstance(value, OrderedDict) and "_hooks" in name:
                 value = OrderedDict()
+            elif name in _HOOK_RECORDS:
+                value = type(value)()
             state[name] = value
         state["training"], state["_buffers"] = False, dict(module._buffers)
-        state["_parameters"] = {
-            name: nn.Parameter(own.detach(), False) if type(own) is nn.Parameter else own
-            for name, own in module._parameters.items()
-        }
+        if self._frozen:
+            state["_parameters"] = {
+                name: nn.Parameter(weight.detach(), False)
+                if type(weight) is nn.Parameter
+                else weight
+                for name, weight in module._parameters.items()
+            }
         state["_modules"] = {
-            name: None if own is None else self._copy(own) for name, own in module._modules.items()
+            name: None if child is None else self._copy(child)
+            for name, child in module._modules.items()
         }
         return made

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformer_lens import HookedRootModule
 
 from steerlens.errors import ModelError, SteerlensError
-from steerlens.models.adapter import Adapter, Model, Resid, Tokens
+from steerlens.models.adapter import Adapter, Model, Resid, TokenIds
 from steerlens.models.bridge import BridgeAdapter
 from steerlens.models.hooked import HookedAdapter
 from steerlens.models.user_hooks import muted
@@ -55,15 +55,24 @@ def abilities(adapter: Adapter) -> Abilities:
 def check_place(adapter: Adapter, place: Place) -> None:
     """Raise unless the model has this place, and an edit there does what its name says."""
     adapter.point(place)
+    if fault := _fault_at(adapter, place):
+        raise ModelError(f"{fault} Choose another site.")
+
+
+def has_place(adapter: Adapter, place: Place) -> bool:
+    """Whether `check_place` would pass."""
+    return place.hook in adapter.points and not _fault_at(adapter, place)
+
+
+def _fault_at(adapter: Adapter, place: Place) -> str | None:
     faults = abilities(adapter).faults
     if place.site not in faults:
         with _trial(adapter, f"edit this model at {place.site}"), muted(adapter):
             faults[place.site] = _faults(adapter, place.site)
-    if fault := faults[place.site].get(place.layer):
-        raise ModelError(f"{fault} Choose another site.")
+    return faults[place.site].get(place.layer)
 
 
-def trial_tokens(adapter: Adapter, count: int = 4) -> Tokens:
+def trial_tokens(adapter: Adapter, count: int = 4) -> TokenIds:
     """One short row of ordinary token ids."""
     ids = [11, 23, 5, 17, *range(29, 7 * count, 7)][:count]
     return torch.tensor([ids], device=adapter.device) % adapter.model.cfg.d_vocab
@@ -71,7 +80,7 @@ def trial_tokens(adapter: Adapter, count: int = 4) -> Tokens:
 
 def same_logits(a: Tensor, b: Tensor) -> bool:
     """Whether two sets of logits give the same distributions, up to their dtype's rounding."""
-    tolerance = 1e-3 if a.dtype.itemsize >= 4 else 0.1
+    tolerance = 0.1 if a.dtype.itemsize < 4 else max(1e-3, 30 * _product_error(a.device))
     a, b = (x.cpu().double() for x in (a, b))
     a, b = (x - x.mean(-1, keepdim=True) for x in (a, b))
     return a.shape == b.shape and bool((a - b).norm() <= tolerance * a.norm())
@@ -80,6 +89,13 @@ def same_logits(a: Tensor, b: Tensor) -> bool:
 def nudged(resid: Resid) -> Resid:
     """A change that any layer notices, of the activation's own size."""
     return resid + resid.flip(-1)
+
+
+def _product_error(device: torch.device) -> float:
+    """How far float32 products are from exact, which TF32 and its like raise to about 1e-3."""
+    x = torch.arange(128 * 128, dtype=torch.float32).view(128, 128).square().sin()
+    exact, on_device = x.double() @ x.double(), x.to(device)
+    return float(((on_device @ on_device).cpu() - exact).norm() / exact.norm())
 
 
 @contextmanager
@@ -133,10 +149,10 @@ def _try(adapter: Adapter) -> Abilities:
             "loaded with steerlens.load_model."
         )
     if isinstance(adapter, BridgeAdapter) and adapter.departure() is None:
-        own = adapter.plain_copy().root(input_ids=tokens, attention_mask=mask).logits[:, -2:]
+        inner = adapter.plain_copy().root(input_ids=tokens, attention_mask=mask).logits[:, -2:]
         with muted(adapter):
             bridged = adapter.logits(tokens, mask, keep=2)
-        if not same_logits(bridged, own):
+        if not same_logits(bridged, inner):
             raise ModelError(
                 "This TransformerBridge computes other logits than the transformers model inside "
                 "it, so every figure would be wrong. Upgrade TransformerLens."
@@ -147,7 +163,7 @@ def _try(adapter: Adapter) -> Abilities:
     return Abilities(no_cache, pads_left, plain.shape[-1], {DEFAULT_SITE: {}})
 
 
-def _cache_fault(adapter: Adapter, tokens: Tokens, expected: Tensor) -> str | None:
+def _cache_fault(adapter: Adapter, tokens: TokenIds, expected: Tensor) -> str | None:
     """Fill a cache with two rows, drop the first, and go on with the second."""
     mask = torch.ones_like(tokens)
     try:
@@ -191,8 +207,15 @@ def _faults(adapter: Adapter, site: Site) -> dict[int, str]:
 def _reaches_output(adapter: Adapter, place: Place) -> bool:
     """Whether a large shift at `place` is still there at the block's output."""
     tokens, output = trial_tokens(adapter), Place(place.layer)
-    read = partial(adapter.activations, tokens, torch.ones_like(tokens), [output])
-    before = read()[output][0, -1].float()
-    shift = 4 * before.flip(-1)
-    after = read({place: lambda resid: resid + shift.to(resid)})[output][0, -1].float()
+    seen: list[Tensor] = []
+
+    def keep(resid: Resid) -> Resid:
+        seen.append(resid[0, -1].float())
+        return resid
+
+    run = partial(adapter.logits, tokens, torch.ones_like(tokens), keep=1, readers={output: keep})
+    run()
+    shift = 4 * seen[0].flip(-1)
+    run(taps={place: lambda resid: resid + shift.to(resid)})
+    before, after = seen
     return not abs(float((after - before) @ shift / (shift @ shift)) - 1) > 0.5

@@ -7,7 +7,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 from transformer_lens import TransformerLensKeyValueCache
 
-from steerlens.models.adapter import Adapter, Logits, Mask, Resid, Tokens, own_pass
+from steerlens.models.adapter import Adapter, Logits, Mask, Resid, TokenIds, own_pass
 
 
 class HookedAdapter(Adapter):
@@ -26,14 +26,14 @@ class HookedAdapter(Adapter):
     def keep_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         cache.previous_attention_mask = cache.previous_attention_mask[rows]
         for entry in cache.entries:
-            own = rows.to(entry.past_keys.device)
-            entry.past_keys, entry.past_values = entry.past_keys[own], entry.past_values[own]
+            kept = rows.to(entry.past_keys.device)
+            entry.past_keys, entry.past_values = entry.past_keys[kept], entry.past_values[kept]
 
-    def _forward(self, tokens: Tokens, mask: Mask, keep: int, cache: Any) -> Logits:
+    def _forward(self, tokens: TokenIds, mask: Mask, keep: int, cache: Any) -> Logits:
         def trim(_module: nn.Module, args: tuple[Resid]) -> Resid:
             # The model has no option for this, and the unembedding is its largest matrix.
             return args[0][:, -keep:] if own_pass.get() else args[0]
 
         with self.model.unembed.register_forward_pre_hook(trim):
-            own_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
-            return self.model(tokens, attention_mask=own_mask, past_kv_cache=cache)
+            new_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
+            return self.model(tokens, attention_mask=new_mask, past_kv_cache=cache)

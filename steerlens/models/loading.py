@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from steerlens.devices import out_of_memory
 from steerlens.errors import FileError, InputError, ModelError, SteerlensError
 from steerlens.files import PathLike, fetch
 from steerlens.models.adapter import Model
-from steerlens.models.batching import out_of_memory
 from steerlens.models.first_use import adapt
 from steerlens.models.gpt1 import load_gpt1
 

@@ -43,14 +43,17 @@ def _found(
     adapter: Adapter, points_only: bool = False
 ) -> Iterator[tuple[str, dict[int, Any], int]]:
     for module, name in adapter.modules.items():
+        if not (module._forward_pre_hooks or module._forward_hooks):
+            continue
         point = isinstance(module, HookPoint)
         if points_only and not point:
             continue
-        given = {own.hook.id: own.user_hook for own in vars(module).get("fwd_hooks", ()) if point}
+        handles = vars(module).get("fwd_hooks", ()) if point else ()
+        given = {handle.hook.id: handle.user_hook for handle in handles}
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
             for key, hook in hooks.items():
                 hook = given.get(key, hook)
                 home = str(getattr(getattr(hook, "func", hook), "__module__", ""))
                 ours = home.startswith(_WIRING if key in given else _LIBRARIES)
-                if not (ours or getattr(hook, "attachment", None)):
+                if not (ours or getattr(hook, "attachments", None)):
                     yield str(vars(module).get("name") if point else name), hooks, key

@@ -17,14 +17,14 @@ from steerlens.data import CONCEPTS, Pairs, builtin_prompts
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
 from steerlens.drawing import Canvas, claims_figure, table_html
+from steerlens.engine.reading import pair_readings
 from steerlens.errors import InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
 from steerlens.evaluation.sweep_result import summary_at_mean_cost
 from steerlens.files import PathLike
-from steerlens.fitting.extraction import activations
+from steerlens.fitting.extraction import pair_activations
 from steerlens.fitting.extraction.extract import mean_differences
-from steerlens.fitting.extraction.reading import pair_readings
 from steerlens.fitting.probing.by_block import probe_activations, split
 from steerlens.models import Adapter, Model, adapt
 from steerlens.replication import stages
@@ -162,7 +162,7 @@ def _measure(
     seed: int,
     batch_size: int | None,
 ) -> Findings:
-    read = activations(model, pairs, batch_size=batch_size)
+    read = pair_activations(model, pairs, batch_size=batch_size)
     probed, channels = probe_activations(read, pairs, seed), rank_channels(read, pairs)
     # A resumed run takes the stored vectors, since rounding could reorder their coordinates.
     stored = folder / "vectors.safetensors"

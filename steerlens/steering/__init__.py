@@ -1,27 +1,22 @@
 """What is done to a model, and doing it with TransformerLens hooks."""
 
 from steerlens.steering.attachments import Attachment, attach, attached, detach, steering_hooks
-from steerlens.steering.edit import Edit
-from steerlens.steering.intervention import (
-    Intervention,
-    Steering,
-    as_intervention,
-    load_intervention,
-)
-from steerlens.steering.modes import Mode
+from steerlens.steering.intervention import UNSTEERED, Intervention, Steering, as_intervention
+from steerlens.steering.operations import Mode
 from steerlens.steering.positions import Positions
+from steerlens.steering.tokens import Tokens
 
 __all__ = [
+    "UNSTEERED",
     "Attachment",
-    "Edit",
     "Intervention",
     "Mode",
     "Positions",
     "Steering",
+    "Tokens",
     "as_intervention",
     "attach",
     "attached",
     "detach",
-    "load_intervention",
     "steering_hooks",
 ]

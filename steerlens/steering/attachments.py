@@ -4,6 +4,8 @@ The hook points themselves are the only record of what is attached, so `model.re
 can never leave steerlens believing otherwise.
 """
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from steerlens.models import Adapter, Model, adapt
 from steerlens.models.adapter import remove_hooks
 from steerlens.steering.hooks import SteeringHook, hooks_for
 from steerlens.steering.intervention import Intervention, Steering, as_intervention
-from steerlens.steering.modes import Mode
+from steerlens.steering.operations import Mode
 from steerlens.steering.positions import Positions
 
 _serial = count()
@@ -33,35 +35,39 @@ class Attachment:
     def remove(self) -> None:
         """Stop steering with it. Does nothing if it is no longer attached."""
         with self._adapter.lock:
-            _install(self._adapter, [own for own in _current(self._adapter) if own is not self])
+            _install(
+                self._adapter, [other for other in _current(self._adapter) if other is not self]
+            )
 
     def _put_on(self) -> Self:
         with self._adapter.lock:
             now = _current(self._adapter)
             if self not in now:
-                self._replaced = [own for own in now if own.name == self.name]
-                for own in self._replaced:  # Running a cell again must not build up a chain.
-                    own._replaced = []
-                _install(self._adapter, [*(own for own in now if own.name != self.name), self])
+                self._replaced = [other for other in now if other.name == self.name]
+                for other in self._replaced:  # Running a cell again must not build up a chain.
+                    other._replaced = []
+                _install(
+                    self._adapter, [*(other for other in now if other.name != self.name), self]
+                )
         return self
 
     def __enter__(self) -> Self:
         with self._adapter.lock:
             self._put_on()
-            others = [own for own in _current(self._adapter) if self._is_mine(own)]
+            others = [other for other in _current(self._adapter) if self._is_mine(other)]
             if not self._before:  # Only the outermost `with` of a handle takes it off.
-                others = self._replaced + [own for own in others if own is not self]
+                others = self._replaced + [other for other in others if other is not self]
             self._before.append(others)
         return self
 
     def __exit__(self, *_exception: object) -> None:
         with self._adapter.lock:
             # What other threads have attached is theirs to take off.
-            theirs = [own for own in _current(self._adapter) if not self._is_mine(own)]
-            kept = {own.name: own for own in (*self._before.pop(), *theirs)}
+            theirs = [other for other in _current(self._adapter) if not self._is_mine(other)]
+            kept = {other.name: other for other in (*self._before.pop(), *theirs)}
             _install(self._adapter, list(kept.values()))
 
-    def _is_mine(self, other: "Attachment") -> bool:
+    def _is_mine(self, other: Attachment) -> bool:
         return other._thread == self._thread
 
     def __repr__(self) -> str:
@@ -73,7 +79,7 @@ def attach(
     vec: Steering,
     *,
     strength: float | None = None,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     mode: Mode = "add",
     name: str = "default",
 ) -> Attachment:
@@ -92,9 +98,9 @@ def detach(model: Model, name: str | None = None) -> None:
     adapter = adapt(model)
     with adapter.lock:
         now = _current(adapter)
-        if now and name is not None and name not in (names := [own.name for own in now]):
+        if now and name is not None and name not in (names := [other.name for other in now]):
             raise InputError(f"Nothing called {name!r} is attached. Choose from {names}.")
-        _install(adapter, [own for own in now if name not in (None, own.name)])
+        _install(adapter, [other for other in now if name not in (None, other.name)])
 
 
 def attached(model: Model) -> dict[str, Attachment]:
@@ -104,7 +110,7 @@ def attached(model: Model) -> dict[str, Attachment]:
 
 def standing(adapter: Adapter) -> Intervention:
     """Everything that is attached, as one intervention, which may have no edits."""
-    return Intervention.of(edit for own in _current(adapter) for edit in own.intervention.edits)
+    return _together(_current(adapter))
 
 
 @contextmanager
@@ -123,7 +129,7 @@ def steering_hooks(
     vec: Steering,
     *,
     strength: float | None = None,
-    positions: Positions = "all",
+    positions: Positions | None = None,
     mode: Mode = "add",
     model: Model | None = None,
 ) -> list[tuple[str, SteeringHook]]:
@@ -138,25 +144,29 @@ def steering_hooks(
     return [(hook.place.hook, hook) for hook in hooks]
 
 
-def _owner(hook: object) -> Attachment | None:
-    return hook.attachment if isinstance(hook, SteeringHook) else None
+def _owners(hook: object) -> Sequence[Attachment]:
+    return hook.attachments if isinstance(hook, SteeringHook) else ()
 
 
 def _current(adapter: Adapter) -> list[Attachment]:
     with adapter.lock:
         handles = (handle for point in adapter.points.values() for handle in point.fwd_hooks)
-        owners = {_owner(handle.user_hook) for handle in handles}
-    return sorted((owner for owner in owners if owner), key=lambda owner: owner._serial)
+        owners = {owner for handle in handles for owner in _owners(handle.user_hook)}
+    return sorted(owners, key=lambda owner: owner._serial)
+
+
+def _together(attachments: Sequence[Attachment]) -> Intervention:
+    return Intervention.of(edit for each in attachments for edit in each.intervention.edits)
 
 
 def _install(adapter: Adapter, attachments: Sequence[Attachment]) -> None:
     """Make `attachments` the only ones on the model."""
     ordered = sorted(attachments, key=lambda attachment: attachment._serial)
-    hooks = [hook for own in ordered for hook in hooks_for(own.intervention, adapter, own)]
+    hooks = hooks_for(_together(ordered), adapter, ordered)
     for point in adapter.points.values():
-        remove_hooks(point, _owner)
-    # Prepending lets caches and the user's hooks see the steered value, but reverses the order.
-    for hook in reversed(hooks):
+        if point.fwd_hooks:
+            remove_hooks(point, _owners)
+    for hook in hooks:  # Prepending lets caches and the user's hooks see the steered value.
         adapter.point(hook.place).add_hook(hook, prepend=True)
     if hooks:  # so that the model's own `generate` is right for as long as it is steered
         hooks[0].mend = adapter.mend_cache()

@@ -1,156 +1,163 @@
-"""`Edit`: one vector applied in one way. An `Intervention` is a sequence of them."""
+"""`Edit`: an operation, some places and a choice of tokens. An `Intervention` is a list of them."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
-import torch
-
+from steerlens.data.tokenizing import Ids
 from steerlens.errors import InputError, check_choice
-from steerlens.fitting.probing import Probe
-from steerlens.models import Adapter, check_place
+from steerlens.models import Adapter, check_place, has_place
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
-from steerlens.steering.modes import Mode, Rows, Rule, Values, rule_for
-from steerlens.steering.positions import Chosen, Run, check_positions
+from steerlens.steering.operations import Operation
+from steerlens.steering.tokens import ALL, AllButFirst, Tokens
 from steerlens.vectors import SteeringVector
-from steerlens.vectors.checks import check_number
 from steerlens.vectors.fitting import check_belongs, fitted
 from steerlens.vectors.vector import describe_blocks
 
+Everywhere = Literal["all"]
 
-@dataclass(frozen=True)
-class StoredFunction:
-    """Stands in for a mode function in a stored sweep, which holds no code."""
 
-    name: str
+@runtime_checkable
+class PromptTest(Protocol):
+    """What `when=` needs: a test on a prompt's unsteered activations."""
 
-    def __call__(self, resid: Rows, values: Values) -> Rows:
-        raise InputError(f"The function {self.name!r} was not stored. Make the Intervention anew.")
+    @property
+    def vector(self) -> SteeringVector:
+        """It records the model, the place and the tokens that are read."""
+        ...
+
+    @property
+    def numbers(self) -> list[Any]:
+        """Whatever decides its verdicts, for comparing it with a stored one."""
+        ...
+
+    def accepts(
+        self, adapter: Adapter, prompts: Sequence[Ids], texts: Sequence[str | None]
+    ) -> list[bool]: ...
+
+    def as_test(self) -> "PromptTest":
+        """The test alone, as it is stored."""
+        ...
+
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
+class Step(NamedTuple):
+    """What an edit does at one place."""
+
+    place: Place
+    operation: Operation
+    keep_norm: bool
 
 
 @dataclass(frozen=True)
 class Edit:
-    vector: SteeringVector
-    layers: tuple[int, ...] | Literal["all"]
-    sites: tuple[Site, ...]
-    mode: Mode
-    positions: Chosen
+    operation: Operation
+    layers: tuple[int, ...] | Everywhere
+    sites: tuple[Site, ...] | Everywhere
+    tokens: Tokens | None = ALL
+    """None until the model is known, which decides whether the first token is spared."""
     keep_norm: bool = False
-    limit: float | None = None
-    when: Probe | None = None
+    when: PromptTest | None = None
 
     def __post_init__(self) -> None:
-        for site in self.sites:
-            check_choice("site", site, SITES)
         if not (self.layers and self.sites):
             raise InputError("layers or sites is empty, so nothing would be steered. Give some.")
-        if self.rule.needs_direction and self.vector.norm == 0:
-            raise InputError(
-                f"An all-zero vector has no direction to {self.mode}. Give a non-zero one."
-            )
-        if self.rule.needs_limit and self.limit is None:
-            raise InputError(f"Give a limit: Intervention(vec, mode={self.mode!r}, limit=...).")
-        if self.limit is not None and not self.rule.needs_limit:
-            raise InputError(f"mode={self.mode_name!r} takes no limit. Leave it out.")
-        if self.limit is not None:
-            check_number("limit", self.limit)
-        if not isinstance(self.when, Probe | None):
-            raise InputError("when takes one block's probe, such as probe(model, pairs)[8].")
-
-    @property
-    def rule(self) -> Rule:
-        return rule_for(self.mode)
-
-    @property
-    def mode_name(self) -> str:
-        if isinstance(self.mode, str):
-            return self.mode
-        return getattr(self.mode, "__name__", None) or getattr(self.mode, "name", "a function")
+        for site in () if self.sites == "all" else self.sites:
+            check_choice("site", site, SITES)
 
     @property
     def places(self) -> list[Place]:
-        if self.layers == "all":
-            raise InputError('layers="all" needs the depth of the model. Pass model=model.')
+        if self.layers == "all" or self.sites == "all":
+            raise InputError('"all" blocks or sites depend on the model. Pass model=model.')
         return [Place(layer, site) for layer in self.layers for site in self.sites]
 
-    def fitted_to(self, adapter: Adapter) -> Self:
-        """This edit with its blocks counted from 0, or an error if it does not suit the model."""
-        check_belongs(adapter, self.vector)
-        wanted = range(adapter.n_layers) if self.layers == "all" else self.layers
-        edit = replace(
-            self,
-            vector=self.vector.counted_from_start(adapter.n_layers),
-            layers=tuple(sorted({adapter.resolve_layer(layer) for layer in wanted})),
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(
+            Step(place, self.operation.at(place.layer), self.keep_norm) for place in self.places
         )
-        for place in edit.places:
-            check_place(adapter, place)
+
+    def fitted_to(self, adapter: Adapter) -> list[Self]:
+        """This edit with its blocks, sites and tokens settled, or an error if it does not suit."""
+        wanted = range(adapter.n_layers) if self.layers == "all" else self.layers
+        layers = tuple(sorted({adapter.resolve_layer(layer) for layer in wanted}))
         if self.when is not None:
             fitted(adapter, self.when.vector)
-        return edit
+        settled = replace(
+            self,
+            operation=self.operation.for_depth(adapter.n_layers),
+            layers=layers,
+            tokens=self.tokens or default_tokens(adapter),
+        )
+        edits = settled._along_the_stream(adapter, layers) if self.sites == "all" else [settled]
+        for edit in edits:
+            for step in edit.steps:
+                check_place(adapter, step.place)
+            for vector in edit.operation.vectors:
+                check_belongs(adapter, vector)
+        return edits
 
-    def apply(self, resid: Rows) -> Rows:
-        """Return the edited activations of some tokens, leaving `resid` as it is."""
-        if resid.device not in self._values:
-            with torch.inference_mode(False):  # A later pass may need gradients.
-                self._values[resid.device] = self.vector.values.to(resid.device)
-        limit = () if self.limit is None else (self.limit,)
-        edited = self.rule.apply(resid, self._values[resid.device], *limit)
-        if self.keep_norm:
-            unit = torch.nn.functional.normalize(edited.float(), dim=-1, eps=1e-30)
-            edited = unit * resid.float().norm(dim=-1, keepdim=True)
-        return edited.to(resid.dtype)
+    def _along_the_stream(self, adapter: Adapter, layers: Sequence[int]) -> list[Self]:
+        """Once at each point where the stream is read: before, within and after the blocks."""
+        blocks: dict[Site, Sequence[int]] = {
+            "resid_pre": [layer for layer in layers if layer - 1 not in layers],
+            "resid_mid": [
+                layer for layer in layers if has_place(adapter, Place(layer, "resid_mid"))
+            ],
+            "resid_post": layers,
+        }
+        return [
+            replace(self, layers=tuple(found), sites=(site,))
+            for site, found in blocks.items()
+            if found
+        ]
 
     @property
     def manner(self) -> tuple[str, str]:
         """What is done, and under which conditions, in words that leave out the blocks."""
-        extras = [" and ".join(self.sites)] * (self.sites != (DEFAULT_SITE,))
-        extras += [f"positions={self.positions!r}"] * (self.positions != "all")
-        extras += ["keeping the norm"] * self.keep_norm
+        extras = []
+        if self.sites != (DEFAULT_SITE,):
+            extras.append("every site" if self.sites == "all" else " and ".join(self.sites))
+        extras += self.operation.settings
+        if isinstance(self.tokens, AllButFirst):
+            extras.append("sparing the first token")
+        elif self.tokens not in (None, ALL):
+            extras.append(f"positions={self.tokens!r}")
+        if self.keep_norm:
+            extras.append("keeping the norm")
         if self.when is not None:
-            extras.append(f"when the probe at block {self.when.layer} says so")
-        return self.mode_name, "".join(f", {extra}" for extra in extras)
+            extras.append(f"when the probe at block {self.when.vector.layer} says so")
+        return self.operation.name, "".join(f", {extra}" for extra in extras)
 
     def __str__(self) -> str:
-        (mode, extras), vec = self.manner, self.vector
+        mode, extras = self.manner
         where = "every block" if self.layers == "all" else describe_blocks(sorted(self.layers))
-        size = f"norm {vec.norm:.3g}" if vec.resid_norm is None else f"strength {vec.strength:.3g}"
-        facts = [f"block {vec.layer}'s vector"] * (self.layers != (vec.layer,))
-        facts += [size] * self.rule.scales
-        facts += [] if self.limit is None else [f"limit {self.limit:.3g}"]
-        return f"{mode} at {where}{extras}" + f" ({', '.join(facts)})" * bool(facts)
+        facts = []
+        for vec in self.operation.vectors[:1]:
+            if self.layers != (vec.layer,):
+                facts.append(f"block {vec.layer}'s vector")
+            if self.operation.scales and vec.resid_norm is None:
+                facts.append(f"norm {vec.norm:.3g}")
+            elif self.operation.scales:
+                facts.append(f"strength {vec.strength:.3g}")
+        facts += self.operation.measurements
+        said = f"{mode} at {where}{extras}"
+        return f"{said} ({', '.join(facts)})" if facts else said
 
     def to_dict(self) -> dict[str, Any]:
         """Every field in types that JSON can hold, but of a function only its name."""
-        positions = self.positions
         return {
-            "vector": self.vector.to_dict(),
+            "operation": self.operation.to_dict(),
             "layers": self.layers,
             "sites": self.sites,
-            "mode": {"function": self.mode_name} if callable(self.mode) else self.mode,
-            "positions": asdict(positions) if isinstance(positions, Run) else positions,
+            "tokens": self.tokens and self.tokens.to_dict(),
             "keep_norm": self.keep_norm,
-            "limit": self.limit,
             "when": self.when and self.when.to_dict(),
         }
 
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        layers, mode, positions = data["layers"], data["mode"], data["positions"]
-        return cls(
-            SteeringVector.from_dict(data["vector"]),
-            layers if layers == "all" else tuple(layers),
-            tuple(data["sites"]),
-            mode if isinstance(mode, str) else StoredFunction(mode["function"]),
-            check_positions(Run(**positions) if isinstance(positions, dict) else positions),
-            data["keep_norm"],
-            data["limit"],
-            data["when"] and Probe.from_dict(data["when"]),
-        )
 
-    @cached_property
-    def _values(self) -> dict[torch.device, Values]:
-        return {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: own for name, own in vars(self).items() if name != "_values"}
+def default_tokens(adapter: Adapter) -> Tokens:
+    """For an operation that spares the first token. GPT-1's is like any other."""
+    return ALL if adapter.post_norm else AllButFirst()

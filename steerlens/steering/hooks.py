@@ -1,83 +1,122 @@
 """An `Intervention` as TransformerLens hook functions."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from jaxtyping import Bool
-from torch import Tensor
+import numpy as np
 from transformer_lens.hook_points import HookPoint
 
+from steerlens.data.tokenizing import Ids
 from steerlens.errors import InputError, ModelError
-from steerlens.fitting.probing import Probe
-from steerlens.models import Adapter
+from steerlens.models import Adapter, adapt
 from steerlens.models.adapter import Resid, own_pass, tapped
+from steerlens.models.call_stack import model_running
 from steerlens.models.user_hooks import muted
 from steerlens.sites import Place
-from steerlens.steering.edit import Edit
-from steerlens.steering.intervention import Intervention
-from steerlens.steering.positions import check_reach, is_steered
-from steerlens.steering.tracking import Prompts, locate
+from steerlens.steering.intervention import Intervention, gated
+from steerlens.steering.schedule import Labels, Schedule
+from steerlens.steering.tokens import ALL, Tokenized
+from steerlens.steering.tracking import Located, locate
 
 
 class SteeringHook:
-    """Applies one edit at one place. `attachment` is what put it on the model, if anything."""
+    """Applies what `steerer` does at one place. `attachments` put it on the model, if any did."""
 
-    def __init__(self, edit: Edit, place: Place, adapter: Adapter | None, attachment: Any) -> None:
-        self.edit, self.place, self.attachment = edit, place, attachment
+    def __init__(self, steerer: "Steerer", place: Place, attachments: Sequence[Any]) -> None:
+        self.steerer, self.place, self.attachments = steerer, place, attachments
         self.mend: object = None
-        self._adapter = adapter if edit.positions != "all" or edit.when else None
-        if adapter is None and (edit.positions != "all" or edit.when or place.layer < 0):
+
+    def __call__(self, resid: Resid, hook: HookPoint) -> Resid:
+        if self.attachments and own_pass.get():
+            return resid
+        return tapped(self.place, lambda x: self.steerer.steer(x, self.place, hook), resid)
+
+
+class Steerer:
+    """Works out, from inside a forward pass, which edits apply at each of its tokens."""
+
+    def __init__(self, steering: Intervention, adapter: Adapter | None) -> None:
+        self._steering, self._adapter, self._schedule = steering, adapter, Schedule()
+        self._everywhere = all(edit.tokens == ALL and not edit.when for edit in steering.edits)
+        needs_model = any(edit.tokens not in (None, ALL) or edit.when for edit in steering.edits)
+        if adapter is None and (needs_model or any(place.layer < 0 for place in steering.places)):
             raise InputError(
                 "A hook alone sees neither the model's depth nor its padding and cache. "
                 "Pass model=model to use a negative layer, positions or when."
             )
+        self._label = self._schedule.label(steering.edits)
+        self._widths = {
+            place: vector.d_model
+            for edit in steering.edits
+            for vector in edit.operation.vectors
+            for place in edit.places
+        }
 
-    def __call__(self, resid: Resid, hook: HookPoint) -> Resid:
-        if self.attachment and own_pass.get():
-            return resid
-        if resid.shape[-1] != self.edit.vector.d_model:
+    def steer(self, resid: Resid, place: Place, hook: HookPoint) -> Resid:
+        if resid.shape[-1] != self._widths[place]:
             raise ModelError(
-                f"This vector has width {self.edit.vector.d_model}, but {hook.name} has "
+                f"This vector has width {self._widths[place]}, but {hook.name} has "
                 f"{resid.shape[-1]}. Extract a vector from this model."
             )
-        return tapped(self.place, self._steer, resid)
+        if self._everywhere:
+            labels = np.full(resid.shape[:-1].numel(), self._label)
+        else:
+            labels = self._labels(resid, place, hook)
+        return self._schedule.tap(place, labels, resid.device)(resid)
 
-    def _steer(self, resid: Resid) -> Resid:
-        edited = self.edit.apply(resid.flatten(0, -2)).view_as(resid)
-        if self._adapter is None:
-            return edited
-        return torch.where(
-            self._gate(self._adapter, resid).to(resid.device)[..., None], edited, resid
-        )
+    def _labels(self, resid: Resid, place: Place, hook: HookPoint) -> Labels:
+        if self._adapter is None:  # Only the model can tell whether to spare its first token.
+            self._adapter = adapt(model_running(hook))
+            self._steering = self._steering.fitted_to(self._adapter)
+        now = locate(self._adapter.model, (self, place), place, resid)
+        notes = now.prompts.notes.setdefault(self, {})
+        if notes.get("mask") != now.mask.shape:  # Every place of one pass has the same labels.
+            if "steerings" not in notes:
+                notes["steerings"] = self._for_each_prompt(self._adapter, now)
+            notes["labels"] = self._label_rows(self._adapter, now, notes["steerings"])
+            notes["mask"] = now.mask.shape
+        return notes["labels"][:, -resid.shape[1] :].flatten()
 
-    def _gate(self, adapter: Adapter, resid: Resid) -> Bool[Tensor, "batch pos"]:
-        prompts, mask = locate(adapter.model, self, self.place, resid)
-        lengths, width = prompts.lengths.to(mask.device), resid.shape[1]
-        if prompts.alone:
-            check_reach(self.edit.positions, int(lengths.min()), int(lengths.min()))
-        position = (mask.cumsum(-1) - 1)[:, -width:]
-        gate = is_steered(self.edit.positions, position, lengths) & mask[:, -width:].bool()
-        if (probe := self.edit.when) is None:
-            return gate
-        if probe not in prompts.verdicts:
-            prompts.verdicts[probe] = _verdicts(adapter, probe, prompts)
-        return gate & prompts.verdicts[probe].to(gate.device)[:, None]
+    def _for_each_prompt(self, adapter: Adapter, now: Located) -> Sequence[Intervention]:
+        steerings = self._steering.for_each(len(now.mask))
+        if not self._steering.tests:
+            return steerings
+        prompts = [prompt for prompt, _ in self._texts(now, needed=True)]
+        # The prompts run once more, unseen by the hooks of the pass that is waiting.
+        with muted(adapter):
+            return gated(adapter, steerings, prompts, [None] * len(prompts))
+
+    def _label_rows(
+        self, adapter: Adapter, now: Located, steerings: Sequence[Intervention]
+    ) -> np.ndarray:
+        texts = self._texts(now, needed=not all(steering.counts_only for steering in steerings))
+        real = now.mask.cpu().numpy() > 0
+        labels = np.zeros(real.shape, np.int64)
+        for row, (steering, (prompt, later)) in enumerate(zip(steerings, texts, strict=True)):
+            text, length = Tokenized(adapter, prompt, len(prompt), None, later), real[row].sum()
+            if now.prompts.alone:
+                steering.check_reached(text, length)
+            labels[row, real[row]] = self._schedule.labels(steering, text, length)
+        return labels
+
+    @staticmethod
+    def _texts(now: Located, needed: bool) -> list[tuple[Ids, Ids]]:
+        """Each row's prompt and what follows it. Blanks stand in for tokens that go unseen."""
+        lengths = now.prompts.mask.sum(-1).tolist()
+        if now.tokens is None:
+            if needed:
+                raise ModelError(
+                    "when=, and tokens that are found by their text, need the token ids, which "
+                    "this way of running the model does not show. Use steerlens.generate."
+                )
+            return [((0,) * length, ()) for length in lengths]
+        rows = zip(now.tokens.cpu(), now.mask.cpu().bool(), strict=True)
+        whole = [tuple(ids[real].tolist()) for ids, real in rows]
+        return [(ids[:length], ids[length:]) for ids, length in zip(whole, lengths, strict=True)]
 
 
 def hooks_for(
-    intervention: Intervention, adapter: Adapter | None, attachment: Any = None
+    steering: Intervention, adapter: Adapter | None, attachments: Sequence[Any] = ()
 ) -> list[SteeringHook]:
-    """In the order in which they must run."""
-    edits = intervention.edits
-    return [SteeringHook(e, place, adapter, attachment) for e in edits for place in e.places]
-
-
-def _verdicts(adapter: Adapter, probe: Probe, prompts: Prompts) -> Bool[Tensor, " batch"]:
-    """Run the prompts once more, unsteered and unseen by the hooks of the pass that is waiting."""
-    if prompts.tokens is None or prompts.tokens.shape != prompts.mask.shape:
-        raise ModelError("when= needs the whole prompt's tokens. Start from text or token ids.")
-    rows = zip(prompts.tokens.cpu(), prompts.mask.cpu().bool(), strict=True)
-    with muted(adapter):
-        return torch.tensor(
-            probe.accepts(adapter, [tuple(ids[real].tolist()) for ids, real in rows])
-        )
+    steerer = Steerer(steering, adapter)
+    return [SteeringHook(steerer, place, attachments) for place in sorted(steering.places)]

@@ -1,92 +1,107 @@
-"""Which tokens are steered. 0 is a sequence's first token, and −1 the last of its prompt."""
+"""From what users write as `positions=` and `pool=`, and from stored records, to `Tokens`."""
 
+import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from jaxtyping import Bool, Int
-from torch import Tensor
 
 from steerlens.errors import InputError, check_choice, check_count
+from steerlens.steering.tokens import (
+    At,
+    Masked,
+    Part,
+    PerText,
+    Slice,
+    StoredFunction,
+    Tokens,
+    Where,
+    as_listed,
+    is_mask,
+)
 
-Span = Literal["all", "prompt", "response"]
-Positions = Span | int | slice | Sequence[int] | Sequence[bool]
-
-
-@dataclass(frozen=True)
-class Run:
-    """A slice of positions. An open end runs on through whatever is generated."""
-
-    start: int | None
-    stop: int | None
-    step: int = 1
-
-    def __repr__(self) -> str:
-        return f"slice({self.start}, {self.stop}" + f", {self.step}" * (self.step > 1) + ")"
-
-
-Chosen = Span | Run | tuple[int, ...]
+Positions = Literal["all", "prompt", "response"] | int | slice | Sequence[Any] | Tokens
 
 
-def check_positions(positions: Any) -> Chosen:
-    """Return `positions` as a named span, a run, or a tuple of indices."""
+def as_tokens(positions: Any) -> Tokens:
+    """A list of indices, or a mask, is for every text. A list of those has one for each text."""
+    if isinstance(positions, Tokens):
+        return positions
     if isinstance(positions, str):
         check_choice("positions", positions, ("all", "prompt", "response"))
-        return positions  # type: ignore[return-value]
-    if isinstance(positions, slice | Run):
-        ends = (end if end is None else _index(end) for end in (positions.start, positions.stop))
-        return Run(next(ends), next(ends), check_count("A slice's step", positions.step or 1))
-    listed = positions.tolist() if isinstance(positions, Tensor | np.ndarray) else positions
-    listed = list(listed) if isinstance(listed, Iterable) else [listed]
-    if len(listed) == 1 and isinstance(listed[0], list):  # a mask for a batch of one
-        listed = listed[0]
-    if all(isinstance(own, bool | np.bool_) for own in listed):
-        listed = [index for index, own in enumerate(listed) if own]
-    indices = tuple(map(_index, listed))
+        return Part(positions)  # type: ignore[arg-type]
+    if isinstance(positions, slice):
+        start, stop = (
+            None if end is None else _index(end) for end in (positions.start, positions.stop)
+        )
+        return Slice(start, stop, check_count("A slice's step", positions.step or 1))
+    listed = as_listed(positions)
+    if not any(isinstance(item, Tokens | slice | Iterable) for item in listed):
+        return _indices(listed)
+    if len(listed) == 1:  # as for a batch of one
+        return as_tokens(listed[0])
+    return per_text(listed)
+
+
+def per_text(choices: Iterable[Any]) -> PerText:
+    def one(choice: Any) -> Tokens:
+        if not isinstance(choice, Tokens | slice | str) and is_mask(mask := as_listed(choice)):
+            return Masked(_indices(mask).indices, len(mask))
+        return as_tokens(choice)
+
+    return PerText(tuple(map(one, choices)))
+
+
+def for_each(tokens: Tokens, count: int) -> Sequence[Tokens]:
+    """The choice for each of `count` texts."""
+    if not isinstance(tokens, PerText):
+        return [tokens] * count
+    if len(tokens.choices) != count:
+        raise InputError(
+            f"Tokens are chosen for {len(tokens.choices):,} texts, but there are {count:,}. "
+            "Give one choice for each, or one for all."
+        )
+    return tokens.choices
+
+
+def tied_to(tokens: Tokens, texts: Sequence[str]) -> Tokens:
+    """Note which texts a choice for each text is meant for, so that no others get it later."""
+    if not isinstance(tokens, PerText):
+        return tokens
+    for_each(tokens, len(texts))
+    digest = hashlib.blake2b("\0".join(texts).encode(), digest_size=8).hexdigest()
+    if tokens.texts not in (None, digest):
+        raise InputError(
+            "These tokens were chosen for each of some other texts. Choose them anew for these."
+        )
+    return replace(tokens, texts=digest)
+
+
+def tokens_from_dict(record: Mapping[str, Any]) -> Tokens:
+    """What `Tokens.to_dict` described."""
+    values: dict[str, Any] = {
+        name: tuple(v) if isinstance(v, list) else v for name, v in record.items()
+    }
+    kind = {kind.__name__: kind for kind in Tokens.__subclasses__()}[values.pop("kind")]
+    if kind is PerText:
+        values["choices"] = tuple(map(tokens_from_dict, values["choices"]))
+    if kind is Where:
+        values["function"] = StoredFunction(values["function"])
+    return kind(**values)
+
+
+def _indices(listed: list[Any]) -> At:
+    indices = tuple(map(_index, np.flatnonzero(listed) if is_mask(listed) else listed))
     if not indices:
-        raise InputError("positions is empty, so nothing would be steered. Give at least one.")
+        raise InputError("The positions are empty, so no token is chosen. Give at least one.")
     if len(set(indices)) < len(indices):
         raise InputError(
-            f"positions lists {Counter(indices).most_common(1)[0][0]} more than once. Give each "
+            f"The positions list {Counter(indices).most_common(1)[0][0]} more than once. Give each "
             "index once or, if this is a mask, make it boolean, as with mask.bool()."
         )
-    return indices
-
-
-def is_steered(
-    chosen: Chosen, position: Int[Tensor, "*token"], prompt_length: Int[Tensor, "*#token"]
-) -> Bool[Tensor, "*token"]:
-    def resolved(index: int) -> Tensor | int:
-        return index if index >= 0 else index + prompt_length
-
-    if isinstance(chosen, tuple):
-        indices = position.new_tensor(chosen)
-        wanted = torch.where(indices < 0, indices + prompt_length[..., None], indices)
-        return (position[..., None] == wanted).any(-1)
-    if isinstance(chosen, Run):
-        offset = position - torch.as_tensor(resolved(chosen.start or 0)).clamp(min=0)
-        begun = (offset >= 0) & (offset % chosen.step == 0)
-        return begun if chosen.stop is None else begun & (position < resolved(chosen.stop))
-    # The last prompt position gives the first new token's logits, so a response starts there.
-    spans = {"prompt": position < prompt_length, "response": position >= resolved(-1)}
-    return spans.get(chosen, position >= 0)
-
-
-def check_reach(chosen: Chosen, prompt_length: int, total_length: int) -> None:
-    """Raise if an explicit position lies outside a sequence, where it would steer nothing."""
-    missed: list[object] = []
-    if isinstance(chosen, tuple):
-        missed += [index for index in chosen if not -prompt_length <= index < total_length]
-    elif not is_steered(chosen, torch.arange(total_length), torch.tensor(prompt_length)).any():
-        missed.append(chosen)
-    if missed:
-        raise InputError(
-            f"Position {missed[0]} is never reached: a sequence here has positions "
-            f"{-prompt_length} to {total_length - 1}. Choose positions within it."
-        )
+    return At(indices)
 
 
 def _index(value: object) -> int:

@@ -8,14 +8,14 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
 from steerlens.errors import ModelError
 from steerlens.models import Model
-from steerlens.models.adapter import Mask, Resid, Tokens
+from steerlens.models.adapter import Mask, Resid, TokenIds
 from steerlens.models.call_stack import Pass, current_pass
 from steerlens.sites import Place
 
@@ -26,47 +26,67 @@ _NOTE = "_steerlens_prompts"
 class Prompts:
     """A batch of prompts, as the first pass over them had them."""
 
-    tokens: Tokens | None
+    tokens: TokenIds | None
     mask: Mask
     alone: bool = False
     """Whether no later pass can continue them."""
+    history: TokenIds | None = None
+    """Every token so far, if each pass has shown its own."""
     passes: dict[Hashable, int] = field(default_factory=dict)
     """How many passes each hook has seen."""
-    verdicts: dict[Hashable, Tensor] = field(default_factory=dict)
-    """Each probe's decision for each prompt."""
-
-    @property
-    def lengths(self) -> Int[Tensor, "batch 1"]:
-        return self.mask.sum(-1, keepdim=True)
+    notes: dict[Hashable, Any] = field(default_factory=dict)
+    """What hooks have worked out about them."""
 
 
-_declared: ContextVar[tuple[Prompts, Mask] | None] = ContextVar("declared", default=None)
+class Located(NamedTuple):
+    """The prompts behind a pass, and the mask and any tokens of everything up to its end."""
+
+    prompts: Prompts
+    mask: Mask
+    tokens: TokenIds | None
+
+
+_declared: ContextVar[Located | None] = ContextVar("declared", default=None)
 
 
 @contextmanager
-def declared(prompts: Prompts, mask: Mask) -> Iterator[None]:
-    """Say what the prompts and the whole mask are, for the forward pass inside."""
-    token = _declared.set((prompts, mask))
+def declared(located: Located) -> Iterator[None]:
+    """Say where the forward pass inside stands, so that no hook needs to find out."""
+    token = _declared.set(located)
     try:
         yield
     finally:
         _declared.reset(token)
 
 
-def locate(model: Model, hook: Hashable, place: Place, resid: Resid) -> tuple[Prompts, Mask]:
-    """The prompts behind the pass that `hook` is in, and a mask of everything up to its end."""
+def locate(model: Model, hook: Hashable, place: Place, resid: Resid) -> Located:
+    """Where the pass that `hook` is in stands."""
     if known := _declared.get():
         return known
     now = current_pass(model)
     if now.generation is not None:
         if _NOTE not in now.generation:
             now.generation[_NOTE] = Prompts(now.tokens, _mask(model, now, place, resid))
-        return now.generation[_NOTE], _generated(now.generation[_NOTE], hook, resid)
-    mask, notes = _mask(model, now, place, resid), {} if now.cache is None else vars(now.cache)
-    first = mask.shape[1] == resid.shape[1]
-    if _NOTE not in notes or (first and notes[_NOTE].tokens is not now.tokens):
-        notes[_NOTE] = Prompts(now.tokens, mask, alone=now.cache is None)
-    return notes[_NOTE], mask
+        prompts = now.generation[_NOTE]
+        mask = _generated(prompts, hook, resid)
+    else:
+        mask, notes = _mask(model, now, place, resid), {} if now.cache is None else vars(now.cache)
+        first = mask.shape[1] == resid.shape[1]
+        if _NOTE not in notes or (first and notes[_NOTE].tokens is not now.tokens):
+            notes[_NOTE] = Prompts(now.tokens, mask, alone=now.cache is None)
+        prompts = notes[_NOTE]
+    prompts.history = None if now.reorders else _history(prompts.history, now.tokens, mask)
+    return Located(prompts, mask, prompts.history)
+
+
+def _history(earlier: TokenIds | None, latest: TokenIds | None, mask: Mask) -> TokenIds | None:
+    if latest is None or latest.ndim != 2 or len(latest) != len(mask):
+        return None
+    if (cached := mask.shape[1] - latest.shape[1]) == 0:
+        return latest
+    if earlier is None or not 0 < cached <= earlier.shape[1]:
+        return None
+    return torch.cat([earlier[:, :cached], latest], 1)
 
 
 def _generated(prompts: Prompts, hook: Hashable, resid: Resid) -> Mask:

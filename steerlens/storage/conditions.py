@@ -100,7 +100,10 @@ def check_size(rows: int) -> None:
 
 
 def name_interventions(
-    vectors: Named, positions: Positions = "all", mode: Mode = "add"
+    vectors: Named,
+    positions: Positions | None = None,
+    mode: Mode = "add",
+    amounts: float | Iterable[float] | None = None,
 ) -> dict[str, Intervention]:
     """A list or set holds separate conditions, and each value of a dict is one."""
     items = as_items(vectors)
@@ -117,7 +120,24 @@ def name_interventions(
         raise InputError(
             f"Give the vectors different names, other than {BASELINE_NAME!r} and {PREFIX!r}."
         )
-    return dict(zip(names, listed, strict=True))
+    named = dict(zip(names, listed, strict=True))
+    return named if amounts is None else _at_amounts(named, amounts)
+
+
+def _at_amounts(
+    named: Mapping[str, Intervention], amounts: float | Iterable[float]
+) -> dict[str, Intervention]:
+    listed = list(amounts) if isinstance(amounts, Iterable) else [amounts]
+    if not (listed and any("ablate" in steering.modes for steering in named.values())):
+        raise InputError('amounts needs some numbers, and an ablation. Use mode="ablate".')
+    found = {}
+    for name, steering in named.items():
+        if "ablate" not in steering.modes:
+            found[name] = steering
+            continue
+        for partial in map(steering.with_amount, listed):
+            found[f"{name}, amount {partial.amount:g}"] = partial
+    return found
 
 
 def check_strengths(strengths: float | Iterable[float]) -> list[float]:

@@ -12,6 +12,7 @@ from steerlens.errors import check_version
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Condition, Grid
 from steerlens.storage.identity import ModelRecord
+from steerlens.storage.interventions import intervention_from_dict
 from steerlens.storage.migrations import VERSION, migrated
 from steerlens.storage.steering_record import FunctionRecord, same_steering
 
@@ -96,7 +97,7 @@ class Manifest:
             "fluency_model": fields["fluency_model"] and ModelRecord(**fields["fluency_model"]),
             "prefixes": fields["prefixes"] and tuple(fields["prefixes"]),
             "interventions": {
-                name: Intervention.from_dict(stored)
+                name: intervention_from_dict(stored)
                 for name, stored in fields["interventions"].items()
             },
             "grids": tuple(

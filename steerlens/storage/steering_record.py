@@ -1,11 +1,14 @@
-"""What tells one intervention from another. Nothing else in a run looks inside an `Edit`."""
+"""What tells one intervention from another."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from steerlens.steering import Edit, Intervention
+from steerlens.steering import Intervention
+from steerlens.steering.edit import Edit
+from steerlens.steering.operations import Function, Operation
 
 FunctionRecord = list[list[float]]
 """A few numbers for each trial of an intervention's mode functions."""
@@ -15,9 +18,15 @@ _FACTORS = (1, -1, 0.1, -10)  # of the vector, since a sweep runs other signs an
 _ROW_NORMS = (0.1, 0.5, 1, 1, 1, 2, 10, 100)  # as multiples of the block's usual norm
 
 
-def same_steering(ours: Intervention, theirs: Intervention) -> bool:
-    """Equal but for the rounding by which two runs of `extract` or `probe` may differ."""
-    return len(ours.edits) == len(theirs.edits) and all(map(_same, ours.edits, theirs.edits))
+def same_steering(a: Intervention, b: Intervention) -> bool:
+    """Whether two fitted interventions are equal but for rounding."""
+    first, second = ([(e, step) for e in each.edits for step in e.steps] for each in (a, b))
+    return len(first) == len(second) and all(
+        step.place == other_step.place
+        and _manner(edit) == _manner(other)
+        and _close(_numbers(edit, step.operation), _numbers(other, other_step.operation))
+        for (edit, step), (other, other_step) in zip(first, second, strict=True)
+    )
 
 
 def with_stored_values(steering: Intervention, stored: Intervention) -> Intervention:
@@ -26,7 +35,7 @@ def with_stored_values(steering: Intervention, stored: Intervention) -> Interven
 
 
 def has_function(steering: Intervention) -> bool:
-    return any(callable(edit.mode) for edit in steering.edits)
+    return any(isinstance(edit.operation, Function) for edit in steering.edits)
 
 
 @torch.no_grad()
@@ -35,8 +44,8 @@ def function_record(steering: Intervention, device: torch.device) -> FunctionRec
 
     A file holds no code, and in half precision rounding would hide a change in generated text.
     """
-    edits = [edit for factor in _FACTORS for edit in (factor * steering).edits]
-    return [trial for edit in edits if callable(edit.mode) for trial in _trials(edit, device)]
+    operations = [edit.operation for factor in _FACTORS for edit in (factor * steering).edits]
+    return [trial for op in operations if isinstance(op, Function) for trial in _trials(op, device)]
 
 
 def same_functions(ours: FunctionRecord, theirs: FunctionRecord) -> bool:
@@ -46,31 +55,30 @@ def same_functions(ours: FunctionRecord, theirs: FunctionRecord) -> bool:
     return bool((np.abs(np.subtract(ours, theirs)) <= allowed).all())
 
 
-def _trials(edit: Edit, device: torch.device) -> FunctionRecord:
-    """How far the edit moves each of some random rows along four directions, for its norm."""
-    width, usual_norm = edit.vector.d_model, edit.vector.resid_norm or edit.vector.norm or 1
+def _trials(function: Function, device: torch.device) -> FunctionRecord:
+    """How far it moves each of some random rows along four directions, for its norm."""
+    vec = function.vector
+    width, usual_norm = vec.d_model, vec.resid_norm or vec.norm or 1
     random = np.random.RandomState(0)  # NumPy promises that this generator's draws never change.
     norms = usual_norm * np.array(_ROW_NORMS)[:, None]
     rows = (norms * random.randn(len(norms), width) / width**0.5).astype(np.float32)
-    edited = edit.apply(torch.tensor(rows).to(device)).cpu().numpy()
+    edited = function.apply(torch.tensor(rows).to(device)).cpu().numpy()
     return (np.nan_to_num(edited - rows) / norms @ random.randn(width, 4)).tolist()
 
 
-def _same(a: Edit, b: Edit) -> bool:
-    return (
-        a.places == b.places
-        and _close(a.vector.values.numpy(), b.vector.values.numpy())
-        and (not a.rule.scales or _close(a.vector.resid_norm, b.vector.resid_norm))
-        and _close(a.limit, b.limit)
-        and _close(_gate(a), _gate(b))
-    )
+def _manner(edit: Edit) -> tuple[object, ...]:
+    return edit.manner, edit.tokens and edit.tokens.to_dict()
 
 
-def _gate(edit: Edit) -> list[float] | None:
-    return None if edit.when is None else [*edit.when.weights, edit.when.intercept]
+def _numbers(edit: Edit, operation: Operation) -> list[Any]:
+    """A strength refers to the block's norm, so that counts where there is a size."""
+    norms = [vector.resid_norm or 0 for vector in operation.vectors if operation.scales]
+    return [*operation.numbers, *norms, *(edit.when.numbers if edit.when else ())]
 
 
-def _close(ours: Any, theirs: Any) -> bool:
-    if ours is None or theirs is None or np.shape(ours) != np.shape(theirs):
-        return ours is theirs
-    return bool(np.linalg.norm(np.subtract(ours, theirs)) <= _ROUNDING * np.linalg.norm(ours))
+def _close(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    def close(x: np.ndarray, y: np.ndarray) -> bool:
+        return x.shape == y.shape and bool(np.linalg.norm(x - y) <= _ROUNDING * np.linalg.norm(x))
+
+    arrays = ([np.asarray(numbers, float) for numbers in each] for each in (first, second))
+    return len(first) == len(second) and all(map(close, *arrays))

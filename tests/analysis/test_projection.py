@@ -13,8 +13,7 @@ from tests import naive, tiny
 @pytest.mark.parametrize("site", ["resid_post", "attn_out"])
 def test_projections_match_transformers(tiny_model, family, site):
     model, vectors = tiny_model(family), [tiny.vector(0, site=site), tiny.vector(2, 1, site=site)]
-    with sl.attach(model, tiny.vector(0)):
-        table = sl.project(model, sl.VectorSet(vectors), tiny.PROMPTS).table
+    table = sl.project(model, sl.VectorSet(vectors), tiny.PROMPTS).table
     assert list(table) == ["text", "layer", "position", "token", "projection"]
     for text, ids in zip(tiny.PROMPTS, encode(adapt(model), tiny.PROMPTS), strict=True):
         for vec in vectors:
@@ -48,7 +47,9 @@ def test_a_massive_activation_moves_neither_the_colours_nor_a_cap(tiny_model):
     result = sl.project(model, vec, sl.builtin_prompts()[:8])
     usual = result.table.query("position not in (0, 2)")["projection"]
     assert result.quantile(0.9).to_dict() == pytest.approx({1: usual.quantile(0.9)})
-    assert sl.Intervention(vec, mode="cap", limit=result.quantile(1)).edits[0].limit == usual.max()
+    assert sl.Intervention(vec, mode="cap", limit=result.quantile(1)).edits[0].operation.limit == (
+        (1, usual.max()),
+    )
     spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")
     assert len({span.get("style") for span in spans}) > len(usual) / 2
 

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.engine import Engine, Request, Sampling, attention, fast
-from steerlens.engine.engine import in_order
-from steerlens.engine.network import Network
-from steerlens.engine.requests import UNSTEERED
+from steerlens.engine import Request, Sampling, completions, in_order, run
+from steerlens.engine.packed import attention, packed_pass
+from steerlens.engine.packed.network import Network
+from steerlens.engine.paths import path_for
 from steerlens.models import adapt
 from steerlens.sites import SITES
+from steerlens.steering import UNSTEERED
 from tests import naive, tiny
 
 reference = cache(tiny.reference)
@@ -33,8 +34,9 @@ MODES = [
 
 
 def complete(model, requests, steps=4, batch_size=None):
-    engine = Engine(adapt(model), requests, Sampling(steps, temperature=0), batch_size)
-    return in_order(engine.completions(scored=True)), engine.path
+    adapter, read = adapt(model), completions(Sampling(steps, temperature=0), costs=True)
+    places = {place for request in requests for place in request.steering.places}
+    return in_order(run(adapter, requests, read, batch_size)), path_for(adapter, places)
 
 
 def check(model, plain, prompts, conditions, batch_size=None, atol=1e-4, **how):
@@ -141,25 +143,23 @@ def test_batching_padding_and_caching_change_nothing(
 
 @pytest.mark.parametrize("positions", POSITIONS, ids=str)
 def test_at_gpt1s_last_block_an_addition_is_a_logit_bias(tiny_model, positions, monkeypatch):
-    real, made = fast._biases, []
-    monkeypatch.setattr(fast, "_biases", lambda *own: made.append(real(*own)) or made[-1])
+    real, made = packed_pass.PackedPass._logit_biases, []
+    monkeypatch.setattr(
+        packed_pass.PackedPass, "_logit_biases", lambda self: made.append(real(self)) or made[-1]
+    )
     conditions = [[tiny.vector(2)], [-tiny.vector(2), tiny.vector(2, seed=1)]]
     for keep_norm in (True, False):
         how = {"positions": positions, "keep_norm": keep_norm}
         assert check(tiny_model(), reference("gpt1"), PROMPTS[:2], conditions, **how)
-    assert list(map(len, made)) == [0, 3]
+        assert {biases is None for biases in made} == {keep_norm}
+        made.clear()
 
 
 @pytest.mark.parametrize("family", ["gpt1", "gemma2"])
-@pytest.mark.parametrize("sharing", [0, 10**9])
-def test_both_kernels_and_small_waves(tiny_model, family, sharing, monkeypatch):
-    for module, name, value in [
-        (attention, "_SHARING", sharing),
-        (attention, "_GROUP", 3),
-        (attention, "_SCORES", 1),
-        (fast, "_WAVE", 7),
-    ]:
-        monkeypatch.setattr(module, name, value)
+@pytest.mark.parametrize("size", [1, 3, 7])
+def test_any_groups_and_small_waves(tiny_model, family, size, monkeypatch):
+    monkeypatch.setattr(attention, "_group_size", lambda *_: size)
+    monkeypatch.setattr(packed_pass, "_CPU_WAVE", 7)
     assert check(
         tiny_model(family), reference(family), PROMPTS, [[tiny.vector(0)]], positions="prompt"
     )
@@ -169,9 +169,9 @@ def test_nothing_before_the_first_steered_position_runs_twice(tiny_model, passes
     model, system = tiny_model("llama"), tuple(range(20, 60))
     steerings = [sl.Intervention(tiny.vector(0, n), positions="response") for n in range(5)]
     requests = [Request((*system, n, 9), own) for n in (1, 2, 3) for own in steerings]
-    engine = Engine(adapt(model), requests, Sampling(1))
+    assert sl.engine_path(model).fast
     passes.clear()
-    list(engine.completions(scored=True))
+    list(run(adapt(model), requests, completions(Sampling(1), costs=True)))
     assert passes == [(40 + 3 * 2, 3), (3 * 5, 2)]
 
 
@@ -238,7 +238,7 @@ def test_a_bridge_that_disagrees_with_its_own_model_is_refused():
         sl.generate(tiny.build("cohere"), "a")
 
 
-def test_the_reason_for_the_general_path_is_shown(tiny_model):
+def test_the_reason_for_the_general_path_is_shown(tiny_model, tmp_path):
     assert "blocks.0" in sl.engine_path(hooked(tiny_model("llama"))).reason
     assert "mamba" in sl.engine_path(tiny_model("mamba")).reason
     assert "no KV cache" in sl.engine_path(tiny_model("mamba")).reason
@@ -247,7 +247,7 @@ def test_the_reason_for_the_general_path_is_shown(tiny_model):
     assert "processed" in sl.engine_path(processed).reason
     assert not check(processed, reference("gpt2"), PROMPTS[:1], [[tiny.vector()]])
     model = tiny_model("gpt2")
-    result = sl.sweep(model, tiny.vector(), "a", scorers=len, max_new_tokens=1)
+    result = sl.sweep(model, tiny.vector(), "a", scorers=len, max_new_tokens=1, out=tmp_path)
     assert result.manifest.path == str(sl.engine_path(model))
 
 
@@ -313,7 +313,7 @@ def test_threads_give_the_serial_results_and_keep_attachments(tiny_model, family
 
 def test_the_batch_halves_when_memory_runs_out(tiny_model, monkeypatch):
     model, prompts = tiny_model("gpt1"), tiny.PROMPTS * 4
-    expected, real, sizes = sl.generate(model, prompts), fast.FastPath.decoder, []
+    expected, real, sizes = sl.generate(model, prompts), packed_pass.PackedBackend.start, []
 
     def cramped(self, requests):
         sizes.append(len(requests))
@@ -321,7 +321,7 @@ def test_the_batch_halves_when_memory_runs_out(tiny_model, monkeypatch):
             torch.empty(2**50)
         return real(self, requests)
 
-    monkeypatch.setattr(fast.FastPath, "decoder", cramped)
+    monkeypatch.setattr(packed_pass.PackedBackend, "start", cramped)
     limit = 5
     assert sl.generate(model, prompts) == expected
     assert sizes == [16, 8, 4, 4, 4, 4]

@@ -7,7 +7,7 @@ from scipy import stats
 import steerlens as sl
 from steerlens.engine import sampling
 from steerlens.engine.sampling import Sampling, noise_key, waiting_times
-from tests import naive
+from tests import naive, tiny
 
 
 def sample(logits, *rest):
@@ -59,9 +59,15 @@ def test_tokens_that_tie_at_the_edge_are_all_in():
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_nan_logits_are_an_error(temperature):
+def test_nan_logits_are_an_error(tiny_model, temperature):
     with pytest.raises(sl.ModelError, match="NaN"):
-        sample(torch.full((2, 100), torch.nan), keys(2), 0, Sampling(1, temperature))
+        sl.generate(
+            tiny_model(),
+            "a",
+            tiny.vector(),
+            mode=lambda x, _: x * torch.nan,
+            temperature=temperature,
+        )
 
 
 @given(

@@ -115,9 +115,11 @@ def test_any_intervention_is_one_condition(run, tiny_model):
     assert summary["layer"].fillna(-1).tolist() == [-1, -1, 1, 1, -1]
     assert summary["steering"][0] == "add at blocks 0, 1"
     for name, strength, sign in (("band", 1, -1), ("kept", 1, -1), ("gone", None, 1)):
-        expected = sl.generate(model, tiny.PROMPTS, named[name], strength=-1, max_new_tokens=5)
+        expected = sl.generate(
+            model, tiny.PROMPTS, named[name], strength=strength and -1, max_new_tokens=5
+        )
         assert rows(result, name, strength, sign)["text"].tolist() == expected
-    assert result.interventions["gone: random #2"].description == "ablate at blocks 0 to 2"
+    assert result.interventions["gone: random #2"].places == result.interventions["gone"].places
     for view in ("auto", "dose", "block", "cost", "bars"):
         assert result.plot(view).axes
 

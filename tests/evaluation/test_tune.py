@@ -55,7 +55,7 @@ def test_the_budget_holds_for_both_signs_of_the_effect(setup, cost):
     unseen = set(searched.held_out.generations["prompt"])
     costs = sl.sweep(model, vectors[2], sorted(set(PROMPTS) - unseen), **options).shifts()[cost]
     cheap, dear = sorted(costs)
-    assert searched.table[cost].tolist() == pytest.approx([dear])
+    assert searched.table[cost].tolist() == pytest.approx([dear], abs=5e-7)  # an NLL's last bit
     for sign in (1, -1):
         tight = {f"max_{cost}": (3 * dear + cheap) / 4}
         assert sl.tune(model, sign * vectors[2], PROMPTS, **tight, **options).held_out is None

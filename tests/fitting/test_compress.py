@@ -28,7 +28,7 @@ def signed_log_probs(model, family, vec):
 
 def nll_rise(plus, plain, minus):
     up, usual, down = (-((side / 0.8).softmax(-1) * plain).sum() for side in (plus, plain, minus))
-    return float((up + down) / 2 - usual)
+    return float(max(up, down) - usual)
 
 
 def divergence(plus, plain, minus):

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import steerlens as sl
-from steerlens.engine.shifting import Shifting
 from steerlens.fitting.search import objective, samples, token_scores
 from steerlens.fitting.search.optimiser import ascend, chooser
+from steerlens.fitting.search.trials import Trials
 from steerlens.models import adapt
 from tests import naive, tiny
 
@@ -20,7 +20,7 @@ class Trial:
     def __init__(self, model, family):
         self.adapter, self.plain = adapt(model), tiny.reference(family)
         self.texts = samples.own_samples(self.adapter, PAIRS, seed=0)
-        self.model = Shifting(self.adapter, DENSE.place, 64)
+        self.model = Trials.at(self.adapter, DENSE.place)
         self.objective = objective.Objective(self.model, SCORES)
 
     def outcome(self, values, price=None, count=None):
@@ -31,7 +31,7 @@ class Trial:
         return torch.cat([naive.log_probs(self.plain, ids, vec)[n - 1 :] for ids, n in texts])
 
     def fisher(self):
-        return objective.fisher_matrix(self.model, self.texts, tiny.WIDTH, seed=0)
+        return objective.fisher_matrix(self.model, self.texts, seed=0)
 
 
 @pytest.fixture(params=["gpt1", "llama"])
@@ -53,6 +53,8 @@ def test_gain_and_cost_match_transformers(trial):
     kl = sum(divergence(side, plain) for side in sides) / 2
     outcome = trial.outcome(vec.values, count=1)
     assert outcome.gain == pytest.approx(float(plus - minus) / 2, rel=1e-3)
+    worse = max(float(-((side - usual) * plain).sum(-1).mean()) for side in (up, down))
+    assert outcome.worse_rise == pytest.approx(worse, rel=1e-3)
     assert outcome.rise == pytest.approx(rise, rel=1e-3)
     assert outcome.cost == pytest.approx((kl + max(rise, kl / 2)) / 2, rel=1e-3)
 
@@ -68,7 +70,7 @@ def test_the_gradient_matches_finite_differences(trial):
 def test_the_quadratic_model_predicts_a_small_vector(trial, monkeypatch):
     monkeypatch.setattr(objective, "_DRAWS", 100)
     monkeypatch.setattr(objective, "_RIDGE", 0)
-    gradient, fisher = trial.objective.slope(trial.texts, tiny.WIDTH), trial.fisher()
+    gradient, fisher = trial.objective.slope(trial.texts), trial.fisher()
     for vec in (0.1 * DENSE, tiny.vector(seed=2, norm=0.15).one_bit(3)):
         values, plain = vec.values, trial.table(None)
         assert float(gradient @ values) == pytest.approx(trial.outcome(values).gain, rel=0.03)
@@ -92,9 +94,7 @@ def test_the_ascent_ends_where_more_gain_needs_more_cost(trial):
 
 def test_each_texts_likelihood_slope_matches_transformers(trial):
     texts, step = samples.examples(trial.adapter, PAIRS, 0), tiny.vector(norm=0.02)
-    slopes = token_scores.likelihood_slopes(
-        trial.model, texts, torch.arange(tiny.VOCAB), tiny.WIDTH
-    )
+    slopes = trial.model.likelihood_slopes(texts.positive + texts.negative)
     for (ids, n), slope in zip(texts.positive + texts.negative, slopes, strict=True):
         down, up = (naive.nll(trial.plain, ids[:n], ids[n:], own) for own in (-step, step))
         expected = (down - up) * (len(ids) - n) / 2

@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.fitting.extraction import Activations
-from steerlens.fitting.extraction.reading import Reading
+from steerlens.engine.reading import Reading
+from steerlens.fitting.extraction import PairActivations
 from steerlens.fitting.probing.by_block import probe_activations
 from steerlens.models import adapt
 from steerlens.sites import Place
@@ -37,7 +37,7 @@ def probe_of(pairs, features):
     """Probe made-up activations: one block, a row per text."""
     values = torch.tensor(features, dtype=torch.float32)[:, None]
     positive = torch.arange(len(values)) < len(pairs.positive)
-    read = Activations(
+    read = PairActivations(
         [Place(0)], values, [1], values.norm(dim=-1).mean(0), positive, readings(pairs), {}, 1
     )
     return probe_activations(read, pairs, 0).table.iloc[0]

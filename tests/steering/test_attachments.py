@@ -80,7 +80,7 @@ def test_detach_leaves_other_hooks_alone(model):
 def test_attachments_apply_in_order(model):
     vec = tiny.vector()
     sl.attach(model, vec, name="push")
-    sl.attach(model, vec, mode="ablate", name="erase")
+    sl.attach(model, vec, mode="ablate", positions="all", name="erase")
     assert (resid(model) @ vec.values).abs().max() < 1e-4
 
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import steerlens as sl
-from steerlens.steering import modes
 from tests import naive, tiny
 
 IDS = [5, 9, 2, 7]
@@ -38,7 +37,7 @@ def test_scaling_reaches_every_part_that_has_a_size():
     band, cap = sl.Intervention(BAND), sl.Intervention(BAND[0], mode="cap", limit=1.0)
     assert (band.strength, band.with_strength(0.1).strength) == (None, 0.1)
     assert -(2 * band + cap) / 4 == sl.Intervention(BAND * -0.5) + cap
-    assert (cap.scales, cap.with_strength(9)) == (False, cap)
+    assert not cap.scales
 
 
 def test_a_limit_for_each_block(tiny_model):
@@ -70,7 +69,7 @@ def test_it_saves_and_loads_whole(tiny_model, tmp_path):
         sl.Intervention(BAND, mode=torch.add).save(path)
     with pytest.raises(sl.FileError, match="holds no probe"):
         sl.load_probe(path)
-    path.write_bytes(path.read_bytes().replace(b'{\\"version\\": 1', b'{\\"version\\": 9', 1))
+    path.write_bytes(path.read_bytes().replace(b'{\\"version\\": 2', b'{\\"version\\": 9', 1))
     with pytest.raises(sl.FileError, match="Upgrade"):
         sl.load_intervention(path)
 
@@ -92,14 +91,6 @@ def test_a_gate_leaves_the_other_prompts_exactly_as_they_were(tiny_model, family
         with sl.attach(model, gated):
             assert run(model, prompts) == [pushed[0], *plain[1:]]
         assert all(map(str.__ne__, plain, pushed))
-
-
-def test_a_new_mode_is_one_entry_in_one_file(tiny_model, monkeypatch, tmp_path):
-    monkeypatch.setitem(modes.MODES, "subtract", modes.Rule(lambda x, v: x - v))
-    model, vec, options = tiny_model(), tiny.vector(), {"scorers": tiny.vowels, "max_new_tokens": 3}
-    sl.sweep(model, vec, tiny.PROMPTS, mode="subtract", out=tmp_path, **options)
-    expected = sl.sweep(model, -vec, tiny.PROMPTS, **options).generations["text"]
-    assert sl.SweepResult.load(tmp_path).generations["text"].equals(expected)
 
 
 @pytest.mark.parametrize(

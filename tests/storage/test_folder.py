@@ -13,8 +13,7 @@ import torch
 
 import steerlens as sl
 from steerlens import files
-from steerlens.engine.fast import FastPath
-from steerlens.engine.general import GeneralPath
+from steerlens.engine.completions import _Drawing
 from tests import tiny
 
 SLOW_SWEEP = """
@@ -44,14 +43,13 @@ def contents(folder):
 @pytest.fixture
 def generated(monkeypatch):
     """The size of each batch that the engine runs."""
-    sizes = []
-    for path in (FastPath, GeneralPath):
+    sizes, real = [], _Drawing.__init__
 
-        def counted(self, requests, real=path.decoder):
-            sizes.append(len(requests))
-            return real(self, requests)
+    def counted(self, batch, how):
+        sizes.append(len(batch.requests))
+        real(self, batch, how)
 
-        monkeypatch.setattr(path, "decoder", counted)
+    monkeypatch.setattr(_Drawing, "__init__", counted)
     return sizes
 
 

@@ -9,8 +9,7 @@ from jaxtyping import Float
 from steerlens.data.chat import chat_prompts
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import Ids, encode, tokenize
-from steerlens.engine import Engine, Request
-from steerlens.engine.engine import in_order
+from steerlens.engine import Request, in_order, likelihoods, run
 from steerlens.errors import ModelError, brief
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
 from steerlens.files import PathLike
@@ -60,5 +59,5 @@ def _next_token_log_probs(
     adapter: Adapter, rows: Sequence[Ids], tokens: Sequence[int]
 ) -> Float[np.ndarray, "row token"]:
     requests = [Request(ids, continuation=(token,)) for ids in rows for token in tokens]
-    likelihoods = in_order(Engine(adapter, requests).likelihoods())
-    return np.reshape([found.log_probs[0] for found in likelihoods], (len(rows), len(tokens)))
+    measured = in_order(run(adapter, requests, likelihoods()))
+    return np.reshape([found.log_probs[0] for found in measured], (len(rows), len(tokens)))

@@ -1,8 +1,8 @@
 """A trained text classifier as a scorer."""
 
+from steerlens.engine.text_models import TextModel
 from steerlens.errors import InputError, ModelError
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
-from steerlens.evaluation.scoring.text_models import TextModel
 from steerlens.files import PathLike
 
 

@@ -10,9 +10,9 @@ from scipy import stats
 
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
+from steerlens.engine.text_models import Outputs, TextModel
 from steerlens.errors import InputError, ModelError
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
-from steerlens.evaluation.scoring.text_models import Outputs, TextModel
 from steerlens.files import PathLike
 from steerlens.stats.folds import make_folds
 

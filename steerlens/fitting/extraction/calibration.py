@@ -6,8 +6,8 @@ from typing import TypeVar
 from steerlens.data import Pairs
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
-from steerlens.fitting.extraction.activations import block_norms, pooled_batches
-from steerlens.fitting.extraction.reading import Reading
+from steerlens.engine.pooling import block_norms, pooled_batches
+from steerlens.engine.reading import Reading
 from steerlens.models import Model, adapt
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import as_vectors, fitted
@@ -23,16 +23,16 @@ def calibrate(
     The block's norm is measured on `texts`; by default, the built-in sentiment sentences.
     """
     adapter = adapt(model)
-    vectors = [fitted(adapter, own.replace(model=adapter.name)) for own in as_vectors(vec)]
+    vectors = [fitted(adapter, vector.replace(model=adapter.name)) for vector in as_vectors(vec)]
     source = Pairs.builtin("sentiment") if texts is None else texts
     if isinstance(source, Pairs):
         source = [text.without(source.unread_suffix) for text in source.texts]
     read = [Reading(ids, range(1)) for ids in encode(adapter, as_texts(source, "text"))]
-    batches = pooled_batches(adapter, read, [own.place for own in vectors], None)
-    norms = block_norms([own for batch in batches for own in batch.token_norms])
+    batches = pooled_batches(adapter, read, [vector.place for vector in vectors], norms=True)
+    norms = block_norms([text for batch in batches for text in batch.token_norms])
     calibrated = [
-        own.replace(resid_norm=norm, architecture=adapter.architecture)
-        for own, norm in zip(vectors, norms, strict=True)
+        vector.replace(resid_norm=norm, architecture=adapter.architecture)
+        for vector, norm in zip(vectors, norms, strict=True)
     ]
     if isinstance(vec, SteeringVector):
         return calibrated[0]

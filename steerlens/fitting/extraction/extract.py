@@ -6,19 +6,16 @@ from typing import Any, get_args
 import torch
 
 from steerlens.data import Pairs
+from steerlens.engine import Request, run
+from steerlens.engine.pooling import Layers, block_norms, pooled_batches, resolve_places
+from steerlens.engine.reading import Pool, origin, pair_readings
+from steerlens.engine.slopes import likelihood_slopes
 from steerlens.errors import check_choice
-from steerlens.fitting.extraction.activations import (
-    Activations,
-    Layers,
-    block_norms,
-    pooled_batches,
-    resolve_places,
-)
 from steerlens.fitting.extraction.directions import Method, MethodName, fit, with_norm_of
-from steerlens.fitting.extraction.gradients import gradient_batches
 from steerlens.fitting.extraction.moments import Moments, PerBlock, halves
-from steerlens.fitting.extraction.reading import Pool, origin, pair_readings
+from steerlens.fitting.extraction.pair_activations import PairActivations
 from steerlens.models import Model, adapt
+from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Place, Site
 from steerlens.vectors import SteeringVector, VectorSet
 
@@ -40,25 +37,33 @@ def extract(
         method: "mean_diff", "whitened", "pca", "logistic", "gradient", or a function from one
             block's positive and negative activations to a vector. The named methods all have the
             mean difference's norm.
-        pool: Read the "last" token, the token at an index, or the mean over the "response".
+        pool: Read the "last" token, the token at an index, or the mean over the "response", a slice
+            or some `Tokens`. A list has an index or a mask for each text.
     """
     adapter = adapt(model)
     if not callable(method):
         check_choice("method", method, get_args(MethodName))
     blocks, read = resolve_places(adapter, layers, site), pair_readings(adapter, pairs, pool)
     positive, half = torch.arange(len(read)) < len(pairs.positive), halves(pairs)
-    shape = (len(blocks), adapter.d_model)
+    shape = (len(blocks), adapter.width(site))
     moments, gradients = Moments(positive, half, shape), Moments(positive, half, shape)
-    kept = None if method in ("mean_diff", "gradient") else torch.empty(len(read), *shape)
-    token_norms = []
-    for batch in pooled_batches(adapter, read, blocks, batch_size):
+    kept = (
+        None
+        if method in ("mean_diff", "gradient")
+        else torch.empty(len(read), *shape, dtype=torch.float32)
+    )
+    token_norms: list[torch.Tensor] = []
+    for batch in pooled_batches(adapter, read, blocks, batch_size, norms=True):
         moments.add(batch.indices, batch.values)
         token_norms += batch.token_norms
         if kept is not None:
             kept[batch.indices] = batch.values
     if method == "gradient":
-        for indices, features in gradient_batches(adapter, read, blocks, batch_size):
-            gradients.add(indices, features)
+        requests = [Request(text.ids[:1], continuation=text.ids[1:]) for text in read]
+        with progress(len(read), "Gradients") as bar:
+            for indices, slopes in run(adapter, requests, likelihood_slopes(blocks), batch_size):
+                gradients.add(indices, slopes)
+                bar.update(len(indices))
 
     def directions(part: int | None) -> PerBlock:
         if method == "gradient":
@@ -77,7 +82,7 @@ def extract(
     return VectorSet(vectors, adapter.n_layers)
 
 
-def mean_differences(read: Activations, pairs: Pairs, norms: Sequence[float]) -> VectorSet:
+def mean_differences(read: PairActivations, pairs: Pairs, norms: Sequence[float]) -> VectorSet:
     """`extract`'s default vectors, from activations that are at hand, with these block norms."""
     moments = Moments(read.positive, halves(pairs), (len(read.places), read.values.shape[-1]))
     moments.add(range(len(read.values)), read.values)

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from steerlens.data import Pairs
-from steerlens.fitting.extraction.activations import Features
+from steerlens.engine.pooling import Features
 
 PerBlock = Float[Tensor, "layer d_model"]
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from steerlens.data import Pairs
 from steerlens.data.relations import Flags, Relations
-from steerlens.fitting.extraction.reading import Reading
+from steerlens.engine.reading import Reading
 from steerlens.stats.intervals import Interval
 from steerlens.stats.resampling import Replicates, Resampler
 
 
 def relations_of(pairs: Pairs, readings: Sequence[Reading]) -> Relations:
     """Texts are duplicates if the model sees the same tokens, up to the last one that is read."""
-    return pairs.relations([reading.ids[: reading.span.stop] for reading in readings])
+    return pairs.relations([reading.seen for reading in readings])
 
 
 def balanced_accuracy(resampler: Resampler, hits: Flags, labels: Flags) -> Replicates:

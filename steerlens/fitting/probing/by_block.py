@@ -16,11 +16,11 @@ from threadpoolctl import threadpool_limits
 from steerlens.data import Pairs
 from steerlens.data.relations import Flags, Relations
 from steerlens.drawing import Canvas, probe_figure, table_html
+from steerlens.engine.pooling import Layers
+from steerlens.engine.reading import Pool, Reading
 from steerlens.errors import InputError, SteerlensWarning, check_count
-from steerlens.fitting.extraction import Activations, Pool, activations
-from steerlens.fitting.extraction.activations import Layers
+from steerlens.fitting.extraction import PairActivations, pair_activations
 from steerlens.fitting.extraction.directions import with_norm_of
-from steerlens.fitting.extraction.reading import Reading
 from steerlens.fitting.probing.accuracy import balanced_accuracy, cross_validated, relations_of
 from steerlens.fitting.probing.fitted import Probe
 from steerlens.models import Model
@@ -108,11 +108,13 @@ def probe(
     `pool` chooses the tokens read, as in `extract`; `seed` draws the folds and the control.
     """
     check_count("seed", seed, 0)
-    read = activations(model, pairs, layers=layers, site=site, pool=pool, batch_size=batch_size)
+    read = pair_activations(
+        model, pairs, layers=layers, site=site, pool=pool, batch_size=batch_size
+    )
     return probe_activations(read, pairs, seed)
 
 
-def probe_activations(read: Activations, pairs: Pairs, seed: int) -> ProbeResult:
+def probe_activations(read: PairActivations, pairs: Pairs, seed: int) -> ProbeResult:
     """`probe`, for activations that are already at hand."""
     rng = np.random.default_rng(seed)
     related, folds = split(pairs, read.readings, rng)
@@ -189,7 +191,7 @@ def _contrast(
 
 
 def _fitted(
-    read: Activations, index: int, features: Float[np.ndarray, "text d_model"], labels: Flags
+    read: PairActivations, index: int, features: Float[np.ndarray, "text d_model"], labels: Flags
 ) -> Probe:
     scaler = StandardScaler().fit(features)
     classifier = _regression().fit(scaler.transform(features), labels)
@@ -221,7 +223,7 @@ def _predict(
     return _regression().fit(train, labels).predict(test)
 
 
-def _token_gap(read: Activations) -> float:
+def _token_gap(read: PairActivations) -> float:
     """The total variation distance between the two sides' tokens."""
     tokens, count = [reading.tokens for reading in read.readings], int(read.positive.sum())
     plus, minus = Counter(tokens[:count]), Counter(tokens[count:])

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import pandas as pd
 
 from steerlens.data import Pairs
+from steerlens.engine.reading import Pool
 from steerlens.errors import InputError
-from steerlens.fitting.extraction import Pool
 from steerlens.fitting.probing.by_block import probe
 from steerlens.models import Model, adapt
 from steerlens.sites import DEFAULT_SITE, Site

@@ -29,8 +29,9 @@ def compress(
 ) -> SteeringVector:
     """Return a vector with exactly `k` non-zero coordinates that steers as `vec` does.
 
-    It is scaled to disturb the model as much as `vec`, so give `vec` at the strength you mean to
-    use. Only `pairs` and the model's own samples are used: no scorer, and no prompts of yours.
+    It is scaled so that its worse sign disturbs the model as much as `vec`'s, so give `vec` at
+    the strength you mean to use.
+    Only `pairs` and the model's own samples are used: no scorer, and no prompts of yours.
 
     Args:
         one_bit: Give the coordinates equal magnitudes. If False, their values are fitted too.
@@ -44,7 +45,7 @@ def compress(
         raise InputError(
             f"The vector is for {vec.concept}, not {pairs.concept}. Give its own pairs."
         )
-    vec, k = fitted(adapter, vec), check_count("k", k, 1, adapter.d_model)
+    vec, k = fitted(adapter, vec), check_count("k", k, 1, vec.d_model)
     steps, seed = check_count("steps", steps, 0), check_count("seed", seed, 0)
     with progress(PREPARATION + steps + 1, "Compressing") as bar:
         search = Search(adapter, pairs, vec, seed, bar.update, follow=True)
@@ -54,15 +55,17 @@ def compress(
                 "This vector has no measurable effect to keep. Give it at a strength that steers, "
                 "as in vec.with_strength(0.25)."
             )
-        values = search.best(target.cost, k, one_bit, steps)
-        values, _ = search.scaled(values, search.samples, lambda own: _excess(own, target), 0.03)
+        values = search.best(target.worse_cost, k, one_bit, steps)
+        values, _ = search.scaled(
+            values, search.samples, lambda found: _excess(found, target), 0.03
+        )
         bar.update()
-    return vec.replace(values=values, kind="compressed", split_half=None)
+    return vec.replace(values=values, kind="compressed", split_half=None).having_seen(pairs)
 
 
 def _excess(outcome: Outcome, target: Outcome) -> float:
-    """Aim at the target's rise in NLL, which is what a sweep reports, but stay near its cost."""
-    excess = outcome.cost / target.cost
-    if target.rise <= 0:
+    """Aim at the worse sign's rise in NLL, which a sweep reports, but stay near its cost."""
+    excess = outcome.worse_cost / target.worse_cost
+    if target.worse_rise <= 0:
         return excess
-    return min(max(outcome.rise / target.rise, excess / _LEEWAY), excess * _LEEWAY)
+    return min(max(outcome.worse_rise / target.worse_rise, excess / _LEEWAY), excess * _LEEWAY)

@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.engine import Sampling
-from steerlens.engine.shifting import Padded, Sample, Shifting
+from steerlens.engine import Batch, Request, Sampling
+from steerlens.fitting.search.samples import Sample
 from steerlens.fitting.search.signs import Matrix, Vector
+from steerlens.fitting.search.trials import PerToken, Trials
 
-PerToken = Float[Tensor, "position token"]
 Shares = Float[Tensor, " token"]
 
 PLENTY = 0.005
@@ -32,59 +32,70 @@ class Outcome:
     divergence counts as half, or else sharpening the model into loops would pay for any change."""
     rise: float
     """The rise in the sampled token's expected NLL under the unsteered model."""
+    worse_cost: float
+    worse_rise: float
+    """These two are the worse sign's, for which a budget must hold too."""
     gradient: Vector
     """That of gain − price × cost, or zero if no price was given."""
 
 
 class Objective:
-    """Measures vectors by a score for each of the tokens to which `model` has been narrowed."""
+    """Measures vectors by a score for each of the tokens to which `trials` have been narrowed."""
 
-    def __init__(self, model: Shifting, scores: Shares) -> None:
-        self._model, self._scores = model, scores
-        self._plain: dict[tuple[Sample, ...], PerToken] = {}
+    def __init__(self, trials: Trials, scores: Shares) -> None:
+        self._trials, self._scores = trials, scores
+        self._plain: dict[tuple[Request, ...], PerToken] = {}
 
     def outcome(
         self, samples: Sequence[Sample], values: Vector, price: float | None = None
     ) -> Outcome:
-        def measure(batch: Padded) -> Tensor:
-            if (key := tuple(samples[index] for index in batch.indices)) not in self._plain:
-                self._plain[key] = log_probs(self._model, batch, None).detach()
-            plain, shift = self._plain[key], values.clone().requires_grad_()
-            usual, sums = _sampled(plain), []
-            with torch.set_grad_enabled(price is not None):
-                for sign in (1, -1):
-                    steered = log_probs(self._model, batch, sign * shift)
-                    probs = _sampled(steered)
-                    gain = sign * len(plain) * self._worth(probs.mean(0))
-                    divergence = (steered.exp() * (steered - plain)).sum()
-                    sums.append(torch.stack([gain, divergence, ((usual - probs) * plain).sum()]))
-                gain, divergence, rise = totals = torch.stack(sums).mean(0).cpu()
-                if price is None:
-                    return torch.cat([totals, torch.zeros_like(values)])
-                aim = gain - price * _cost(divergence, rise)
-                return torch.cat([totals.detach(), *torch.autograd.grad(aim, shift)])
+        def measure(batch: Batch) -> Tensor:
+            plain, shift = self._unsteered(batch), values.clone().requires_grad_()
+            usual, by_sign = _sampled(plain), []
+            for sign in (1, -1):
+                steered = self._trials.log_probs(batch, sign * shift)
+                probs = _sampled(steered)
+                gain = sign * len(plain) * self._worth(probs.mean(0))
+                divergence = (steered.exp() * (steered - plain)).sum()
+                by_sign.append(torch.stack([gain, divergence, ((usual - probs) * plain).sum()]))
+            sums, gradient = torch.stack(by_sign).cpu(), torch.zeros_like(values)
+            if price is not None:
+                gain, divergence, rise = sums.mean(0)
+                (gradient,) = torch.autograd.grad(gain - price * _cost(divergence, rise), shift)
+            return torch.cat([sums.detach().flatten(), gradient])
 
-        means = torch.stack(list(self._model.over(samples, measure))).sum(0) / positions(samples)
-        gain, divergence, rise = means[:3]
-        return Outcome(float(gain), float(_cost(divergence, rise)), float(rise), means[3:])
+        means = self._trials.mean(samples, measure, gradients=price is not None)
+        gains, divergences, rises = means[:6].view(2, 3).T
+        return Outcome(
+            gain=float(gains.mean()),
+            cost=float(_cost(divergences.mean(), rises.mean())),
+            rise=float(rises.mean()),
+            worse_cost=float(_cost(divergences, rises).max()),
+            worse_rise=float(rises.max()),
+            gradient=means[6:],
+        )
 
-    @torch.enable_grad()
-    def slope(self, samples: Sequence[Sample], width: int) -> Vector:
+    def slope(self, samples: Sequence[Sample]) -> Vector:
         """The gradient of the gain at zero."""
 
-        def measure(batch: Padded) -> Vector:
-            shift = torch.zeros(width, requires_grad=True)
-            probs = _sampled(log_probs(self._model, batch, shift))
+        def measure(batch: Batch) -> Vector:
+            shift = torch.zeros(self._trials.width, dtype=torch.float32, requires_grad=True)
+            probs = _sampled(self._trials.log_probs(batch, shift))
             return torch.autograd.grad(len(probs) * self._worth(probs.mean(0)), shift)[0]
 
-        return torch.stack(list(self._model.over(samples, measure))).sum(0) / positions(samples)
+        return self._trials.mean(samples, measure, gradients=True)
+
+    @torch.no_grad()
+    def _unsteered(self, batch: Batch) -> PerToken:
+        if (key := tuple(batch.requests)) not in self._plain:
+            self._plain[key] = self._trials.log_probs(batch, None)
+        return self._plain[key]
 
     def _worth(self, shares: Shares) -> Float[Tensor, ""]:
         return PLENTY * ((shares / PLENTY).log1p() * self._scores).sum()
 
 
-@torch.enable_grad()
-def fisher_matrix(model: Shifting, samples: Sequence[Sample], width: int, seed: int) -> Matrix:
+def fisher_matrix(trials: Trials, samples: Sequence[Sample], seed: int) -> Matrix:
     """F, such that a small vector v costs about vᵀFv / 2, from the gradients of drawn tokens.
 
     Gradients summed over a whole sample give F without bias, but are few. Each position's own
@@ -92,37 +103,30 @@ def fisher_matrix(model: Shifting, samples: Sequence[Sample], width: int, seed: 
     """
     rng = torch.Generator().manual_seed(seed)
 
-    def measure(batch: Padded) -> Float[Tensor, "2 d_model d_model"]:
-        shifts = torch.zeros(*batch.tokens.shape, width, device=batch.tokens.device)
-        found = log_probs(model, batch, shifts.requires_grad_())
-        luck = torch.rand(len(found), _DRAWS, generator=rng).to(found.device)
+    def measure(batch: Batch) -> Float[Tensor, "2 width width"]:
+        found, lengths = trials.log_probs(batch, None), [len(r.ids) for r in batch.requests]
+        every_token = batch.spots([range(length) for length in lengths])
+        texts = torch.from_numpy(every_token[0]).to(found.device)
+        luck = torch.rand(len(found), _DRAWS, generator=rng, dtype=found.dtype).to(found.device)
         draws = torch.searchsorted(found.detach().exp().cumsum(-1)[:, :-1].contiguous(), luck)
-        sums = shifts.new_zeros(2, width, width)
+        sums = found.new_zeros(2, trials.width, trials.width)
         for chosen in found.gather(1, draws).sum(0):
-            (rows,) = torch.autograd.grad(chosen, shifts, retain_graph=True)
-            for total, own in zip(sums, (rows.sum(1), rows.flatten(0, 1)), strict=True):
-                total.addmm_(own.T, own)
+            by_token = batch.gradients(chosen, every_token)[:, 0].float()
+            by_text = by_token.new_zeros(len(lengths), trials.width).index_add_(0, texts, by_token)
+            for total, rows in zip(sums, (by_text, by_token), strict=True):
+                total.addmm_(rows.T, rows)
         return sums.cpu()
 
-    whole, apart = sum(model.over(samples, measure), torch.zeros(2, 1, 1))
-    fisher = (whole + apart * whole.trace() / apart.trace()) / (2 * _DRAWS * positions(samples))
+    whole, apart = trials.mean(samples, measure, gradients=True, by_token=True)
+    fisher = (whole + apart * whole.trace() / apart.trace()) / (2 * _DRAWS)
     diagonal = fisher.diagonal()
-    return fisher + (_RIDGE * diagonal.median() + 1e-6 * diagonal.max()) * torch.eye(width)
+    diagonal += _RIDGE * diagonal.median() + 1e-6 * diagonal.max()
+    return fisher
 
 
-@torch.no_grad()
-def shares(model: Shifting, samples: Sequence[Sample], values: Vector) -> Shares:
+def shares(trials: Trials, samples: Sequence[Sample], values: Vector) -> Shares:
     """Each token's mean probability under a vector."""
-    totals = model.over(samples, lambda batch: log_probs(model, batch, values).exp_().sum(0))
-    return torch.stack(list(totals)).sum(0) / positions(samples)
-
-
-def log_probs(model: Shifting, batch: Padded, shift: Tensor | None) -> PerToken:
-    return model.logits(batch, shift).log_softmax(-1, dtype=torch.float32)
-
-
-def positions(samples: Sequence[Sample]) -> int:
-    return sum(len(own.ids) + 1 - own.start for own in samples)
+    return trials.mean(samples, lambda batch: trials.log_probs(batch, values).exp_().sum(0))
 
 
 def _cost(divergence: Tensor, rise: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from itertools import cycle
 
 import torch
 
-from steerlens.engine.shifting import Sample
 from steerlens.fitting.search.objective import Objective
+from steerlens.fitting.search.samples import Sample
 from steerlens.fitting.search.signs import Matrix, Vector, fitted_values, greedy_signs, swap_signs
 
 Choose = Callable[[Vector], Vector]
@@ -43,7 +43,7 @@ def ascend(
     Each is the best in a quadratic model, and its trial at full size on one batch corrects that
     model's gradient. Gain grows as the scale and cost as its square, which sets the first price.
     """
-    gradient = objective.slope([own for batch in batches for own in batch], len(fisher))
+    gradient = objective.slope([sample for batch in batches for sample in batch])
     size, price = 2 * budget, None
     for step, batch in enumerate(cycle(batches)):
         values = choose(gradient)

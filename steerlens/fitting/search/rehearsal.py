@@ -7,12 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from steerlens.data.tokenizing import Ids
-from steerlens.engine import Engine, Request, Sampling, noise_key
-from steerlens.engine.engine import in_order
-from steerlens.engine.requests import UNSTEERED
+from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
 from steerlens.evaluation.generating import repetition
 from steerlens.models import Adapter
-from steerlens.steering import Intervention
+from steerlens.steering import UNSTEERED, Intervention
 from steerlens.vectors import SteeringVector
 
 _TEXTS = 96  # for each sign
@@ -21,8 +19,8 @@ _TEXTS = 96  # for each sign
 class Rehearsal(NamedTuple):
     effect: float
     """The mean score of a text under +v, less that under −v. A token counts once in a text."""
-    cost: float
-    """The NLL cost of +v, or the mean of both signs' if that is more."""
+    costs: tuple[float, float]
+    """The NLL cost of +v, and of −v."""
     repetition: float
     """The larger of the two signs' rises in repetition."""
 
@@ -34,7 +32,7 @@ def rehearse(
     scores: Mapping[int, float],
     seed: int,
 ) -> Rehearsal:
-    steerings = [UNSTEERED, *(Intervention(own).fitted_to(adapter) for own in (vec, -vec))]
+    steerings = [UNSTEERED, *(Intervention(signed).fitted_to(adapter) for signed in (vec, -vec))]
     requests = [
         Request(ids, steering, noise_key(seed, "rehearsal", number))
         for number, ids in enumerate(islice(cycle(prompts), _TEXTS))
@@ -42,10 +40,8 @@ def rehearse(
     ]
     measures = [
         (sum(scores.get(token, 0) for token in set(tokens)), nll, repetition(tokens))
-        for tokens, nll, _ in in_order(
-            Engine(adapter, requests, Sampling()).completions(scored=True)
-        )
+        for tokens, nll, _ in in_order(run(adapter, requests, completions(Sampling(), costs=True)))
     ]
     means = np.array(measures).reshape(_TEXTS, len(steerings), -1).mean(0)
     score, cost, repeats = (means[1:] - means[0]).T
-    return Rehearsal(score[0] - score[1], max(cost[0], cost.mean()), repeats.max())
+    return Rehearsal(score[0] - score[1], (cost[0], cost[1]), repeats.max())

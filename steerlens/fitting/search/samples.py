@@ -8,15 +8,24 @@ from steerlens.data import Pairs
 from steerlens.data.chat import template_options, templated
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths
-from steerlens.engine import Engine, Request, Sampling, noise_key
-from steerlens.engine.engine import in_order
-from steerlens.engine.shifting import Sample
+from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
 from steerlens.models import Adapter
 
 _SAMPLES = 176
 _OPENING = 5  # Tokens that stand in for a prompt: steered, but not measured.
 _LEAD = 20  # The end of a text that sets the scene for a sample.
 _EXAMPLES, _EXAMPLE_TOKENS = 64, 2048  # on each side, at most
+
+
+class Sample(NamedTuple):
+    """A text whose next-token logits count from position `start` − 1 on."""
+
+    ids: Ids
+    start: int
+
+    @property
+    def request(self) -> Request:
+        return Request(self.ids[: self.start], continuation=self.ids[self.start :])
 
 
 class Examples(NamedTuple):
@@ -44,7 +53,7 @@ def examples(adapter: Adapter, pairs: Pairs, seed: int) -> Examples:
         sides.append(
             [Sample(ids, n if 0 < n < len(ids) else 1) for ids, n in zip(rows, starts, strict=True)]
         )
-    length = sum(len(own.ids) for side in sides for own in side) // sum(map(len, sides))
+    length = sum(len(text.ids) for side in sides for text in side) // sum(map(len, sides))
     most = max(_EXAMPLE_TOKENS // length, _EXAMPLES // 4)
     return Examples(sides[0][:most], sides[1][:most], pairs.paired)
 
@@ -59,7 +68,7 @@ def _impartial(adapter: Adapter, pairs: Pairs) -> list[Text]:
         turns = [turn for turn in text.messages if turn["role"] != "system"]
         return templated(adapter, turns, text.response or None, template_options(text))
 
-    return [without_system(own) if own.system and own.chat is not None else own for own in texts]
+    return [without_system(t) if t.system and t.chat is not None else t for t in texts]
 
 
 def _answers(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sample]:
@@ -70,7 +79,7 @@ def _answers(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sample]
     length = max(map(len, prompts)) + how.max_new_tokens
     prompts = prompts[: max(_SAMPLES // 4, _SAMPLES * 2 * how.max_new_tokens // length)]
     answers = _continue(adapter, prompts, how, seed)
-    return [Sample(own + ids, len(own)) for own, ids in zip(prompts, answers, strict=True)]
+    return [Sample(prompt + ids, len(prompt)) for prompt, ids in zip(prompts, answers, strict=True)]
 
 
 def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sample]:
@@ -91,4 +100,4 @@ def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sampl
 
 def _continue(adapter: Adapter, prompts: Sequence[Ids], how: Sampling, seed: int) -> list[Ids]:
     requests = [Request(ids, key=noise_key(seed, "", number)) for number, ids in enumerate(prompts)]
-    return [own.tokens for own in in_order(Engine(adapter, requests, how).completions())]
+    return [found.tokens for found in in_order(run(adapter, requests, completions(how)))]

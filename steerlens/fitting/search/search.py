@@ -7,14 +7,14 @@ from itertools import islice
 import torch
 
 from steerlens.data import Pairs
-from steerlens.engine.engine import Tick
-from steerlens.engine.shifting import Sample, Shifting
+from steerlens.engine import Tick
 from steerlens.errors import NoEffectError
 from steerlens.fitting.search import token_scores
 from steerlens.fitting.search.objective import Objective, Outcome, fisher_matrix, shares
 from steerlens.fitting.search.optimiser import ascend, chooser
-from steerlens.fitting.search.samples import examples, own_samples
+from steerlens.fitting.search.samples import Sample, examples, own_samples
 from steerlens.fitting.search.signs import Vector
+from steerlens.fitting.search.trials import Trials
 from steerlens.models import Adapter
 from steerlens.vectors import SteeringVector
 
@@ -46,36 +46,35 @@ class Search:
         *,
         follow: bool,
     ) -> None:
-        self._start, self._tick, width = start, tick, adapter.d_model
+        self._start, self._tick = start, tick
         self.samples = own_samples(adapter, pairs, seed)
         count = math.ceil(_HELD_OUT * len(self.samples))
         self._held_out, self._searched = self.samples[:count], self.samples[count:]
         tick(1.5)
         self.examples = texts = examples(adapter, pairs, seed)
-        longest = max(len(own.ids) for own in (*self.samples, *texts.positive, *texts.negative))
-        model = Shifting(adapter, start.place, longest)
-        plus, minus = (shares(model, self._searched, s * start.values).cpu() for s in (1, -1))
+        trials = Trials.at(adapter, start.place)
+        plus, minus = (shares(trials, self._searched, s * start.values).cpu() for s in (1, -1))
         contrast = token_scores.word_contrast(texts, len(plus))
         self.vocabulary = kept = (
             (plus + minus + contrast.abs()).topk(min(_VOCABULARY, len(plus))).indices
         )
-        model.narrow(kept.to(adapter.device))
+        trials = trials.narrowed(kept)
         tick(1.5)
-        self._fisher = fisher_matrix(model, self._searched, width, seed)
+        self.fisher = fisher_matrix(trials, self._searched, seed)
         tick(1)
 
-        self.slopes = token_scores.likelihood_slopes(model, texts, kept, width)
+        self.slopes = trials.likelihood_slopes(texts.positive + texts.negative)
         positive, negative = self.slopes.split([len(texts.positive), len(texts.negative)])
         teacher = self._sized(positive.mean(0) - negative.mean(0), _TEACHER_COST)
         readers = adapter.model.W_U.detach()
         readers = readers.index_select(1, kept.to(readers.device)).T.cpu().float()
         of_vector = token_scores.promotion(plus[kept], minus[kept])
         of_pairs = token_scores.resemblance(readers, contrast[kept]) + token_scores.promotion(
-            *(shares(model, self._searched, sign * teacher) for sign in (1, -1))
+            *(shares(trials, self._searched, sign * teacher) for sign in (1, -1))
         )
         weight = token_scores.relatedness(of_vector, of_pairs) / 2 if follow else 1
         self.scores = token_scores.centred(of_vector + weight * of_pairs, (plus + minus)[kept] / 2)
-        self.objective = Objective(model, self.scores.to(adapter.device))
+        self.objective = Objective(trials, self.scores.to(adapter.device))
         tick(1)
 
     def best(self, budget: float, k: int | None, one_bit: bool, steps: int) -> Vector:
@@ -87,11 +86,15 @@ class Search:
         merits = []
         for values in finalists:
             values, outcome = self.scaled(
-                values, self._held_out, lambda own: own.cost / budget, 0.1
+                values, self._held_out, lambda found: found.worse_cost / budget, 0.1
             )
-            merits.append((outcome.gain * math.sqrt(budget / max(outcome.cost, 1e-30)), values))
+            merits.append(
+                (outcome.gain * math.sqrt(budget / max(outcome.worse_cost, 1e-30)), values)
+            )
         self._tick(1)
-        gain, values = max(merits, key=lambda own: own[0] if math.isfinite(own[0]) else -math.inf)
+        gain, values = max(
+            merits, key=lambda merit: merit[0] if math.isfinite(merit[0]) else -math.inf
+        )
         if not gain > 0:
             raise NoEffectError(
                 "No vector that was found steers on held-out text. Try another block, or more "
@@ -121,17 +124,17 @@ class Search:
         for values in self._ascent(budget, k, one_bit, steps):
             key = (values.sign() if one_bit else values != 0).numpy().tobytes()
             recent[key] = [*recent.pop(key, [])[1 - _BATCHES :], values]
-        means = [own[-1] if one_bit else torch.stack(own).mean(0) for own in recent.values()]
+        means = [last[-1] if one_bit else torch.stack(last).mean(0) for last in recent.values()]
         return means[-_FINALISTS:]
 
     def _ascent(self, budget: float, k: int | None, one_bit: bool, steps: int) -> Iterator[Vector]:
         count = min(_BATCHES, len(self._searched))
         batches = [self._searched[first::count] for first in range(count)]
-        choose = chooser(self._fisher, k, one_bit)
-        found = ascend(self.objective, batches, self._fisher, choose, budget)
+        choose = chooser(self.fisher, k, one_bit)
+        found = ascend(self.objective, batches, self.fisher, choose, budget)
         for number, values in enumerate(islice(found, steps * count + 1)):
             self._tick(bool(number) / count)
             yield values
 
     def _sized(self, values: Vector, cost: float) -> Vector:
-        return values * (2 * cost / (values @ self._fisher @ values).clamp(min=1e-30)).sqrt()
+        return values * (2 * cost / (values @ self.fisher @ values).clamp(min=1e-30)).sqrt()

@@ -6,17 +6,16 @@ tokens resemble the pairs' own words. Their errors differ, so their sum beats ea
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.engine.shifting import Padded, Shifting
-from steerlens.fitting.search.objective import PLENTY, Shares, log_probs
+from steerlens.fitting.search.objective import PLENTY, Shares
 from steerlens.fitting.search.samples import Examples
 
 Rows = Float[Tensor, "text feature"]
 
 _UNRELATED, _RELATED = 0.1, 0.25  # correlations between a vector's witness and the pairs'
-_SHUFFLES = 400
+_SHUFFLES = 4000
 
 
 def promotion(plus: Shares, minus: Shares) -> Shares:
@@ -26,10 +25,10 @@ def promotion(plus: Shares, minus: Shares) -> Shares:
 
 def word_contrast(examples: Examples, d_vocab: int) -> Float[Tensor, " d_vocab"]:
     """For each token, the share of positive texts that have it, less that of negative texts."""
-    contrast = torch.zeros(d_vocab)
+    contrast = torch.zeros(d_vocab, dtype=torch.float32)
     for sign, side in ((1, examples.positive), (-1, examples.negative)):
         for ids, start in side:
-            contrast[list(set(ids[start * (start > 1) :]))] += sign / len(side)
+            contrast[list(set(ids[start:] if start > 1 else ids))] += sign / len(side)
     return contrast
 
 
@@ -37,41 +36,24 @@ def resemblance(readers: Float[Tensor, "token d_model"], contrast: Shares) -> Sh
     """How like the contrasted words each token is, by its whitened row of the unembedding."""
     centred = readers - readers.mean(0)
     covariance = centred.T @ centred
-    covariance += 1e-3 * covariance.diagonal().mean() * torch.eye(len(covariance))
+    covariance.diagonal().add_(1e-3 * covariance.diagonal().mean())
     root = torch.linalg.cholesky(covariance)
     white = F.normalize(torch.linalg.solve_triangular(root, centred.T, upper=False).T, dim=1)
     return _standard(white @ (contrast @ white))
 
 
-@torch.enable_grad()
-def likelihood_slopes(
-    model: Shifting, examples: Examples, vocabulary: Int[Tensor, " token"], width: int
-) -> Rows:
-    """The gradient of each text's log-probability, for a model narrowed to `vocabulary`."""
-    texts = examples.positive + examples.negative
-    places = {token: place for place, token in enumerate(vocabulary.tolist())}
-
-    def measure(batch: Padded) -> tuple[list[int], Rows]:
-        shifts = torch.zeros(len(batch.indices), 1, width, requires_grad=True)
-        found, chosen = log_probs(model, batch, shifts), (texts[i] for i in batch.indices)
-        nexts = [places.get(own, -100) for ids, start in chosen for own in (*ids[start:], None)]
-        loss = F.nll_loss(found, torch.tensor(nexts).to(found.device), reduction="sum")
-        return list(batch.indices), torch.autograd.grad(-loss, shifts)[0][:, 0]
-
-    slopes = torch.zeros(len(texts), width)
-    for indices, rows in model.over(texts, measure):
-        slopes[indices] = rows
-    return slopes
-
-
 def chance_of_difference(rows: Rows, examples: Examples, seed: int) -> float:
     """How often the sides' mean rows lie as far apart when the labels are shuffled."""
     rng, count = torch.Generator().manual_seed(seed), len(examples.positive)
-    weights = torch.cat([torch.ones(n) / (n * s) for n, s in ((count, 1), (len(rows) - count, -1))])
-    luck = torch.rand(_SHUFFLES, len(rows), generator=rng)
-    flips = (luck[:, :count] - 0.5).sign().repeat(1, 2)
-    shuffled = weights * flips if examples.paired else weights[luck.argsort(1)]
-    return float(((shuffled @ rows).norm(dim=1) >= (weights @ rows).norm()).float().mean())
+    others = len(rows) - count
+    weights = rows.new_tensor([1 / count] * count + [-1 / others] * others)
+    luck = torch.rand(_SHUFFLES, len(rows), generator=rng, dtype=rows.dtype)
+    if examples.paired:
+        shuffled = weights * (luck[:, :count] < 0.5).repeat(1, 2).mul(2).sub(1)
+    else:
+        shuffled = weights[luck.argsort(1)]
+    distances = (torch.cat([weights[None], shuffled]) @ rows).norm(dim=1)
+    return float((distances >= distances[0] * (1 - 1e-5)).float().mean())
 
 
 def relatedness(of_vector: Shares, of_pairs: Shares) -> float:

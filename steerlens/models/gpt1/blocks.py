@@ -14,7 +14,7 @@ from steerlens.models.gpt1.base import GPT1Config
 Resid = Float[Tensor, "batch pos d_model"]
 HeadInput = Float[Tensor, "batch pos *head d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]
-Tokens = Int[Tensor, "batch pos"]
+TokenIds = Int[Tensor, "batch pos"]
 FullMask = Int[Tensor, "batch past_and_pos"]
 
 
@@ -28,7 +28,7 @@ class Embed(nn.Module):
         super().__init__()
         self.W_E = _parameter(cfg, cfg.d_vocab, cfg.d_model)
 
-    def forward(self, tokens: Tokens) -> Resid:
+    def forward(self, tokens: TokenIds) -> Resid:
         return F.embedding(tokens, self.W_E)
 
 
@@ -38,7 +38,7 @@ class PosEmbed(nn.Module):
         self.W_pos = _parameter(cfg, cfg.n_ctx, cfg.d_model)
 
     def forward(
-        self, tokens: Tokens, past_kv_pos_offset: int = 0, attention_mask: FullMask | None = None
+        self, tokens: TokenIds, past_kv_pos_offset: int = 0, attention_mask: FullMask | None = None
     ) -> Resid:
         """Embed positions, counting real tokens only, so that padding shifts nothing."""
         if attention_mask is None:

@@ -12,7 +12,7 @@ from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 from transformer_lens.utilities import sample_logits
 
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.models.gpt1.blocks import Tokens, Unembed
+from steerlens.models.gpt1.blocks import TokenIds, Unembed
 from steerlens.models.gpt1.text import Mask, Side, Text, TextMethods
 
 
@@ -33,7 +33,7 @@ class _Sampler:
                 raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
 
     def __call__(
-        self, logits: Float[Tensor, "batch d_vocab"], tokens: Tokens, mask: Mask
+        self, logits: Float[Tensor, "batch d_vocab"], tokens: TokenIds, mask: Mask
     ) -> Int[Tensor, " batch"]:
         if self.temperature == 0:
             return logits.argmax(-1)
@@ -70,7 +70,7 @@ class GenerationMethods(TextMethods):
         return_type: Literal["input", "str", "tokens"] = "input",
         verbose: bool = True,
         attention_mask: Mask | None = None,
-    ) -> Text | Tokens:
+    ) -> Text | TokenIds:
         """Return each prompt with its continuation, as text or as left-padded ids.
 
         GPT-1 has no EOS, so a row ends early only at a token given as `eos_token_id`.
@@ -99,13 +99,13 @@ class GenerationMethods(TextMethods):
 
     def _extend(
         self,
-        tokens: Tokens,
+        tokens: TokenIds,
         mask: Mask,
         steps: Iterable[int],
         sample: _Sampler,
         stop_ids: Tensor,
         use_cache: bool,
-    ) -> tuple[Tokens, Mask]:
+    ) -> tuple[TokenIds, Mask]:
         """Add a token to each row at each step. A row that has stopped gets padding."""
         cache = None
         if use_cache:
@@ -130,7 +130,7 @@ class GenerationMethods(TextMethods):
         return tokens, mask
 
 
-def _pad_left(tokens: Tokens, mask: Mask) -> tuple[Tokens, Mask]:
+def _pad_left(tokens: TokenIds, mask: Mask) -> tuple[TokenIds, Mask]:
     """Move padding to the left, so that the last column holds every row's last token."""
     if not mask.any(1).all():
         raise InputError(

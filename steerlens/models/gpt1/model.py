@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from steerlens.errors import InputError, ModelError, check_choice
 from steerlens.models.gpt1.base import BaseModel, GPT1Config
-from steerlens.models.gpt1.blocks import Block, Embed, FullMask, PosEmbed, Resid, Tokens, Unembed
+from steerlens.models.gpt1.blocks import Block, Embed, FullMask, PosEmbed, Resid, TokenIds, Unembed
 from steerlens.models.gpt1.generation import GenerationMethods
 from steerlens.models.gpt1.post_norm import (
     NOT_A_SUM,
@@ -83,7 +83,7 @@ class GPT1(GenerationMethods, BaseModel):
         prepend_bos: bool | None = None,
         padding_side: Side | None = None,
         start_at_layer: int | None = None,
-        tokens: Tokens | None = None,
+        tokens: TokenIds | None = None,
         shortformer_pos_embed: None = None,
         attention_mask: Mask | None = None,
         stop_at_layer: int | None = None,
@@ -127,7 +127,7 @@ class GPT1(GenerationMethods, BaseModel):
         padding_side: Side | None = None,
         attention_mask: Mask | None = None,
         past_kv_cache: TransformerLensKeyValueCache | None = None,
-    ) -> tuple[Resid, Tokens, None, FullMask | None]:
+    ) -> tuple[Resid, TokenIds, None, FullMask | None]:
         """Return the first block's input, the ids, None (no shortformer) and the full mask."""
         tokens, mask = self._tokens_and_mask(input, prepend_bos, padding_side, attention_mask)
         rows, past = past_kv_cache[0].past_keys.shape[:2] if past_kv_cache else (len(tokens), 0)
@@ -150,7 +150,7 @@ class GPT1(GenerationMethods, BaseModel):
     def loss_fn(
         self,
         logits: Logits,
-        tokens: Tokens,
+        tokens: TokenIds,
         attention_mask: Mask | None = None,
         per_token: bool = False,
     ) -> Tensor:

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from steerlens.errors import InputError, ModelError, check_choice
 from steerlens.models.gpt1.base import GPT1Config
-from steerlens.models.gpt1.blocks import Tokens
+from steerlens.models.gpt1.blocks import TokenIds
 from steerlens.models.gpt1.tokenizer import GPT1Tokenizer
 
 Text = str | list[str]
@@ -41,7 +41,7 @@ class TextMethods:
         padding_side: Side | None = None,
         move_to_device: bool = True,
         truncate: bool = False,
-    ) -> Tokens:
+    ) -> TokenIds:
         """Return padded token ids. Text past the context is cut only if `truncate` asks."""
         _refuse_bos(prepend_bos)
         tokens, _ = self._encode(input, padding_side, truncate)
@@ -113,7 +113,7 @@ class TextMethods:
         prepend_bos: bool | None,
         padding_side: Side | None,
         attention_mask: Mask | None,
-    ) -> tuple[Tokens, Mask]:
+    ) -> tuple[TokenIds, Mask]:
         """Turn any input of the model into checked ids and their mask, on the model's device."""
         _refuse_bos(prepend_bos)
         if isinstance(input, Tensor):
@@ -134,7 +134,7 @@ class TextMethods:
 
     def _encode(
         self, text: Text, padding_side: Side | None, truncate: bool = False
-    ) -> tuple[Tokens, Mask]:
+    ) -> tuple[TokenIds, Mask]:
         texts = [text] if isinstance(text, str) else text
         if not (isinstance(texts, Sequence) and texts and all(isinstance(t, str) for t in texts)):
             raise InputError("Give a string, a non-empty list of strings, or a tensor of ids.")
@@ -153,7 +153,7 @@ class TextMethods:
         )
         return batch["input_ids"].long(), batch["attention_mask"].long()
 
-    def _checked_ids(self, ids: Tensor) -> Tokens:
+    def _checked_ids(self, ids: Tensor) -> TokenIds:
         if ids.is_floating_point() or ids.ndim > 2:
             raise InputError(
                 f"Token ids must be integers of shape [batch, pos], not {ids.dtype} of shape "
@@ -165,7 +165,7 @@ class TextMethods:
             )
         return torch.atleast_2d(ids).long()
 
-    def _padding_mask(self, tokens: Tokens, padding_side: Side | None) -> Mask:
+    def _padding_mask(self, tokens: TokenIds, padding_side: Side | None) -> Mask:
         """Recognise padding in ids that came without a mask."""
         if self.tokenizer is None or self.tokenizer.pad_token_id is None:
             return torch.ones_like(tokens)

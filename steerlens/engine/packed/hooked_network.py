@@ -9,7 +9,16 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.engine.network import Heads, Network, Run, Scoring, Unfit, as_linear
+from steerlens.engine.packed.attention import Heads, Scoring
+from steerlens.engine.packed.network import (
+    Flight,
+    Network,
+    Unfit,
+    as_linear,
+    flying,
+    tap,
+    tap_output,
+)
 from steerlens.models import Adapter
 from steerlens.models.adapter import Logits, Resid
 from steerlens.sites import Place
@@ -25,16 +34,16 @@ _ONLY_FOR_HOOKS = ("use_attn_in", "use_split_qkv_input", "use_attn_result", "use
 
 
 class HookedNetwork(Network):
-    def __init__(self, adapter: Adapter) -> None:
-        super().__init__(adapter)
+    def __init__(self, adapter: Adapter, frozen: bool) -> None:
+        super().__init__(adapter, frozen)
         self._model = model = self._copy.root
         cfg = copy.copy(model.cfg)
         self._positions = getattr(cfg, "positional_embedding_type", "standard")
         unusual = [name for name in _UNUSUAL if getattr(cfg, name, None)]
-        unusual += ["a query norm"] * any(getattr(b.attn, "q_norm", None) for b in model.blocks)
-        unusual += [f"{self._positions} positions"] * (
-            self._positions not in ("standard", "rotary")
-        )
+        if any(getattr(block.attn, "q_norm", None) for block in model.blocks):
+            unusual.append("a query norm")
+        if self._positions not in ("standard", "rotary"):
+            unusual.append(f"{self._positions} positions")
         if unusual:
             raise Unfit(f"its attention uses {unusual[0]}")
         vars(cfg).update(dict.fromkeys(_ONLY_FOR_HOOKS, False))
@@ -44,29 +53,30 @@ class HookedNetwork(Network):
         for layer, block in enumerate(model.blocks):
             block.attn.forward = partial(self._attention, layer, block.attn)
         self.linear_head = adapter.post_norm and self.dtype == torch.float32
-        self.narrow(slice(None))  # HookedTransformer's own would copy W_U at every call.
+        head = model.unembed  # HookedTransformer's own would copy W_U at every call.
+        head.forward = lambda x: F.linear(x, head.W_U.T, head.b_U)
 
-    def narrow(self, vocabulary: Int[Tensor, " token"] | slice) -> None:
+    def narrow(self, vocabulary: Int[Tensor, " token"]) -> None:
         head = self._model.unembed
         as_linear(head, head.W_U.T[vocabulary], head.b_U[vocabulary])
 
-    def listen(self, place: Place) -> None:
-        self._tap_output(self._copy.get(self._adapter.point(place)), place)
+    def _listen(self, adapter: Adapter, place: Place) -> None:
+        tap_output(self._copy.get(adapter.point(place)), place)
 
-    def _blocks(self, run: Run) -> Resid:
-        if run.resid is not None:
-            x = self._tap(Place(run.first - 1), run.resid[None])
+    def _blocks(self, flight: Flight) -> None:
+        if flight.resid is not None:
+            x = tap(Place(flight.first - 1), flight.resid[None])
         else:
-            x = self._model.embed(run.tokens[None])
+            x = self._model.embed(flight.tokens[None])
             if self._positions == "standard":
-                x = x + self._model.pos_embed.W_pos[run.positions]
-        for layer in range(run.first, self.n_layers):
-            x = self._model.blocks[layer](self._tap(Place(layer, "resid_pre"), x))
-            x = self._tap(Place(layer), x)
-        return x[0]
+                x = x + self._model.pos_embed.W_pos[flight.positions]
+        for layer in range(flight.first, self.n_layers):
+            x = self._model.blocks[layer](tap(Place(layer, "resid_pre"), x))
+            x = tap(Place(layer), x)
+        flight.output = x[0]
 
-    def _head(self, resid: Resid) -> Logits:
-        return self._model(resid[None], start_at_layer=self.n_layers)[0]
+    def _head(self, flight: Flight) -> Logits:
+        return self._model(flight.resid[None], start_at_layer=self.n_layers)[0]  # type: ignore[index]
 
     def _attention(self, layer: int, attn: Any, *args: Tensor, **kwargs: Any) -> Resid:
         x, cfg = (args[0] if args else kwargs["query_input"])[0], attn.cfg
@@ -85,13 +95,14 @@ class HookedNetwork(Network):
             cfg.window_size if getattr(attn, "attn_type", None) == "local" else None,
             cap if cap > 0 else None,
         )
-        read = self._run.attend(layer, q, k, v, scoring)
+        read = flying.get().attend(layer, q, k, v, scoring)
         return F.linear(read.flatten(1), attn.W_O.flatten(0, 1).T, attn.b_O)[None]
 
     def _rotated(self, attn: Any, x: Heads) -> Heads:
-        positions, width = self._run.positions, attn.cfg.rotary_dim
-        if (needed := int(positions.max()) + 1) > len(attn.rotary_cos):
-            attn._extend_rotary_embeddings(min(2 * needed, attn.cfg.n_ctx))
+        flight, width = flying.get(), attn.cfg.rotary_dim
+        if flight.length > len(attn.rotary_cos):
+            attn._extend_rotary_embeddings(min(2 * flight.length, attn.cfg.n_ctx))
+        positions = flight.positions
         cos, sin = attn.rotary_cos[positions, None], attn.rotary_sin[positions, None]
         turned = x[..., :width] * cos + attn.rotate_every_two(x[..., :width]) * sin
         return torch.cat([turned, x[..., width:]], -1)

@@ -1,19 +1,18 @@
 """The one policy that sizes every batch: by device and free memory, and halved on running out."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
-from typing import TypeVar
 
 import psutil
 import torch
 
+from steerlens.devices import out_of_memory
+from steerlens.engine.requests import Read, Result
 from steerlens.errors import ModelError, check_count
 from steerlens.models.adapter import Adapter
-from steerlens.models.first_use import abilities
 
-Result = TypeVar("Result")
-Batch = Sequence[int]
+Chosen = Sequence[int]
 """Indices into the caller's own list."""
 
 _CPU_BYTES = 3 * 2**29  # Larger batches are no faster on a CPU,
@@ -30,12 +29,12 @@ def memory_budget(device: torch.device) -> int:
 
 
 def in_batches(
-    work: Callable[[Batch], Result],
-    items: Batch,
-    size: Callable[[Batch], int],
+    work: Callable[[Chosen], Result],
+    items: Chosen,
+    size: Callable[[Chosen], int],
     devices: Sequence[torch.device],
     batch_size: int | None = None,
-) -> Iterator[tuple[Batch, Result]]:
+) -> Iterator[tuple[Chosen, Result]]:
     """Do `work` on runs of `items`, each as long as fits. `size` gives the bytes that one takes.
 
     A `batch_size` overrules the estimate, but is halved like any other if memory runs out.
@@ -46,7 +45,8 @@ def in_batches(
         count = min(most, len(items))
         if batch_size is None and size(items[:count]) > (room := min(map(memory_budget, devices))):
             count = max(1, bisect_right(range(1, count), room, key=lambda n: size(items[:n])))
-        batch = items[: -(-len(items) // -(-len(items) // count))]  # Leave no small one for last.
+        batches_left = math.ceil(len(items) / count)
+        batch = items[: math.ceil(len(items) / batches_left)]  # Leave no small one for last.
         try:
             result = work(batch)
         except (RuntimeError, MemoryError) as error:
@@ -63,34 +63,12 @@ def in_batches(
         items = items[len(batch) :]
 
 
-def padded_batches(
-    work: Callable[[Batch], Result],
-    lengths: Sequence[int],
-    token_bytes: Callable[[int], int],
-    devices: Sequence[torch.device],
-    batch_size: int | None = None,
-) -> Iterator[tuple[Batch, Result]]:
-    """`in_batches` for rows that are padded to one length, at which a token takes `token_bytes`."""
-    floor = _CPU_BYTES // _CPU_TOKENS * (devices[0].type == "cpu")
-
-    def size(batch: Batch) -> int:
-        width = lengths[batch[-1]]
-        return len(batch) * width * max(token_bytes(width), floor)
-
-    order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    for _, alike in groupby(order, lambda index: (lengths[index] // 32).bit_length()):
-        yield from in_batches(work, list(alike), size, devices, batch_size)
+def token_bytes(adapter: Adapter, read: Read, blocks: int) -> int:
+    """What a token takes during a pass. A backward pass keeps all the `blocks` that it crosses."""
+    alive = 40 * (blocks if read.gradients else 1) + 2 * len(read.places)
+    return alive * adapter.d_model * adapter.dtype.itemsize
 
 
-def pass_bytes(adapter: Adapter, length: int, *, blocks: int = 1, logits: bool = False) -> int:
-    """What a token takes in a forward pass. A backward pass keeps several `blocks` at once."""
-    block = 40 * adapter.d_model * adapter.dtype.itemsize + 10 * adapter.model.cfg.n_heads * length
-    return blocks * block + logits * (8 + adapter.dtype.itemsize) * abilities(adapter).d_vocab
-
-
-def out_of_memory(error: BaseException) -> bool:
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    phrases = ("can't allocate memory", "cannot allocate memory", "out of memory", "enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error).lower() for phrase in phrases
-    )
+def padded_token_bytes(needed: int, device: torch.device) -> int:
+    """What to count for a token of a padded batch, which a CPU runs best within its cache."""
+    return max(needed, _CPU_BYTES // _CPU_TOKENS) if device.type == "cpu" else needed

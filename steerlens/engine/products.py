@@ -17,10 +17,12 @@ from torch.overrides import TorchFunctionMode
 _SMALLEST = 2**16  # weights; below this, setting a product up costs more than doing it
 
 
-def quick_products(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def quick_products(
+    device: torch.device, dtype: torch.dtype, wanted: bool = True
+) -> AbstractContextManager[Any]:
     """Within this context and thread, linear layers with fixed weights use oneDNN."""
     usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    quick = usable and device.type == "cpu" and dtype == torch.float32
+    quick = wanted and usable and device.type == "cpu" and dtype == torch.float32
     return _OneDnn() if quick and not torch.is_autocast_enabled("cpu") else nullcontext()
 
 
@@ -51,10 +53,10 @@ class _Product(torch.autograd.Function):
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     fixed = [weight] if bias is None else [weight, bias]
-    if torch.is_grad_enabled() and any(own.requires_grad for own in fixed):
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in fixed):
         return False
-    plain = all(type(own) in (Tensor, torch.nn.Parameter) for own in (x, *fixed))
-    exact = all(own.is_cpu and own.dtype == torch.float32 for own in (x, *fixed))
+    plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in (x, *fixed))
+    exact = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (x, *fixed))
     shaped = weight.ndim == 2 and x.ndim > 1 and (bias is None or bias.shape == weight.shape[:1])
     large = weight.numel() >= _SMALLEST and x.numel() > 0
     return plain and exact and shaped and large and _well_laid(weight)

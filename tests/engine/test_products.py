@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from steerlens.models.products import quick_products
+from steerlens.engine.products import quick_products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 

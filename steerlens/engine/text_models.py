@@ -1,16 +1,18 @@
 """A transformers model that reads whole texts: a classifier or a sentence encoder."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from steerlens.engine.batching import Chosen, in_batches, padded_token_bytes
+from steerlens.engine.engine import in_order
+from steerlens.engine.products import quick_products
 from steerlens.files import PathLike, fetch
-from steerlens.models.batching import Batch, padded_batches
 from steerlens.models.loading import check_device, loading, local_or_hub
-from steerlens.models.products import quick_products
 
 Outputs = Float[Tensor, "text feature"]
 
@@ -48,7 +50,7 @@ class TextModel:
         device, pad = self.network.device, getattr(self.config, "pad_token_id", None)
 
         @torch.no_grad()
-        def work(batch: Batch) -> Outputs:
+        def work(batch: Chosen) -> Outputs:
             width = max(len(rows[i]) for i in batch)
             gaps = [(list(rows[i]), width - len(rows[i])) for i in batch]
             tokens = torch.tensor([ids + [pad] * gap for ids, gap in gaps]).to(device)
@@ -56,17 +58,17 @@ class TextModel:
             with quick_products(device, self.network.dtype):
                 return read(self.network(input_ids=tokens, attention_mask=mask), mask).float().cpu()
 
-        def token_bytes(length: int) -> int:
-            return 160 * self.config.hidden_size + 10 * self.config.num_attention_heads * length
+        def size(batch: Chosen) -> int:
+            width, config = len(rows[batch[-1]]), self.config
+            needed = 160 * config.hidden_size + 10 * config.num_attention_heads * width
+            return len(batch) * width * padded_token_bytes(needed, device)
 
         # A model that knows no pad token cannot find the ends of padded texts.
-        batches = padded_batches(
-            work, [*map(len, rows)], token_bytes, [device], 1 if pad is None else None
-        )
-        found: dict[int, Tensor] = {}
-        for batch, outputs in batches:
-            found.update(zip(batch, outputs, strict=True))
-        return torch.stack([found[index] for index in range(len(rows))])
+        most = 1 if pad is None else None
+        order = sorted(range(len(rows)), key=lambda index: len(rows[index]))
+        alike = groupby(order, lambda index: (len(rows[index]) // 32).bit_length())
+        batches = (in_batches(work, list(group), size, [device], most) for _, group in alike)
+        return torch.stack(in_order(chain.from_iterable(batches)))
 
     def _move(self, device: torch.device) -> None:
         self.network.to(device, torch.float32 if device.type == "cpu" else self._dtype)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from steerlens.engine.shifting import Sample, Shifting
+from steerlens.fitting.search.samples import Sample
+from steerlens.fitting.search.trials import Trials
 from steerlens.models import adapt
 from tests import naive, tiny
 
@@ -21,9 +22,10 @@ def test_shifted_logits_are_the_models_own_with_their_scale_and_cap(
     )
     if hooked:
         model.add_hook("blocks.0.hook_resid_pre", lambda resid, hook: resid)
-    shifting, kept = Shifting(adapt(model), vec.place, 12), torch.arange(0, tiny.VOCAB, 3)
-    shifting.narrow(kept)
-    got = torch.cat(list(shifting.over(SAMPLES, lambda batch: shifting.logits(batch, vec.values))))
+    kept, found = torch.arange(0, tiny.VOCAB, 3), []
+    trials = Trials.at(adapt(model), vec.place).narrowed(kept)
+    trials.mean(SAMPLES, lambda batch: found.append(trials.log_probs(batch, vec.values)) or kept)
+    got = torch.cat(found)
     expected = torch.cat(
         [naive.log_probs(plain, ids, vec)[start - 1 :, kept] for ids, start in SAMPLES]
     )

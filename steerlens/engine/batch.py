@@ -1,0 +1,123 @@
+"""`Batch`: what a `Read` sees of some requests, whichever backend runs them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from steerlens.engine.lanes import Lanes, Levels
+from steerlens.engine.requests import Indices, Picked, Read, Request
+from steerlens.models import Adapter
+from steerlens.models.adapter import Logits
+from steerlens.sites import Place
+from steerlens.steering import Intervention
+
+Spots = tuple[Indices, Indices]
+"""Some tokens: the row that each is in, and its position there."""
+Direction = Float[Tensor, " d_model"]
+
+
+class Pass(Protocol):
+    """Lanes on their way through the model. Only the tokens of the last `advance` can be read."""
+
+    probes: dict[Place, Tensor]
+    """With gradients: a zero that was added at each place read, shaped as its table is."""
+
+    def advance(self, lanes: Indices) -> None:
+        """Run the tokens of these lanes that have not run yet. The other lanes have ended."""
+
+    def activations(self, place: Place, spots: Spots) -> Picked: ...
+
+    def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]: ...
+
+    def slopes(self, spots: Spots, direction: Direction) -> Logits:
+        """How the logits change along a direction in what the final norm gives."""
+        ...
+
+
+class Backend(Protocol):
+    adapter: Adapter
+    read: Read
+    levels: Levels
+
+    def kind(self, request: Request) -> int:
+        """Only requests of one kind share a batch."""
+        ...
+
+    def size(self, requests: Sequence[Request]) -> int:
+        """About how many bytes a batch of these takes."""
+        ...
+
+    def start(self, lanes: Lanes) -> Pass: ...
+
+
+class Batch:
+    """A row is a request's index in `requests`. The model runs when something is first asked."""
+
+    def __init__(
+        self, backend: Backend, indices: Sequence[int], requests: Sequence[Request]
+    ) -> None:
+        self.indices, self.requests, self.adapter = indices, requests, backend.adapter
+        self.read, self._backend = backend.read, backend
+
+    def under(self, steering: Intervention) -> "Batch":
+        """The same texts under other edits, at places that the engine was told of."""
+        requests = [replace(request, steering=steering) for request in self.requests]
+        return Batch(self._backend, self.indices, requests)
+
+    def spots(self, positions: Sequence[Sequence[int]]) -> Spots:
+        """From each request's positions."""
+        rows = np.repeat(np.arange(len(positions)), [len(each) for each in positions])
+        return rows, np.concatenate([np.asarray(each, np.int64) for each in positions])
+
+    def tips(self, rows: Indices) -> Spots:
+        return rows, self._lanes.lengths[self._lanes.steered[rows]] - 1
+
+    def activations(self, place: Place, spots: Spots, *, unsteered: bool = False) -> Picked:
+        return self._pass.activations(place, self._in_lanes(spots, unsteered))
+
+    def logits(self, spots: Spots, *, precise: bool = False) -> list[Picked]:
+        """The requests' own and, if the read asked for them, the unsteered ones.
+
+        `precise` halves their rounding error, which shows in logits near 800, at a cost in time.
+        """
+        wanted = [False, True] if self.read.unsteered else [False]
+        return self._pass.logits([self._in_lanes(spots, plain) for plain in wanted], precise)
+
+    def slopes(self, spots: Spots, direction: Direction) -> Logits:
+        """How the unsteered logits change along a direction in what the final norm gives."""
+        return self._pass.slopes(self._in_lanes(spots, unsteered=True), direction)
+
+    def gradients(self, total: Tensor, spots: Spots) -> Float[Tensor, "token place width"]:
+        """The gradient of `total` with respect to the activations at these tokens."""
+        places = self.read.places
+        probes = [self._pass.probes[place] for place in places]
+        tables = torch.autograd.grad(total, probes, retain_graph=True)
+        rows = self.activations(places[0], spots).rows.to(total.device)
+        return torch.stack([table.to(total.device)[rows] for table in tables], 1)
+
+    def append(self, rows: Indices, tokens: Indices) -> None:
+        """Add a token to each of these requests. The others have ended."""
+        self._pass.advance(self._lanes.append(rows, tokens))
+
+    def _in_lanes(self, spots: Spots, unsteered: bool) -> Spots:
+        (rows, positions), lanes = spots, self._lanes
+        if not unsteered:
+            return lanes.steered[rows], positions
+        plain = lanes.plain[rows]
+        return plain, positions + lanes.lengths[plain] - lanes.lengths[lanes.steered[rows]]
+
+    @cached_property
+    def _lanes(self) -> Lanes:
+        return Lanes(self.adapter, self.requests, self.read, self._backend.levels)
+
+    @cached_property
+    def _pass(self) -> Pass:
+        started = self._backend.start(self._lanes)
+        started.advance(np.arange(len(self._lanes)))
+        return started

@@ -1,0 +1,140 @@
+"""The general path: the model's own forward pass on padded rows, with every hook that is on it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from steerlens.devices import to_device
+from steerlens.engine.batch import Direction, Spots
+from steerlens.engine.batching import padded_token_bytes, token_bytes
+from steerlens.engine.lanes import NO_BASE, Lanes, Levels
+from steerlens.engine.products import quick_products
+from steerlens.engine.requests import Indices, Picked, Read, Request
+from steerlens.engine.tapping import Keeper, along
+from steerlens.models import Adapter, abilities
+from steerlens.models.adapter import Enough, Logits, Resid, Tap, own_pass
+from steerlens.sites import Place
+from steerlens.steering.tracking import Located, Prompts, declared
+
+
+class HookedBackend:
+    def __init__(self, adapter: Adapter, read: Read) -> None:
+        self.adapter, self.read, self.levels = adapter, read, Levels(twins=read.unsteered)
+        self._pads = abilities(adapter).pads_left or not read.new_tokens
+        self._rope_limit = adapter.rope_limit
+
+    def kind(self, request: Request) -> int:
+        """Keep very unequal lengths apart, and all unequal ones where padding would show."""
+        length = len(self.read.given(request))
+        changes_rope = self._rope_limit and length + self.read.new_tokens > self._rope_limit
+        return 64 + length if changes_rope or not self._pads else (length // 32).bit_length()
+
+    def size(self, requests: Sequence[Request]) -> int:
+        adapter, read, cfg = self.adapter, self.read, self.adapter.model.cfg
+        given = max(len(read.given(request)) for request in requests)
+        length = given + read.new_tokens
+        kv_width = (getattr(cfg, "n_key_value_heads", None) or cfg.n_heads) * cfg.d_head
+        cache = 2 * adapter.n_layers * kv_width * adapter.dtype.itemsize if read.new_tokens else 0
+        work = token_bytes(adapter, read, blocks=adapter.n_layers) + 10 * cfg.n_heads * length
+        kept = 1 if read.new_tokens else given + 1 - min(len(r.prompt) for r in requests)
+        logits = 8 * kept * abilities(adapter).d_vocab if read.logits else 0
+        lanes = sum(len(self.levels.of(request)) for request in requests)
+        if not read.logits:
+            work = padded_token_bytes(work, adapter.device)
+        return lanes * (length * (cache + work) + logits)
+
+    def start(self, lanes: Lanes) -> "HookedPass":
+        if self._pads or len(set(lanes.lengths.tolist())) == 1:
+            return HookedPass(self.adapter, self.read, lanes)
+        return HookedPass(self.adapter, self.read, lanes, pad_right=True)
+
+
+class HookedPass:
+    """Rows that will grow are padded on the left and cached, if the model allows that."""
+
+    def __init__(self, adapter: Adapter, read: Read, lanes: Lanes, pad_right: bool = False) -> None:
+        self._adapter, self._read, self._lanes = adapter, read, lanes
+        grows = bool(read.new_tokens) and not pad_right
+        self._gaps = lanes.lengths.max() - lanes.lengths if grows else np.zeros(len(lanes), int)
+        """How much padding stands before each lane."""
+        cached = grows and abilities(adapter).no_cache is None
+        self._cache = adapter.new_cache(len(lanes)) if cached else None
+        self._live = self._rows = np.arange(len(lanes))
+        self._first = self._width = 0
+        self._prompts: Prompts | None = None
+        self.probes: dict[Place, Tensor] = {}
+
+    def advance(self, lanes: Indices) -> None:
+        if len(lanes) < len(self._live):
+            self._keep_only(lanes)
+        self._first = 0 if self._cache is None else self._width
+        self._width = int((self._gaps + self._lanes.lengths)[lanes].max())
+        self._keeper = Keeper(self._read, stop=not self._read.logits)
+        self.probes = self._keeper.probes
+        with suppress(Enough):
+            self._logits = self._forward(self._keeper.taps())
+
+    def activations(self, place: Place, spots: Spots) -> Picked:
+        return self._picked(self._keeper.kept[place], spots, self._width - self._first)
+
+    def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]:
+        table, workspace = self._logits.flatten(0, 1), self._read.workspace
+        if workspace is not None and workspace.vocabulary is not None:
+            table = table[:, workspace.vocabulary]
+        return [self._picked(table, each, self._logits.shape[1]) for each in spots]
+
+    def slopes(self, spots: Spots, direction: Direction) -> Logits:
+        def hook(_module: object, _inputs: object, x: Resid) -> Resid:
+            return along(direction, x) if own_pass.get() else x
+
+        normed = self._adapter.final_norm or self._adapter.point(Place(self._adapter.n_layers - 1))
+        with self._adapter.lock, forward_ad.dual_level(), normed.register_forward_hook(hook):
+            slopes = forward_ad.unpack_dual(self._forward({}, quick=False)).tangent
+        return self._picked(slopes.flatten(0, 1), spots, slopes.shape[1]).values()
+
+    def _forward(self, readers: dict[Place, Tap], quick: bool = True) -> Logits:
+        adapter, lanes, live = self._adapter, self._lanes, self._live[:, None]
+        positions = np.arange(self._width) - self._gaps[live]
+        real = (positions >= 0) & (positions < lanes.lengths[live])
+        asked = real & (positions < lanes.prompt_lengths[live])
+        table = np.stack([lanes.tokens[live, positions] * real, real, asked])
+        tokens, mask, prompt_mask = to_device(table, adapter.device)
+        labels = (lanes.labels[live, positions] * real)[:, self._first :]
+        edits = lanes.schedule.taps(labels.ravel(), adapter.device, self._unsteered)
+        # The user's own steering hooks, if there are any, must know where the prompts end.
+        self._prompts = self._prompts or Prompts(tokens, prompt_mask)
+        located = Located(self._prompts, mask, tokens)
+        with declared(located), quick_products(adapter.device, adapter.dtype, quick):
+            fresh, keep = tokens[:, self._first :], self._kept_logits()
+            return adapter.logits(
+                fresh, mask, keep=keep, cache=self._cache, taps=edits, readers=readers
+            )
+
+    def _kept_logits(self) -> int:
+        if not self._read.logits:
+            return 1
+        lanes = self._lanes
+        ends = self._gaps + (lanes.lengths if self._read.new_tokens else lanes.prompt_lengths)
+        return self._width + 1 - int(ends[self._live].min())
+
+    def _unsteered(self, _place: Place, x: Resid) -> Resid:
+        plain = self._live
+        for _ in range(self._lanes.levels.max()):
+            plain = np.where(self._lanes.bases[plain] == NO_BASE, plain, self._lanes.bases[plain])
+        by_row = x.unflatten(0, (len(self._live), -1))
+        return by_row[to_device(self._rows[plain], x.device)].flatten(0, 1)
+
+    def _picked(self, table: Tensor, spots: Spots, columns: int) -> Picked:
+        """`table` holds the last `columns` positions of each row."""
+        lanes, positions = spots
+        column = self._gaps[lanes] + positions - (self._width - columns)
+        return Picked(table, to_device(self._rows[lanes] * columns + column, table.device))
+
+    def _keep_only(self, lanes: Indices) -> None:
+        if self._cache is not None:
+            self._adapter.keep_rows(self._cache, to_device(self._rows[lanes], self._adapter.device))
+        self._live, self._rows, self._prompts = lanes, np.full(len(self._lanes), -1), None
+        self._rows[lanes] = np.arange(len(lanes))

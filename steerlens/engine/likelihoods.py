@@ -1,0 +1,63 @@
+"""The read of log-probabilities: how likely each request's given continuation is."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from steerlens.data.tokenizing import Ids
+from steerlens.devices import to_device
+from steerlens.engine.batch import Batch
+from steerlens.engine.engine import in_order, run
+from steerlens.engine.requests import Read, Request
+from steerlens.engine.vocabulary import not_finite, surprise_and_kl, tiles
+from steerlens.models import Adapter, abilities
+
+
+class Likelihood(NamedTuple):
+    """Each given token's log-probability, and the mean KL(unsteered ‖ steered) over them."""
+
+    log_probs: list[float]
+    divergence: float | None
+
+    @property
+    def nll(self) -> float:
+        return -float(np.mean(self.log_probs))
+
+
+def likelihoods(*, divergence: bool = False) -> Read[list[Likelihood]]:
+    take = partial(_measure, divergence)
+    return Read(take, logits=True, unsteered=divergence, last_token=False)
+
+
+def mean_nll(adapter: Adapter, prompts: Sequence[Ids], continuations: Sequence[Ids]) -> list[float]:
+    """Each continuation's mean negative log-likelihood per token, unsteered, in nats."""
+    both = zip(prompts, continuations, strict=True)
+    requests = [Request(prompt, continuation=ids) for prompt, ids in both]
+    return [found.nll for found in in_order(run(adapter, requests, likelihoods()))]
+
+
+def _measure(divergence: bool, batch: Batch) -> list[Likelihood]:
+    device, d_vocab = batch.adapter.device, abilities(batch.adapter).d_vocab
+    rows, positions = batch.spots(
+        [range(len(r.prompt) - 1, len(r.ids) - 1) for r in batch.requests]
+    )
+    targets = np.concatenate([request.continuation for request in batch.requests])
+    # Sorting brings together the conditions that share an unsteered text, and its logits with it.
+    prompts = {prompt: n for n, prompt in enumerate({r.prompt: 0 for r in batch.requests})}
+    order = np.lexsort((positions, np.array([prompts[r.prompt] for r in batch.requests])[rows]))
+    parts = []
+    for tile in tiles(len(order), d_vocab, device, held=True):
+        chosen = order[tile]
+        steered, *plain = batch.logits((rows[chosen], positions[chosen]), precise=not divergence)
+        tokens = to_device(targets[chosen], device)
+        parts.append(surprise_and_kl(tokens, steered, plain[0] if plain else None))
+    found = torch.cat(parts).cpu().numpy()[order.argsort()]
+    if not np.isfinite(found).all():
+        raise not_finite()
+    return [
+        Likelihood((-each[:, 0]).tolist(), float(each[:, 1].mean()) if divergence else None)
+        for each in np.split(found, np.flatnonzero(np.diff(rows)) + 1)
+    ]

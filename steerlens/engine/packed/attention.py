@@ -1,0 +1,142 @@
+"""Attention for tokens that each see their own path through a shared cache.
+
+Neighbouring tokens have most of their paths in common. So they form groups, and each group
+gathers once the keys that any of its tokens sees, with a mask that says which token sees which.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from steerlens.devices import to_device
+from steerlens.engine.packed.tree import Nodes
+from steerlens.engine.requests import Indices
+
+Heads = Float[Tensor, "token head d_head"]
+Store = Float[Tensor, "slot kv_head d_head"]
+Grouped = Float[Tensor, "group kv_head token d_head"]
+Paths = Int[np.ndarray, "lane position"]
+
+_GATHERING = 24  # Gathering a key costs about as much as this many queries that read it.
+
+
+class Scoring(NamedTuple):
+    """How one layer turns queries and keys into attention scores."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+
+
+class Cache:
+    """Each block's keys and values, by slot. `slots(layer)` says how many a block needs."""
+
+    def __init__(self, slots: Callable[[int], int]) -> None:
+        self._slots = slots
+        self._stores: dict[int, tuple[Store, Store]] = {}
+
+    def write(self, layer: int, first: int, keys: Heads, values: Heads) -> tuple[Store, Store]:
+        if layer not in self._stores:
+            if len(keys) == self._slots(layer):  # No other token will ever read them.
+                return keys, values
+            self._stores[layer] = (
+                keys.new_empty(self._slots(layer), *keys.shape[1:]),
+                values.new_empty(self._slots(layer), *values.shape[1:]),
+            )
+        key_store, value_store = self._stores[layer]
+        key_store[first : first + len(keys)] = keys
+        value_store[first : first + len(keys)] = values
+        return key_store, value_store
+
+
+class Wave:
+    """Nodes that run together. Each sees the slots of its lane's path up to its own position."""
+
+    def __init__(self, cache: Cache, paths: Paths, nodes: Nodes, device: torch.device) -> None:
+        self._cache, self._first_slot, self._count = cache, nodes.first_slot, len(nodes.lanes)
+        paths = paths[:, : nodes.positions.max() + 1]
+        self._size = _group_size(paths, nodes)
+        tips, tip_paths = _tips(paths, nodes, self._size)
+        # The last group is filled up with copies of the last node.
+        members = np.arange(-(-self._count // self._size) * self._size).clip(max=self._count - 1)
+        askers = np.stack([np.searchsorted(tips, members), nodes.positions[members]])
+        self._paths = to_device(tip_paths, device)
+        self._tips, self._positions = to_device(askers.reshape(2, -1, self._size, 1), device)
+        self._slots, self._depths = to_device(_seen(tip_paths, tips // self._size), device)
+        self._masks: dict[tuple[object, ...], Tensor] = {}
+
+    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
+        stores = self._cache.write(layer, self._first_slot, k, v)
+        keys, values = (self._gathered(store) for store in stores)
+        groups, kv_heads, _, _ = keys.shape
+        sharing = q.shape[1] // kv_heads  # The heads that share keys count as further queries.
+        if filler := groups * self._size - self._count:
+            q = F.pad(q, (0, 0, 0, 0, 0, filler))
+        queries = q.reshape(groups, self._size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
+        mask = self._mask(scoring.window, sharing, q.dtype)
+        read = _attention(queries.flatten(2, 3), keys, values, mask, scoring)
+        by_token = read.unflatten(2, (sharing, self._size)).permute(0, 3, 1, 2, 4)
+        return by_token.reshape(groups * self._size, q.shape[1], -1)[: self._count]
+
+    def _gathered(self, store: Store) -> Grouped:
+        rows = store.index_select(0, self._slots.flatten())
+        return rows.view(*self._slots.shape, *store.shape[1:]).transpose(1, 2)
+
+    def _mask(
+        self, window: int | None, sharing: int, dtype: torch.dtype
+    ) -> Float[Tensor, "group 1 query key"]:
+        if (key := (window, sharing, dtype)) not in self._masks:
+            slots, depths = self._slots[:, None], self._depths[:, None]
+            seen = (self._paths[self._tips, depths] == slots) & (depths <= self._positions)
+            seen &= depths >= (0 if window is None else (self._positions + 1 - window).clamp(min=0))
+            bias = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -math.inf)
+            self._masks[key] = bias.repeat(1, sharing, 1)[:, None]
+        return self._masks[key]
+
+
+def _attention(q: Grouped, k: Grouped, v: Grouped, mask: Tensor, scoring: Scoring) -> Grouped:
+    # In half precision, a CPU rounds as the model's own eager attention does, at no great cost.
+    eager = q.is_cpu and q.dtype.itemsize < 4
+    if scoring.cap is None and q.dtype == k.dtype == v.dtype and not eager:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
+    scores = q @ k.to(q.dtype).mT * scoring.scale
+    if scoring.cap is not None:  # torch's kernels have no cap.
+        scores = torch.tanh(scores / scoring.cap) * scoring.cap
+    pattern = (scores + mask).softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32))
+    return pattern.to(v.dtype) @ v
+
+
+def _tips(paths: Paths, nodes: Nodes, size: int) -> tuple[Indices, Paths]:
+    """The last node of each lane within each group, and the paths up to those, then −1."""
+    numbers = np.arange(1, len(nodes.lanes) + 1)
+    tips = np.flatnonzero((np.diff(nodes.lanes, append=-1) != 0) | (numbers % size == 0))
+    reached = np.arange(paths.shape[1]) <= nodes.positions[tips, None]
+    return tips, np.where(reached, paths[nodes.lanes[tips]], -1)
+
+
+def _group_size(paths: Paths, nodes: Nodes) -> int:
+    """A larger group gathers less for each token, but scores more keys that it cannot see."""
+    count = len(nodes.lanes)
+    _, walked = _tips(paths, nodes, count)
+    novel = ((walked[1:] != walked[:-1]) & (walked[1:] >= 0)).sum() / count
+    best = math.sqrt(_GATHERING * (nodes.positions.mean() + 1) / max(novel, 1))
+    return -(-count // max(round(count / best), 1))
+
+
+def _seen(paths: Paths, groups: Indices) -> Int[np.ndarray, "2 group key"]:
+    """The distinct slots on each group's paths, and their positions. Position −1 fills a row up."""
+    rows, depths = np.nonzero(paths >= 0)
+    codes, firsts = np.unique((groups[rows] << 32) + paths[rows, depths], return_index=True)
+    owners, slots = codes >> 32, codes & (2**32 - 1)
+    starts = np.searchsorted(owners, np.arange(groups[-1] + 1))
+    columns = np.arange(len(codes)) - starts[owners]
+    table = np.full((2, len(starts), columns.max() + 1), -1)
+    table[0] = slots[starts, None]  # A slot that is masked must still hold finite numbers.
+    table[:, owners, columns] = slots, depths[firsts]
+    return table

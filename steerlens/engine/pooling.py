@@ -1,0 +1,136 @@
+"""The reads of activations: averaged over each text's chosen tokens, or token by token."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from steerlens.devices import to_device
+from steerlens.engine.batch import Batch
+from steerlens.engine.engine import run
+from steerlens.engine.reading import Reading
+from steerlens.engine.requests import Read, Request, Result
+from steerlens.errors import InputError, ModelError, check_choice
+from steerlens.models import Adapter, check_place
+from steerlens.progress import progress
+from steerlens.sites import SITES, Place, Site
+from steerlens.steering import UNSTEERED, Intervention
+
+Features = Float[Tensor, "text place width"]
+TokenNorms = Float[Tensor, "token place"]
+Layers = int | Iterable[int] | None
+Reduce = Callable[[Place, Float[Tensor, "row width"]], Float[Tensor, "row kept"]]
+"""From some tokens' activations in float32 to what is kept of each."""
+
+
+class Pooled(NamedTuple):
+    """What one batch of texts gives, in float32 on the CPU."""
+
+    indices: list[int]
+    values: Features
+    token_norms: Sequence[TokenNorms]
+    """If asked for, the residual stream's norm at every token of each text."""
+
+
+def resolve_places(adapter: Adapter, layers: Layers, site: Site) -> list[Place]:
+    """Return `site` of the wanted blocks, in order; None means all of them."""
+    check_choice("site", site, SITES)
+    everywhere = layers is None or (isinstance(layers, str) and layers == "all")
+    wanted = range(adapter.n_layers) if everywhere else layers
+    listed = wanted if isinstance(wanted, Iterable) else [wanted]
+    if not (places := sorted({Place(adapter.resolve_layer(layer), site) for layer in listed})):  # type: ignore[arg-type]
+        raise InputError("layers is empty. Give at least one block, or None for all.")
+    for place in places:
+        check_place(adapter, place)
+    return places
+
+
+def pooled_batches(
+    adapter: Adapter,
+    readings: Sequence[Reading],
+    places: Sequence[Place],
+    batch_size: int | None = None,
+    *,
+    steering: Intervention = UNSTEERED,
+    norms: bool = False,
+) -> Iterator[Pooled]:
+    """Each text's mean activation over its span, a batch at a time."""
+
+    def take(batch: Batch) -> Pooled:
+        spans = [readings[index].span for index in batch.indices]
+        spots, starts = batch.spots(spans), np.cumsum([0, *map(len, spans[:-1])])
+        means = []
+        for place in places:
+            table, rows = batch.activations(place, spots)
+            means.append(
+                F.embedding_bag(rows, table.float(), to_device(starts, table.device)).cpu()
+            )
+        token_norms = []
+        if norms:
+            found = _by_token([place.stream for place in places], _norms, batch)
+            token_norms = [text[..., 0] for text in found]
+        return Pooled(list(batch.indices), _finite(torch.stack(means, 1)), token_norms)
+
+    each = zip(readings, steering.for_each(len(readings)), strict=True)
+    requests = [reading.request(edits) for reading, edits in each]
+    streams = [place.stream for place in places if norms]
+    read = Read(take, tuple(dict.fromkeys([*places, *streams])))
+    return (pooled for _, pooled in _with_progress(adapter, requests, read, batch_size))
+
+
+def token_batches(
+    adapter: Adapter,
+    requests: Sequence[Request],
+    places: Sequence[Place],
+    reduce: Reduce,
+    batch_size: int | None = None,
+) -> Iterator[tuple[Sequence[int], Sequence[Float[Tensor, "token place kept"]]]]:
+    """Yield the indices of some requests, and what `reduce` keeps of every token of each."""
+    read = Read(partial(_by_token, places, reduce), tuple(places))
+    return _with_progress(adapter, requests, read, batch_size)
+
+
+def block_norms(token_norms: Sequence[TokenNorms]) -> list[float]:
+    """The norm that defines strength: the median over all tokens of the texts but the first.
+
+    Most models park huge activations on the first token, and some on a period or a line break.
+    """
+    later = torch.cat([norms[1:] for norms in token_norms])
+    return np.median((later if len(later) else torch.cat(list(token_norms))).numpy(), 0).tolist()
+
+
+def _by_token(
+    places: Sequence[Place], reduce: Reduce, batch: Batch
+) -> Sequence[Float[Tensor, "token place kept"]]:
+    lengths = [len(request.ids) for request in batch.requests]
+    spots = batch.spots([range(length) for length in lengths])
+    picked = [batch.activations(place, spots) for place in places]
+    tables = [
+        reduce(place, found.table.float()).cpu()
+        for place, found in zip(places, picked, strict=True)
+    ]
+    return _finite(torch.stack(tables, 1)[picked[0].rows.cpu()]).split(lengths)
+
+
+def _norms(_place: Place, rows: Float[Tensor, "row width"]) -> Float[Tensor, "row 1"]:
+    return rows.norm(dim=-1, keepdim=True)
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not values.sum().isfinite():
+        raise ModelError("The model's activations are NaN or infinite. Load it in float32.")
+    return values
+
+
+def _with_progress(
+    adapter: Adapter, requests: Sequence[Request], read: Read[Result], batch_size: int | None
+) -> Iterator[tuple[Sequence[int], Result]]:
+    with progress(len(requests), "Reading") as bar:
+        for indices, found in run(adapter, requests, read, batch_size):
+            yield indices, found
+            bar.update(len(indices))

@@ -1,0 +1,74 @@
+"""Interventions from their stored records."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+from steerlens.documents import read_document
+from steerlens.engine.gates import Gate
+from steerlens.files import PathLike
+from steerlens.steering import Intervention
+from steerlens.steering.edit import Edit
+from steerlens.steering.intervention import VERSION
+from steerlens.steering.operations import STORED, Ablate, Clamp
+from steerlens.steering.positions import as_tokens, tokens_from_dict
+
+
+def load_intervention(path: PathLike) -> Intervention:
+    """Read what `Intervention.save` wrote. No file can run code."""
+    return read_document(path, "intervention", VERSION, intervention_from_dict)
+
+
+def intervention_from_dict(record: Mapping[str, Any]) -> Intervention:
+    """What `Intervention.to_dict` described, in any version."""
+    if all("operation" in edit for edit in record["edits"]):
+        return Intervention.of(map(_edit, record["edits"]))
+    return _in_sequence([_edit(_from_version_1(edit)) for edit in record["edits"]])
+
+
+def _edit(record: Mapping[str, Any]) -> Edit:
+    layers, sites = (v if v == "all" else tuple(v) for v in (record["layers"], record["sites"]))
+    return Edit(
+        STORED[record["operation"]["mode"]].from_dict(record["operation"]),
+        layers,
+        sites,
+        record["tokens"] and tokens_from_dict(record["tokens"]),
+        record["keep_norm"],
+        record["when"] and Gate.from_dict(record["when"]),
+    )
+
+
+def _from_version_1(record: Mapping[str, Any]) -> dict[str, Any]:
+    """It had a vector, a mode and a limit in place of an operation, and spared no token."""
+    mode, positions = record["mode"], record["positions"]
+    operation = {"vector": record["vector"]}
+    operation |= {"mode": mode} if isinstance(mode, str) else {"mode": "function", **mode}
+    if record["limit"] is not None:
+        operation["limit"] = record["limit"]
+    if isinstance(positions, Mapping):
+        positions = slice(positions["start"], positions["stop"], positions["step"])
+    return {**record, "operation": operation, "tokens": as_tokens(positions).to_dict()}
+
+
+def _in_sequence(edits: Sequence[Edit]) -> Intervention:
+    """Version 1 applied ablations and clamps one after another, where they now form a span."""
+    joining = [edit for edit in edits if isinstance(edit.operation, Ablate | Clamp)]
+    if not any(_may_meet(*pair) for pair in combinations(joining, 2)):
+        return Intervention.of(edits)
+    return Intervention.of(
+        replace(edit, operation=replace(edit.operation, joins=False))
+        if isinstance(edit.operation, Ablate | Clamp)
+        else edit
+        for edit in edits
+    )
+
+
+def _may_meet(a: Edit, b: Edit) -> bool:
+    if set(a.sites).isdisjoint(b.sites):
+        return False
+    if a.layers == "all" or b.layers == "all":
+        return True
+    return min(*a.layers, *b.layers) < 0 or not set(a.layers).isdisjoint(b.layers)
