@@ -152,6 +152,8 @@ def _comparing(command: ArgumentParser) -> None:
 def _editing(command: ArgumentParser) -> None:
     group = command.add_argument_group("steering")
     group.add_argument("--mode", default="add", help="such as add (default), ablate, clamp or cap")
+    group.add_argument("--amount", type=float, help="the share that ablate removes; default: 1")
+    group.add_argument("--to", type=float, help="the projection that ablate leaves; default: 0")
     group.add_argument("--limit", type=float, help="the largest projection that cap allows")
     group.add_argument("--keep-norm", action="store_true", help="keep each token's norm")
     group.add_argument("--band", action="store_true", help="steer all of --layer together")
@@ -161,16 +163,19 @@ def _editing(command: ArgumentParser) -> None:
         metavar="BLOCKS",
         help="apply one vector at these blocks: all, or as in 5,6,7",
     )
+    group.add_argument("--sites", nargs="+", help="apply it at these sites, or all of the stream")
     _positions_option(group)
 
 
 def _positions_option(command: Any) -> None:
-    command.add_argument(
+    one = command.add_mutually_exclusive_group()
+    one.add_argument(
         "--positions",
         type=_positions,
-        default="all",
-        help="all (default), prompt, response, or as in 0,-1",
+        help="all, prompt, response, or as in 0,-1; by default, ablate, clamp and cap spare 0",
     )
+    one.add_argument("--first", type=int, metavar="N", help="steer only the first N new tokens")
+    one.add_argument("--after", metavar="TEXT", help="steer from this text on, as in '</think>'")
 
 
 def _model(command: ArgumentParser) -> None:

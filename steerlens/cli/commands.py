@@ -130,7 +130,7 @@ def tune(args: Namespace) -> None:
             widths=args.widths,
             samples=args.samples,
             scorers=work.scorers,
-            positions=args.positions,
+            positions=inputs.positions(args),
             batch_size=args.batch_size,
             out=args.out,
             client=client,

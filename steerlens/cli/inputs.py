@@ -70,8 +70,18 @@ def sampling(args: Namespace) -> dict[str, Any]:
 
 
 def intervention(args: Namespace, vectors: Any) -> sl.Intervention:
-    options = {name: getattr(args, name) for name in ("mode", "positions", "keep_norm", "limit")}
-    return sl.Intervention(vectors, layers=args.at, **options)
+    names = ("mode", "keep_norm", "amount", "to", "limit")
+    options = {name: getattr(args, name) for name in names}
+    sites: Any = "all" if args.sites == ["all"] else args.sites
+    return sl.Intervention(
+        vectors, layers=args.at, sites=sites, positions=positions(args), **options
+    )
+
+
+def positions(args: Namespace) -> Any:
+    if args.first is not None:
+        return sl.Tokens.new(args.first)
+    return args.positions if args.after is None else sl.Tokens.after(args.after)
 
 
 @contextmanager
