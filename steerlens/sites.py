@@ -2,9 +2,9 @@
 
 from typing import Literal, NamedTuple, get_args
 
-Site = Literal["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]
+Site = Literal["resid_pre", "z", "attn_out", "resid_mid", "mlp_out", "resid_post"]
 SITES: tuple[Site, ...] = get_args(Site)
-"""In the order in which a forward pass reaches them."""
+"""In the order in which a forward pass reaches them. "z" has the heads side by side."""
 DEFAULT_SITE: Site = "resid_post"
 
 
@@ -17,7 +17,8 @@ class Place(NamedTuple):
     @property
     def hook(self) -> str:
         """TransformerLens's name for it."""
-        return f"blocks.{self.layer}.hook_{self.site}"
+        within = "attn.hook_z" if self.site == "z" else f"hook_{self.site}"
+        return f"blocks.{self.layer}.{within}"
 
     @property
     def stream(self) -> "Place":
@@ -25,7 +26,7 @@ class Place(NamedTuple):
 
         What attention or the MLP writes joins the residual stream, so it is sized against that.
         """
-        return self if self.site.startswith("resid") else Place(self.layer)
+        return Place(self.layer) if self.site in ("attn_out", "mlp_out") else self
 
     @property
     def first_block(self) -> int:

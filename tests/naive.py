@@ -53,6 +53,12 @@ def on_output(module, change):
     return module.register_forward_hook(hook)
 
 
+def output_projection(block):
+    """The linear layer that takes the heads' outputs, side by side."""
+    ending = r"(attn|attention)\.(c_proj|o_proj|out_proj|dense)$"
+    return next(module for name, module in block.named_modules() if re.search(ending, name))
+
+
 @contextmanager
 def at_site(plain, layer, site, change):
     """Pass what is at a site of a transformers model through `change`."""
@@ -66,14 +72,17 @@ def at_site(plain, layer, site, change):
     if kind == "bloom":
         attention, mlp = block.self_attention.dense, mlp.dense_4h_to_h
 
+    def on_input(_module, inputs):
+        return (change(inputs[0]), *inputs[1:])
+
     def through_attention(written):  # The stream is the block's input plus what attention wrote.
         return (change(held[-1] + scale * written) - held[-1]) / scale
 
     with ExitStack() as hooks:
         if site == "resid_pre":
-            hooks.enter_context(
-                block.register_forward_pre_hook(lambda _, a: (change(a[0]), *a[1:]))
-            )
+            hooks.enter_context(block.register_forward_pre_hook(on_input))
+        elif site == "z":
+            hooks.enter_context(output_projection(block).register_forward_pre_hook(on_input))
         elif site == "resid_mid" and kind == "openai-gpt":
             hooks.enter_context(on_output(block.ln_1, change))
         elif site == "resid_mid":

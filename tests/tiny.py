@@ -70,6 +70,7 @@ MORE = {
 }
 # Models that the engine cannot pack, or whose layout is unusual.
 ODD = {
+    "wide_heads": hf.LlamaConfig(**_COMMON, **_GROUPED | {"head_dim": 12}),
     "mamba": hf.MambaConfig(**_COMMON, hidden_size=WIDTH, num_hidden_layers=LAYERS, state_size=4),
     "opt350": hf.OPTConfig(
         **_COMMON, **_MODERN, ffn_dim=48, word_embed_proj_dim=16, do_layer_norm_before=False

@@ -22,7 +22,7 @@ from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
 from steerlens.steering import Intervention
 from steerlens.vectors import SteeringVector
-from steerlens.vectors.fitting import fitted
+from steerlens.vectors.fitting import check_in_stream, fitted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -99,6 +99,7 @@ def logit_lens(
             f"logit_lens takes one SteeringVector, not {type(vec).__name__}. "
             "Pick a block, as in vectors[9]."
         )
+    check_in_stream(vec, "logit_lens")
     if vec.norm == 0:
         raise InputError("An all-zero vector moves no logit. Give a non-zero one.")
     vec, count = fitted(adapter, vec), check_count("top", top)

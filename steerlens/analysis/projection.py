@@ -24,7 +24,7 @@ from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
 from steerlens.steering import Steering
 from steerlens.vectors import VectorSet
-from steerlens.vectors.fitting import Vectors, as_vectors, fitted
+from steerlens.vectors.fitting import Vectors, as_vectors, check_same_space, fitted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -134,7 +134,10 @@ def _units(adapter: Adapter, vec: Vectors, layers: Layers) -> dict[Place, Tensor
         return {each.place: each.unit for each in vectors}
     if len(vectors) > 1:
         raise InputError("layers= reads one vector at several blocks. Pick one, as in vectors[9].")
-    return dict.fromkeys(resolve_places(adapter, layers, vectors[0].site), vectors[0].unit)
+    (vector,) = vectors
+    places = resolve_places(adapter, layers, vector.site)
+    check_same_space(vector, [place.layer for place in places], [vector.site])
+    return dict.fromkeys(places, vector.unit)
 
 
 def _named_readings(

@@ -218,7 +218,7 @@ def _extraction(command: ArgumentParser) -> None:
         help="default: all for extract, tune and --vectors, or else the block at 3/4 of the depth",
     )
     group.add_argument(
-        "--site", help="resid_post (default), resid_pre, resid_mid, attn_out, mlp_out"
+        "--site", help="resid_post (default), resid_pre, resid_mid, attn_out, mlp_out, z"
     )
     group.add_argument(
         "--method",

@@ -152,6 +152,7 @@ def origin(adapter: Adapter, pairs: Pairs, read: Sequence[Reading], pool: Pool) 
     return {
         "model": adapter.name,
         "architecture": adapter.architecture,
+        "n_heads": adapter.n_heads,
         "concept": pairs.concept,
         "read_at": _describe(adapter, read, settled(pool)),
         "pool": stored_pool(pool, read),

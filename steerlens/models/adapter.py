@@ -48,6 +48,8 @@ def short_name(name: str) -> str:
 
 def tapped(place: Place, tap: Tap, resid: Resid) -> Resid:
     """Apply `tap` to what a hook at `place` was given."""
+    if place.site == "z" and resid.ndim == 4:  # TransformerLens gives the heads an axis.
+        return tap(resid.flatten(2)).reshape(resid.shape)
     if place.site != "resid_mid":
         return tap(resid)
     # A bridge's hook here sits on the MLP's input, after the block has set that tensor aside for
@@ -70,6 +72,8 @@ class Adapter(ABC):
         self.model = model
         self.n_layers: int = model.cfg.n_layers
         self.d_model: int = model.cfg.d_model
+        self.n_heads: int = model.cfg.n_heads
+        """Query heads. Those that share keys and values still each have their own output."""
         self.n_ctx: int = model.cfg.n_ctx
         parameter = next(model.parameters())
         self.device: torch.device = parameter.device
@@ -129,7 +133,7 @@ class Adapter(ABC):
         return self.points[place.hook]
 
     def width(self, site: Site) -> int:
-        return self.d_model
+        return self.n_heads * self.model.cfg.d_head if site == "z" else self.d_model
 
     def resolve_layer(self, layer: int) -> int:
         """Return a block's index, counting negative ones from the end."""

@@ -182,9 +182,10 @@ def _faults(adapter: Adapter, site: Site) -> dict[int, str]:
     places = [place for place in places if place.hook in adapter.points]
     batch = trial_tokens(adapter).repeat(len(places) + 1, 1)
     mask = torch.ones_like(batch)
+    shapes = {}
 
     def nudge(row: int, resid: Resid) -> Resid:
-        resid = resid.clone()
+        shapes[places[row]], resid = resid.shape, resid.clone()
         resid[row] = nudged(resid[row])
         return resid
 
@@ -195,6 +196,13 @@ def _faults(adapter: Adapter, site: Site) -> dict[int, str]:
         for place, logits in zip(places, changed, strict=True)
         if torch.equal(logits, plain)
     }
+    if site == "z":
+        faults |= {
+            place.layer: f"This model's {place.hook} does not hold {adapter.n_heads} heads that "
+            f"are {adapter.width(site)} wide together, as its configuration says."
+            for place, shape in shapes.items()
+            if shape != (*batch.shape, adapter.width(site))
+        }
     if site == "resid_mid" and not adapter.post_norm:
         faults |= {
             place.layer: f"This model's {place.hook} is not its residual stream."

@@ -39,7 +39,7 @@ from steerlens.steering.tokens import (
 )
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.checks import check_layer, check_number, is_number
-from steerlens.vectors.fitting import Vectors, as_items, as_vectors
+from steerlens.vectors.fitting import Vectors, as_items, as_vectors, check_same_space
 from steerlens.vectors.vector import describe_blocks
 
 VERSION = 2
@@ -99,6 +99,7 @@ class Intervention:
             where = _blocks(layers, vec), _sites(sites, vec)
             tokens = _tokens(positions, operation)
             edits.append(Edit(operation, *where, tokens, bool(keep_norm), when and when.as_test()))
+            check_same_space(vec, *where)
         _check_levels(edits, by_block=hasattr(to, "keys"))
         vars(self)["edits"] = tuple(edits)
 

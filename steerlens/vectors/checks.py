@@ -117,6 +117,15 @@ def check_resid_norm(value: object) -> float | None:
     return norm
 
 
+def check_n_heads(value: object, width: int) -> int | None:
+    """Return the number of heads that share a vector of this width, or None if it is unknown."""
+    if value is None:
+        return None
+    if width % (count := check_count("n_heads", value)):
+        raise InputError(f"{count} heads cannot share {width} coordinates. Check n_heads.")
+    return count
+
+
 def check_split_half(value: object) -> float | None:
     """Return a split-half cosine as a float, or None if it is unknown."""
     if value is None:

@@ -37,12 +37,22 @@ def check_shared(vectors: Sequence["SteeringVector"], name: str, action: str) ->
     return known[0] if known else None
 
 
+def check_comparable(vectors: Sequence["SteeringVector"], action: str) -> None:
+    """Raise unless the vectors lie in one space: a residual stream, or one block's heads."""
+    check_shared(vectors, "d_model", action)
+    if len({vector.layer if vector.site == "z" else None for vector in vectors}) > 1:
+        raise InputError(
+            f"Cannot {action} a vector for one block's heads (z) with one for another block's, or "
+            "for the residual stream. They are different spaces, so use vectors from one."
+        )
+
+
 def sum_fields(a: "SteeringVector", b: "SteeringVector") -> dict[str, Any]:
     """The fields of a + b."""
     check_shared([a, b], "d_model", "add or subtract")
     fields = {
         name: check_shared([a, b], name, "add or subtract")
-        for name in ("architecture", "layer", "site", "model")
+        for name in ("architecture", "layer", "site", "model", "n_heads")
     }
     for name in ("method", "concept", "read_at", "pool", "chat"):
         if getattr(a, name) == getattr(b, name):
@@ -61,8 +71,8 @@ def sum_fields(a: "SteeringVector", b: "SteeringVector") -> dict[str, Any]:
 
 def orthogonal_fields(vec: "SteeringVector", others: Sequence["SteeringVector"]) -> dict[str, Any]:
     """The fields of `vec` that change when the span of `others` is taken out of it."""
-    for name in ("d_model", "model"):
-        check_shared([vec, *others], name, "combine")
+    check_comparable([vec, *others], "combine")
+    check_shared([vec, *others], "model", "combine")
     units = torch.stack([other.unit for other in others]).double()
     _, sizes, directions = torch.linalg.svd(units, full_matrices=False)
     basis = directions[sizes > _ROUNDING * sizes[0]]

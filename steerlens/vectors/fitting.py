@@ -7,6 +7,7 @@ from torch import Tensor
 from steerlens.errors import InputError, ModelError
 from steerlens.models import Adapter, check_place
 from steerlens.models.adapter import short_name
+from steerlens.sites import DEFAULT_SITE
 from steerlens.vectors.hook_names import MODULE_OUTPUT
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import VectorSet
@@ -50,9 +51,15 @@ def fitted(adapter: Adapter, vec: SteeringVector) -> SteeringVector:
 
 
 def check_belongs(adapter: Adapter, vec: SteeringVector) -> None:
-    if vec.d_model != adapter.d_model:
+    if vec.d_model != (width := adapter.width(vec.site)):
+        where = " at z" if vec.site == "z" else ""
         raise ModelError(
-            f"This vector has width {vec.d_model}, but the model's is {adapter.d_model}. "
+            f"This vector has width {vec.d_model}, but the model's is {width}{where}. "
+            "Extract a vector from this model."
+        )
+    if vec.n_heads not in (None, adapter.n_heads):
+        raise ModelError(
+            f"This vector is for {vec.n_heads} heads, but the model has {adapter.n_heads}. "
             "Extract a vector from this model."
         )
     if vec.model and adapter.name and short_name(vec.model) != adapter.name:
@@ -66,6 +73,32 @@ def check_belongs(adapter: Adapter, vec: SteeringVector) -> None:
             "This vector is from the output of an MLP or attention module. This model norms or "
             f"scales that output before {vec.site}, so the vector would act in another space. Use "
             "one for the residual stream, or apply it there on purpose as vec.replace(method=None)."
+        )
+
+
+def check_same_space(
+    vec: SteeringVector, layers: Sequence[int] | str, sites: Sequence[str]
+) -> None:
+    """Raise unless `vec` has a meaning at these blocks and sites. Either may be "all"."""
+    in_heads, listed = vec.site == "z", [DEFAULT_SITE] if sites == "all" else sites
+    if any((site == "z") != in_heads for site in listed):
+        raise InputError(
+            f"This vector is for {vec.site}. The heads' outputs (z) and the residual stream are "
+            "different spaces, even if they are equally wide. Extract a vector at that site."
+        )
+    if in_heads and tuple(layers) != (vec.layer,):
+        raise InputError(
+            f"This vector is for the heads of block {vec.layer}, and another block's heads are "
+            'another space. Give each block its own, from extract(model, pairs, site="z").'
+        )
+
+
+def check_in_stream(vec: SteeringVector, user: str) -> None:
+    """Raise if `vec` is not a direction of the residual stream, which `user` needs."""
+    if vec.site == "z":
+        raise InputError(
+            f"{user} needs a direction in the residual stream, and this vector is for the heads' "
+            "outputs (z). Extract one at another site."
         )
 
 

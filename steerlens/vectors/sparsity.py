@@ -1,4 +1,6 @@
-"""Keep k coordinates of a tensor. Each result has exactly k non-zeros and the input's norm."""
+"""Keep some coordinates of a tensor. Given a k, the result has k non-zeros and the input's norm."""
+
+from collections.abc import Iterable
 
 import torch
 from jaxtyping import Float, Int
@@ -27,6 +29,18 @@ def random_k(values: Coordinates, k: int, seed: int = 0) -> Coordinates:
     generator = torch.Generator().manual_seed(check_count("seed", seed, 0, 2**32 - 1))
     order = torch.randperm(len(values), generator=generator, device="cpu")
     return _keep(values, order[values[order] != 0][:count], norm(values))
+
+
+def at_heads(values: Coordinates, n_heads: int, heads: int | Iterable[int]) -> Coordinates:
+    """The coordinates of these heads, as they are."""
+    listed = heads.tolist() if isinstance(heads, Tensor) else heads
+    listed = listed if isinstance(listed, Iterable) else [listed]
+    if not (chosen := [check_count("A head", head, 0, n_heads - 1) for head in listed]):
+        raise InputError("There are no heads to keep. Give at least one.")
+    by_head = values.view(n_heads, -1)
+    kept = torch.zeros_like(by_head)
+    kept[chosen] = by_head[chosen]
+    return kept.flatten()
 
 
 def by_magnitude(values: Coordinates) -> Int[Tensor, "d_model"]:

@@ -20,7 +20,7 @@ from steerlens.errors import InputError, check_choice, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.vectors import checks, display, formats, signs, sparsity
-from steerlens.vectors.combining import check_shared, orthogonal_fields, sum_fields
+from steerlens.vectors.combining import check_comparable, orthogonal_fields, sum_fields
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 _ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
 _PLACE = ("layer", "site", "model")
 _MEASURED_THERE = ("resid_norm", "std")
-_FIELDS = ("values", *_PLACE, "architecture", *_MEASURED_THERE, "kind", "k", "split_half", *_ORIGIN)
+_SHAPE = ("architecture", "n_heads")
+_FIELDS = ("values", *_PLACE, *_SHAPE, *_MEASURED_THERE, "kind", "k", "split_half", *_ORIGIN)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -42,6 +43,7 @@ class SteeringVector:
     the cosine between vectors from two halves of the data. `read_at` shows the tokens read,
     `pool` and `chat` say how to read others alike, and `fingerprint` recognises the texts.
     `k` follows from `kind` and the values; if given, it is checked against them.
+    `n_heads` is how many heads lie side by side in a vector for "z", and None at other sites.
     """
 
     # Bytes, unlike tensors, cannot be edited in place, and they compare and hash by value.
@@ -54,6 +56,7 @@ class SteeringVector:
     resid_norm: float | None
     model: str | None
     architecture: str | None
+    n_heads: int | None
     method: str | None
     kind: str
     k: int
@@ -75,6 +78,7 @@ class SteeringVector:
         std: Float[Tensor, "d_model"] | ArrayLike | None = None,
         model: str | None = None,
         architecture: str | None = None,
+        n_heads: int | None = None,
         method: str | None = None,
         kind: str = "dense",
         k: int | None = None,
@@ -96,6 +100,7 @@ class SteeringVector:
             resid_norm=checks.check_resid_norm(resid_norm),
             model=checks.check_text("model", model),
             architecture=checks.check_text("architecture", architecture),
+            n_heads=checks.check_n_heads(n_heads, len(tensor)) if site == "z" else None,
             method=checks.check_text("method", method),
             kind=kind,
             k=checks.count_coordinates(tensor, kind, k),
@@ -208,6 +213,22 @@ class SteeringVector:
         """Keep k of the non-zero coordinates at random, at the same norm."""
         return self.replace(values=sparsity.random_k(self.values, k, seed), kind="random_k")
 
+    def at_heads(self, heads: int | Iterable[int]) -> "SteeringVector":
+        """A vector for "z" with every other head at zero. These heads keep their values."""
+        if self.site != "z":
+            raise InputError(
+                f"A vector for {self.site} has no heads. Use "
+                'steerlens.extract(model, pairs, site="z").'
+            )
+        if self.n_heads is None:
+            raise InputError(
+                "This vector does not record how many heads it has. Use "
+                "steerlens.calibrate(model, vec), or vec.replace(n_heads=model.cfg.n_heads)."
+            )
+        values = sparsity.at_heads(self.values, self.n_heads, heads)
+        kind = "mixed" if self.kind in checks.FULL_WIDTH_KINDS else self.kind
+        return self.replace(values=values, kind=kind, split_half=None)
+
     def with_strength(self, strength: float) -> "SteeringVector":
         """Rescale to a norm of |strength| × `resid_norm`. A negative strength flips the sign."""
         wanted = checks.check_number("strength", strength)
@@ -232,7 +253,7 @@ class SteeringVector:
         """The cosine with a vector of the same width, from any block."""
         if not isinstance(other, SteeringVector):
             raise InputError(f"cosine takes a SteeringVector, not {type(other).__name__}.")
-        check_shared([self, other], "d_model", "compare")
+        check_comparable([self, other], "compare")
         if not (norms := self.norm * other.norm):
             raise InputError("An all-zero vector has no cosine. Compare two non-zero vectors.")
         return max(-1.0, min(1.0, float(self.values.double() @ other.values.double()) / norms))

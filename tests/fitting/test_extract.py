@@ -37,9 +37,9 @@ def test_each_site_is_read_where_transformers_has_it(tiny_model, family, site):
     vec = sl.extract(model, PAIRS, site=site)[1]
     last = torch.stack([own[-1] for own in naive_residuals(model, family, PAIRS.texts, 1, site)])
     torch.testing.assert_close(vec.values, last[:12].mean(0) - last[12:].mean(0), atol=1e-4, rtol=0)
-    stream = site if "resid" in site else "resid_post"
+    stream = "resid_post" if "out" in site else site
     assert vec.resid_norm == median_norm(naive_residuals(model, family, PAIRS.texts, 1, stream))
-    assert vec.hook == f"blocks.1.hook_{site}"
+    assert vec.hook == ("blocks.1.attn.hook_z" if site == "z" else f"blocks.1.hook_{site}")
 
 
 @pytest.mark.parametrize("family", [f for f in tiny.FAMILIES if f != "hooked-gpt2"])

@@ -61,7 +61,8 @@ class HookedNetwork(Network):
         as_linear(head, head.W_U.T[vocabulary], head.b_U[vocabulary])
 
     def _listen(self, adapter: Adapter, place: Place) -> None:
-        tap_output(self._copy.get(adapter.point(place)), place)
+        if place.site != "z":  # Our own attention taps that.
+            tap_output(self._copy.get(adapter.point(place)), place)
 
     def _blocks(self, flight: Flight) -> None:
         if flight.resid is not None:
@@ -96,7 +97,8 @@ class HookedNetwork(Network):
             cap if cap > 0 else None,
         )
         read = flying.get().attend(layer, q, k, v, scoring)
-        return F.linear(read.flatten(1), attn.W_O.flatten(0, 1).T, attn.b_O)[None]
+        z = tap(Place(layer, "z"), read.flatten(1)[None])
+        return F.linear(z, attn.W_O.flatten(0, 1).T, attn.b_O)
 
     def _rotated(self, attn: Any, x: Heads) -> Heads:
         flight, width = flying.get(), attn.cfg.rotary_dim

@@ -31,7 +31,7 @@ def calibrate(
     batches = pooled_batches(adapter, read, [vector.place for vector in vectors], norms=True)
     norms = block_norms([text for batch in batches for text in batch.token_norms])
     calibrated = [
-        vector.replace(resid_norm=norm, architecture=adapter.architecture)
+        vector.replace(resid_norm=norm, architecture=adapter.architecture, n_heads=adapter.n_heads)
         for vector, norm in zip(vectors, norms, strict=True)
     ]
     if isinstance(vec, SteeringVector):

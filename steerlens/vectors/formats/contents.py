@@ -8,7 +8,8 @@ from steerlens.errors import check_version
 from steerlens.sites import DEFAULT_SITE
 
 # Version 2 added site, pool, chat and fingerprint, whose defaults are true of version 1. In
-# version 3, a header lists each fingerprint once, `pool` may be an object, and `site` may be "z".
+# version 3, a header lists each fingerprint once, `pool` may be an object, and `site` may be "z",
+# with `n_heads`.
 VERSION = 3
 MAX_BYTES = 256 * 2**20
 TENSOR_FIELDS = ("values", "std")
