@@ -74,9 +74,9 @@ def few_pairs():
 
 @pytest.fixture(scope="session")
 def study_activations(gpt1, study_pairs):
-    from steerlens.fitting.extraction import pair_activations
+    from steerlens.fitting.extraction import labelled_activations
 
-    return pair_activations(gpt1, study_pairs)
+    return labelled_activations(gpt1, study_pairs)
 
 
 @pytest.fixture

@@ -1,10 +1,18 @@
 """Results whose rows are made up, so that the true value of every statistic is known."""
 
+import zlib
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import torch
+
 import steerlens as sl
+from steerlens.data import Labelled
+from steerlens.engine.reading import Reading
+from steerlens.fitting.extraction import LabelledActivations
+from steerlens.fitting.probing.by_block import probe_activations, recipe_for
+from steerlens.sites import Place
 from steerlens.storage.conditions import Grid, conditions_for
 from tests import tiny
 
@@ -36,3 +44,12 @@ def sweep(names, prompts, strengths=(1.0,), draws=None, **columns):
     keys = rows.assign(case=rows["prompt"].astype(int), number=rows["vector"].factorize()[0] - 1)
     made = {name: column(keys) for name, column in columns.items()}
     return sl.SweepResult([rows.assign(**made)], manifest)
+
+
+def probed(data, features, heads=None, seed=0, **options):
+    """Probe these activations: one block, and a row per text. Each word counts as a token."""
+    data, values = Labelled.of(data), torch.tensor(features, dtype=torch.float32)[:, None]
+    words = [(*(zlib.crc32(word.encode()) for word in text.split()), 0) for text in data.texts]
+    readings = [Reading(ids, [len(ids) - 1]) for ids in words]
+    read = LabelledActivations(data, [Place(0)], values, [1], torch.ones(1), readings, {}, 1)
+    return probe_activations(read, seed, recipe_for(data, values.shape[-1], **options), heads)

@@ -10,14 +10,14 @@ import pandas as pd
 from jaxtyping import Float
 from scipy import stats
 
-from steerlens.data import Pairs
+from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
 from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
 from steerlens.engine.pooling import Layers
 from steerlens.engine.reading import Pool
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.fitting.extraction import PairActivations, pair_activations
-from steerlens.fitting.probing.accuracy import relations_of
+from steerlens.fitting.extraction import LabelledActivations, labelled_activations
+from steerlens.fitting.probing.validation import relations_of
 from steerlens.models import Model
 from steerlens.stats.intervals import Interval
 from steerlens.stats.resampling import Replicates, Resampler
@@ -144,11 +144,12 @@ def rogue_channels(
     batch_size: int | None = None,
 ) -> ChannelsResult:
     """Rank each block's channels by their deviation, beside the mean difference's coordinates."""
-    read = pair_activations(model, pairs, layers=layers, pool=pool, batch_size=batch_size)
+    check_pairs(pairs)
+    read = labelled_activations(model, pairs, layers=layers, pool=pool, batch_size=batch_size)
     return rank_channels(read, pairs)
 
 
-def rank_channels(read: PairActivations, pairs: Pairs) -> ChannelsResult:
+def rank_channels(read: LabelledActivations, pairs: Pairs) -> ChannelsResult:
     """`rogue_channels`, for activations that are already at hand."""
     if len(read.readings) < 3:
         raise InputError("A within-class deviation needs at least three texts. Give more pairs.")

@@ -4,12 +4,17 @@ from steerlens.drawing.analyses import (
     channels_figure,
     claims_figure,
     energy_figure,
-    probe_figure,
     retention_figure,
     tokens_figure,
 )
 from steerlens.drawing.canvas import Canvas
 from steerlens.drawing.html import samples_html, table_html
+from steerlens.drawing.probes import (
+    confusion_figure,
+    probe_figure,
+    probe_heads_figure,
+    probe_sizes_figure,
+)
 from steerlens.drawing.projections import projection_figure, tokens_html
 from steerlens.drawing.report import Picture, Section, report_html
 from steerlens.drawing.responses import dose_figure, slopes_figure
@@ -23,11 +28,14 @@ __all__ = [
     "SweepView",
     "channels_figure",
     "claims_figure",
+    "confusion_figure",
     "contrast_figure",
     "coordinates_figure",
     "dose_figure",
     "energy_figure",
     "probe_figure",
+    "probe_heads_figure",
+    "probe_sizes_figure",
     "projection_figure",
     "report_html",
     "retention_figure",

@@ -1,4 +1,4 @@
-"""Figures of the probe, the channels, the logit lens and the cosine law."""
+"""Figures of the channels, the logit lens and the cosine law."""
 
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,6 @@ from steerlens.drawing.canvas import NEW, Canvas
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _MARKED = 12
@@ -18,28 +17,6 @@ _MAX_TOKENS = 40
 _SEQUENTIAL = "viridis"
 # The order of a sweep's figure by k, so that a kind has one colour throughout a report.
 _KINDS = ["dense", "top_k", "one_bit", "random_k", "compressed", "trained"]
-
-
-def probe_figure(table: pd.DataFrame, note: str = "", canvas: Canvas = NEW) -> "Figure":
-    """Each block's `accuracy` and `control_accuracy`, above its `contrast`."""
-    bounded = [name + end for name in ("accuracy", "contrast") for end in ("", "_low", "_high")]
-    style.check_table(table, ["layer", "control_accuracy", *bounded])
-    figure, (top, bottom) = canvas.open(2, size=(6.5, 5.2), sharex=True)
-    accuracy = _banded(top, table, "accuracy", 0)
-    (control,) = top.plot(table["layer"], table["control_accuracy"], "x--", color=style.MUTED)
-    lowest = table[["accuracy_low", "control_accuracy"]].min(axis=None)
-    top.set_xlabel("block" if len(canvas.given) == 1 else "")
-    top.set(ylabel="balanced accuracy", ylim=(min(0.4, lowest - 0.03), 1.03))
-    _banded(bottom, table, "contrast", 1)
-    if table["contrast"].max() > 30 * table["contrast"].min() > 0:
-        bottom.set(yscale="log", ylim=(table["contrast"].min() / 3, table["contrast"].max() * 3))
-    else:
-        bottom.set_ylim(bottom=0)
-    bottom.set(xlabel="block", ylabel="contrast\n(‖difference‖ ÷ residual norm)")
-    bottom.set_xticks(table["layer"].iloc[:: 1 + len(table) // 20])
-    canvas.legend(figure, [(accuracy, "probe"), (control, "shuffled labels")])
-    canvas.note(figure, note)
-    return figure
 
 
 def channels_figure(
@@ -170,12 +147,3 @@ def claims_figure(checks: pd.DataFrame, scorer: str, canvas: Canvas = NEW) -> "F
     verdicts.spines["right"].set_visible(False)
     canvas.note(figure, "Whiskers are 95 % intervals. Boxes are the accepted ranges.")
     return figure
-
-
-def _banded(ax: "Axes", table: pd.DataFrame, name: str, series: int) -> "Artist":
-    look, x = style.series_style(series), table["layer"]
-    bounds = table[f"{name}_low"], table[f"{name}_high"]
-    ax.fill_between(x, *bounds, color=look["color"], alpha=style.BAND_ALPHA, linewidth=0)
-    if len(table) == 1:
-        ax.vlines(x, *bounds, look["color"])
-    return ax.plot(x, table[name], markersize=5, **look)[0]

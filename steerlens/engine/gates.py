@@ -1,4 +1,4 @@
-"""`Gate`: the test on a prompt's activations that `when=` applies."""
+"""Linear functions of a text's activation, and `Gate`, the test that `when=` applies."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,67 +6,110 @@ from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 
 from steerlens.data.tokenizing import Ids
 from steerlens.engine.pooling import pooled_batches
-from steerlens.engine.reading import Pool, Reading, pooled, settled
+from steerlens.engine.reading import Reading, Settled, pooled, settled
 from steerlens.errors import InputError
 from steerlens.models import Adapter
 from steerlens.steering import UNSTEERED, Intervention, Tokens
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import fitted
 
+Scores = Float[np.ndarray, "text output"]
+
+
+@dataclass(frozen=True, repr=False)
+class Readout:
+    """(x − centre) · weights + intercept, for each row of `weights`."""
+
+    centre: tuple[float, ...]
+    weights: tuple[tuple[float, ...], ...]
+    intercepts: tuple[float, ...]
+
+    @classmethod
+    def of(cls, centre: ArrayLike, weights: ArrayLike, intercepts: ArrayLike) -> Self:
+        origin, rows, offsets = (np.array(part, float) for part in (centre, weights, intercepts))
+        shaped = origin.ndim == offsets.ndim == 1 and rows.shape == (len(offsets), len(origin))
+        if not (shaped and all(np.isfinite(part).all() for part in (origin, rows, offsets))):
+            raise InputError("A probe needs a finite centre and weight for each coordinate.")
+        return cls(
+            tuple(origin.tolist()), tuple(map(tuple, rows.tolist())), tuple(offsets.tolist())
+        )
+
+    def check_fits(self, vector: SteeringVector) -> None:
+        if len(self.centre) != vector.d_model:
+            raise InputError("A probe needs a finite centre and weight for each coordinate.")
+
+    def scores(
+        self,
+        adapter: Adapter,
+        source: SteeringVector,
+        readings: Sequence[Reading],
+        steering: Intervention = UNSTEERED,
+    ) -> Scores:
+        """`source` records the model and the place that give x."""
+        scores, weights = np.empty((len(readings), len(self.weights))), np.array(self.weights)
+        place = fitted(adapter, source).place
+        for batch in pooled_batches(adapter, readings, [place], steering=steering):
+            centred = batch.values[:, 0].double().numpy() - self.centre
+            scores[batch.indices] = centred @ weights.T + self.intercepts
+        return scores
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        if "intercept" in record:  # Version 1 of probes and interventions had a single row.
+            return cls.of(record["centre"], [record["weights"]], [record["intercept"]])
+        return cls.of(record["centre"], record["weights"], record["intercepts"])
+
 
 @dataclass(frozen=True, repr=False)
 class Gate:
-    """Accepts a text if (x − centre) · weights + intercept is positive.
+    """Accepts a text if every one of its `margins` is positive.
 
-    `vector` records the model, the place and the tokens that give x.
+    `vector` records the model, the place and the tokens that are read.
     """
 
     vector: SteeringVector
-    centre: tuple[float, ...]
-    weights: tuple[float, ...]
-    intercept: float
+    margins: Readout
 
     def __post_init__(self) -> None:
-        numbers = np.array([*self.centre, *self.weights, self.intercept], float)
-        if len(numbers) != 2 * self.vector.d_model + 1 or not np.isfinite(numbers).all():
-            raise InputError("A probe needs a finite centre and weight for each coordinate.")
-
-    @property
-    def pool(self) -> Pool:
-        return "last" if self.vector.pool is None else self.vector.pool
+        self.margins.check_fits(self.vector)
 
     @property
     def numbers(self) -> list[Any]:
-        return [[*self.weights, self.intercept], self.centre]
+        return [
+            np.column_stack([self.margins.weights, self.margins.intercepts]),
+            self.margins.centre,
+        ]
 
-    def as_test(self) -> "Gate":
-        return Gate(self.vector, self.centre, self.weights, self.intercept)
+    def as_test(self) -> Self:
+        return self
 
     def accepts(
         self, adapter: Adapter, prompts: Sequence[Ids], texts: Sequence[str | None]
     ) -> list[bool]:
-        pool, readings = settled(self.pool), []
+        pool, readings = pool_of(self.vector), []
         for ids, text in zip(prompts, texts, strict=True):
             whole = Reading(ids, (), text=text if isinstance(pool, Tokens) else None)
             readings.append(pooled(adapter, whole, pool))
-        return (self.scores(adapter, readings) > 0).tolist()
-
-    def scores(
-        self, adapter: Adapter, readings: Sequence[Reading], steering: Intervention = UNSTEERED
-    ) -> Float[np.ndarray, " text"]:
-        scores, place = np.empty(len(readings)), fitted(adapter, self.vector).place
-        for batch in pooled_batches(adapter, readings, [place], steering=steering):
-            centred = batch.values[:, 0].double().numpy() - self.centre
-            scores[batch.indices] = centred @ self.weights + self.intercept
-        return scores
+        return (self.margins.scores(adapter, self.vector, readings).min(1) > 0).tolist()
 
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"vector": self.vector.to_dict()}
+        return {"vector": self.vector.to_dict(), **self.margins.to_dict()}
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        vector = SteeringVector.from_dict(data["vector"])
-        return cls(vector, tuple(data["centre"]), tuple(data["weights"]), data["intercept"])
+    def from_dict(cls, record: Mapping[str, Any]) -> Self:
+        return cls(SteeringVector.from_dict(record["vector"]), Readout.from_dict(record))
+
+    def __repr__(self) -> str:
+        return f"Gate({self.vector.hook}, model={self.vector.model!r})"
+
+
+def pool_of(vector: SteeringVector) -> Settled:
+    """The tokens at which a vector was read."""
+    return settled("last" if vector.pool is None else vector.pool)

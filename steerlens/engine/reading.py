@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from steerlens.data import Pairs, check_pairs
+from steerlens.data import Labelled, Pairs, check_pairs
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths, unknown_count
 from steerlens.engine.requests import Request
@@ -62,9 +62,14 @@ class Reading:
 def pair_readings(adapter: Adapter, pairs: Pairs, pool: Pool) -> list[Reading]:
     """Return the readings of the positive texts, then of the negative ones."""
     check_pairs(pairs)
-    texts = [text.without(pairs.unread_suffix) for text in pairs.texts]
-    read = readings(adapter, texts, _for_both_sides(settled(pool), pairs))
-    _check_known(adapter, texts, read, len(pairs.positive))
+    return labelled_readings(adapter, Labelled.of(pairs), pool)
+
+
+def labelled_readings(adapter: Adapter, data: Labelled, pool: Pool) -> list[Reading]:
+    """Return each text's reading, without the ending that the data leaves unread."""
+    texts = [text.without(data.unread_suffix) for text in data.texts]
+    read = readings(adapter, texts, _for_both_sides(settled(pool), data))
+    _check_known(adapter, texts, read, data.labels)
     return read
 
 
@@ -130,9 +135,9 @@ def _span(adapter: Adapter, whole: Reading, pool: Settled) -> Sequence[int]:
     return [check_count(f"For {brief(text)}, pool", index, -count, count - 1) % count]
 
 
-def _for_both_sides(pool: Settled, pairs: Pairs) -> Any:
+def _for_both_sides(pool: Settled, data: Labelled) -> Any:
     """A choice for each pair serves both its texts."""
-    if isinstance(pool, PerText) and pairs.paired and len(pool.choices) == len(pairs):
+    if isinstance(pool, PerText) and data.paired and 2 * len(pool.choices) == len(data):
         return replace(pool, choices=pool.choices * 2)
     return pool
 
@@ -147,28 +152,30 @@ def stored_pool(pool: Pool, read: Sequence[Reading]) -> Any:
     return chosen.to_dict()
 
 
-def origin(adapter: Adapter, pairs: Pairs, read: Sequence[Reading], pool: Pool) -> dict[str, Any]:
+def origin(
+    adapter: Adapter, data: Labelled | Pairs, read: Sequence[Reading], pool: Pool
+) -> dict[str, Any]:
     """The fields of a vector that say what it was read from, and how."""
     return {
         "model": adapter.name,
         "architecture": adapter.architecture,
         "n_heads": adapter.n_heads,
-        "concept": pairs.concept,
+        "concept": data.concept,
         "read_at": _describe(adapter, read, settled(pool)),
         "pool": stored_pool(pool, read),
-        "chat": Text.of(pairs.positive[0]).chat,
-        "fingerprint": pairs.fingerprint,
+        "chat": data.texts[0].chat,
+        "fingerprint": data.fingerprint,
     }
 
 
-def tokens_read(model: Model, pairs: Pairs, *, pool: Pool = "last") -> pd.DataFrame:
-    """Return a row per text with the token, or tokens, that `extract` reads in it."""
-    adapter = adapt(model)
-    read = pair_readings(adapter, pairs, pool)
+def tokens_read(model: Model, pairs: Pairs | Labelled, *, pool: Pool = "last") -> pd.DataFrame:
+    """Return a row per text with the token, or tokens, that `extract` and `probe` read in it."""
+    adapter, data = adapt(model), Labelled.of(pairs)
+    read = labelled_readings(adapter, data, pool)
     return pd.DataFrame(
         {
-            "side": ["positive"] * len(pairs.positive) + ["negative"] * len(pairs.negative),
-            "text": pairs.positive + pairs.negative,
+            "side" if isinstance(pairs, Pairs) else "label": data.labels,
+            "text": data.texts,
             "position": [reading.span[0] for reading in read],
             "read": [adapter.tokenizer.decode(list(reading.tokens)) for reading in read],
         }
@@ -186,24 +193,26 @@ def _describe(adapter: Adapter, read: Sequence[Reading], pool: Settled) -> str:
 
 
 def _check_known(
-    adapter: Adapter, texts: Sequence[str], read: Sequence[Reading], count: int
+    adapter: Adapter, texts: Sequence[str], read: Sequence[Reading], labels: Sequence[Any]
 ) -> None:
-    """Raise if what sets the sides apart is lost in unknown tokens, and warn of any others."""
+    """Raise if what sets the labels apart is lost in unknown tokens, and warn of any others."""
     unclear = [i for i, text in enumerate(texts) if unknown_count(adapter, text, read[i].ids) > 0]
     if not unclear:
         return
     unknown = adapter.tokenizer.unk_token_id
     known = [tuple(token for token in each.ids if token != unknown) for each in read]
-    others = set(known[:count]), set(known[count:])
+    labels_of = defaultdict(set)
+    for tokens, label in zip(known, labels, strict=True):
+        labels_of[tokens].add(label)
     for index in unclear:
-        if known[index] in others[index < count]:
+        if len(labels_of[known[index]]) > 1:
             raise InputError(
-                f"{brief(texts[index])} differs from a text on the other side only in unknown "
+                f"{brief(texts[index])} differs from a text with another label only in unknown "
                 "tokens: this model cannot read those characters. Use words, or another model."
             )
     warnings.warn(
         f"{len(unclear):,} of the texts, such as {brief(texts[unclear[0]])}, have characters "
         "that this model reads as unknown tokens.",
         SteerlensWarning,
-        stacklevel=4,
+        stacklevel=5,
     )

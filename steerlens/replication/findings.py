@@ -8,7 +8,7 @@ from steerlens.analysis.channels import ChannelsResult
 from steerlens.analysis.cosine_law import RetentionResult
 from steerlens.analysis.lens import LensResult
 from steerlens.evaluation import SweepResult
-from steerlens.fitting.probing.by_block import ProbeResult
+from steerlens.fitting.probing import ProbeResult
 from steerlens.replication.stages import Choice
 from steerlens.vectors import VectorSet
 

@@ -23,9 +23,10 @@ from steerlens.evaluation import SweepResult, sweep
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
 from steerlens.evaluation.sweep_result import summary_at_mean_cost
 from steerlens.files import PathLike
-from steerlens.fitting.extraction import pair_activations
+from steerlens.fitting.extraction import labelled_activations
 from steerlens.fitting.extraction.extract import mean_differences
-from steerlens.fitting.probing.by_block import probe_activations, split
+from steerlens.fitting.probing.by_block import probe_activations
+from steerlens.fitting.probing.validation import split
 from steerlens.models import Adapter, Model, adapt
 from steerlens.replication import stages
 from steerlens.replication.claims import judge
@@ -162,8 +163,8 @@ def _measure(
     seed: int,
     batch_size: int | None,
 ) -> Findings:
-    read = pair_activations(model, pairs, batch_size=batch_size)
-    probed, channels = probe_activations(read, pairs, seed), rank_channels(read, pairs)
+    read = labelled_activations(model, pairs, batch_size=batch_size)
+    probed, channels = probe_activations(read, seed), rank_channels(read, pairs)
     # A resumed run takes the stored vectors, since rounding could reorder their coordinates.
     stored = folder / "vectors.safetensors"
     # Strength is the study's here: a fraction of the mean norm at the token that is read.

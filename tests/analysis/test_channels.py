@@ -7,7 +7,7 @@ from scipy import stats
 
 import steerlens as sl
 from steerlens.analysis.channels import rank_channels
-from steerlens.fitting.extraction import pair_activations
+from steerlens.fitting.extraction import labelled_activations
 from tests import tiny
 
 
@@ -15,7 +15,7 @@ from tests import tiny
 def test_matches_plain_statistics_on_unequal_sides(tiny_model, few_pairs, family):
     model = tiny_model(family)
     pairs = sl.Pairs(few_pairs.positive, few_pairs.negative[:5], paired=False)
-    texts = pair_activations(model, pairs, layers=1).values[:, 0].double().numpy()
+    texts = labelled_activations(model, pairs, layers=1).values[:, 0].double().numpy()
     plus, minus = texts[:12], texts[12:]
     value, std = plus.mean(0) - minus.mean(0), texts.std(0, ddof=1)
     within = np.sqrt((11 * plus.var(0, ddof=1) + 4 * minus.var(0, ddof=1)) / 15)

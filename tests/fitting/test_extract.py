@@ -9,7 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.fitting.extraction import pair_activations
+from steerlens.fitting.extraction import labelled_activations
 from steerlens.fitting.extraction.directions import fit
 from steerlens.models import adapt
 from steerlens.sites import SITES
@@ -140,7 +140,7 @@ def test_each_method_separates_the_sides(tiny_model, method):
     model = tiny_model("gpt2")
     vec, read = (
         sl.extract(model, PAIRS, layers=[1], method=method)[1],
-        pair_activations(model, PAIRS, layers=1),
+        labelled_activations(model, PAIRS, layers=1),
     )
     projections = read.values[:, 0] @ vec.values
     assert projections[read.positive].mean() > projections[~read.positive].mean()

@@ -15,32 +15,16 @@ from sklearn.preprocessing import StandardScaler
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.engine.reading import Reading
-from steerlens.fitting.extraction import PairActivations
 from steerlens.fitting.probing.by_block import probe_activations
 from steerlens.models import adapt
-from steerlens.sites import Place
 from steerlens.stats.folds import make_folds
-from tests import naive, tiny
+from tests import made_up, naive, tiny
 
 pytestmark = pytest.mark.filterwarnings("error::steerlens.SteerlensWarning")
 
 
-def readings(pairs):
-    return [
-        Reading((*text.encode(), 0), range(len(text), len(text) + 1))
-        for text in pairs.positive + pairs.negative
-    ]
-
-
 def probe_of(pairs, features):
-    """Probe made-up activations: one block, a row per text."""
-    values = torch.tensor(features, dtype=torch.float32)[:, None]
-    positive = torch.arange(len(values)) < len(pairs.positive)
-    read = PairActivations(
-        [Place(0)], values, [1], values.norm(dim=-1).mean(0), positive, readings(pairs), {}, 1
-    )
-    return probe_activations(read, pairs, 0).table.iloc[0]
+    return made_up.probed(pairs, features).table.iloc[0]
 
 
 def unpaired(positive, negative):
@@ -94,7 +78,7 @@ def test_folds_test_each_text_once_and_share_nothing_with_training(rows, grouped
     labels = [pairs.positive + pairs.negative, [*range(len(rows))] * 2]
     labels += [factor * 2 for factor in zip(*groups or (), strict=True)]
     for train, test in folds or ():
-        assert not any(set(np.array(own)[train]) & set(np.array(own)[test]) for own in labels)
+        assert not any(set(np.array(each)[train]) & set(np.array(each)[test]) for each in labels)
     assert folds is None or (sum(fold.test for fold in folds) == 1).all()
 
 
@@ -132,7 +116,7 @@ def test_twins_share_a_fold():
 def test_a_kept_probe_is_scikit_learns_on_all_the_data(tiny_model, few_pairs):
     model, texts = tiny_model("llama"), sl.builtin_prompts()[:6]
     result, labels = sl.probe(model, few_pairs), [1] * 12 + [0] * 12
-    train, test = (last_tokens(model, "llama", own).double() for own in (few_pairs.texts, texts))
+    train, test = (last_tokens(model, "llama", part).double() for part in (few_pairs.texts, texts))
     fitted = make_pipeline(StandardScaler(), LogisticRegression(max_iter=2000)).fit(train, labels)
     assert result[-2].predict(model, texts) == pytest.approx(
         fitted.predict_proba(test)[:, 1], abs=1e-3
@@ -193,7 +177,7 @@ def test_says_when_the_sides_differ_at_the_token_read(tiny_model):
         (sl.Pairs(["a ."], ["b ."]), "at least two different texts"),
         (sl.Pairs(["a .", "b .", "c ."], ["d ."] * 3), "share no text"),
         (sl.Pairs(["a .", "b ."], ["c .", "d ."], groups=[1, 1]), "nothing to train on"),
-        (["a .", "b ."], "Expected Pairs"),
+        (["a .", "b ."], "Expected Labelled or Pairs"),
     ],
 )
 def test_refuses_data_that_cannot_be_split(tiny_model, pairs, message):
@@ -202,8 +186,8 @@ def test_refuses_data_that_cannot_be_split(tiny_model, pairs, message):
 
 
 @pytest.mark.weights
-def test_gpt1_reads_sentiment_from_block_6_on(study_activations, study_pairs):
-    table = probe_activations(study_activations, study_pairs, 0).table
+def test_gpt1_reads_sentiment_from_block_6_on(study_activations):
+    table = probe_activations(study_activations).table
     assert table["accuracy"][6:].min() >= 0.95
     assert table["control_accuracy"].between(0.4, 0.6).all()
     assert table["contrast"][1:6].max() < 0.006 < 0.34 < table["contrast"][6]

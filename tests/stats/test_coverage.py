@@ -16,8 +16,7 @@ from steerlens.analysis import channels, cosine_law
 from steerlens.data.relations import Relations
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
 from steerlens.evaluation.measurements import Measurement, SamplingPlan
-from steerlens.fitting.probing import by_block
-from steerlens.fitting.probing.accuracy import balanced_accuracy, cross_validated
+from steerlens.fitting.probing import metrics
 from steerlens.stats.folds import make_folds
 from steerlens.stats.resampling import Resampler
 from tests import made_up
@@ -210,17 +209,18 @@ def test_an_evaluation_on_a_templated_grid(rng, covers):
 def test_a_probes_accuracy(rng, covers, width, signal):
     """The truth is how the folds' probes do on new texts. A mean difference stands in for each."""
     related = paired(50)
-    resampler, labels = Resampler.of(related), related.positive
+    labels = related.positive
+    scoring = metrics.ClassMetrics(related, labels.astype(int))
     folds, found, truths = make_folds(related, rng), [], []
     for _ in range(2 * SOME):
         features = rng.normal(size=(100, width))
         features[:, 0] += np.where(labels, signal, -signal)
-        hits, rates = np.zeros(100, bool), []
+        scores, rates = np.zeros((100, 2)), []
         for train, test in folds:
             direction = features[train & labels].mean(0) - features[train & ~labels].mean(0)
-            hits[test] = (features[test] @ direction > 0) == labels[test]
+            scores[test, 1] = features[test] @ direction
             rates.append(special.ndtr(signal * direction[0] / np.linalg.norm(direction)))
-        found.append(cross_validated(resampler, balanced_accuracy(resampler, hits, labels)))
+        found.append(scoring.headline(scores))
         truths.append(np.mean(rates))
     covers(found, np.array(truths))
 
@@ -236,7 +236,7 @@ def test_a_probes_contrast(rng, covers, signal, grid):
         gaps[:, 0] += signal
         features = np.concatenate([gaps, -gaps]) / 2
         features[:, -1] += 1000  # so that the mean length is known
-        found.append(by_block._contrast(features, related.positive, resampler))
+        found.append(metrics.contrast(features, related.positive, resampler))
     covers(found, signal / 1000)
 
 

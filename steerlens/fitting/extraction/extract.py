@@ -12,8 +12,8 @@ from steerlens.engine.reading import Pool, origin, pair_readings
 from steerlens.engine.slopes import likelihood_slopes
 from steerlens.errors import check_choice
 from steerlens.fitting.extraction.directions import Method, MethodName, fit, with_norm_of
+from steerlens.fitting.extraction.labelled_activations import LabelledActivations
 from steerlens.fitting.extraction.moments import Moments, PerBlock, halves
-from steerlens.fitting.extraction.pair_activations import PairActivations
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Place, Site
@@ -82,7 +82,7 @@ def extract(
     return VectorSet(vectors, adapter.n_layers)
 
 
-def mean_differences(read: PairActivations, pairs: Pairs, norms: Sequence[float]) -> VectorSet:
+def mean_differences(read: LabelledActivations, pairs: Pairs, norms: Sequence[float]) -> VectorSet:
     """`extract`'s default vectors, from activations that are at hand, with these block norms."""
     moments = Moments(read.positive, halves(pairs), (len(read.places), read.values.shape[-1]))
     moments.add(range(len(read.values)), read.values)

@@ -1,237 +1,275 @@
-"""`probe`: how well a linear classifier reads the concept at each block."""
+"""`probe`: how well a linear model reads the labels at each block, or in each head."""
 
+import math
 import warnings
 from collections import Counter
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
-from threadpoolctl import threadpool_limits
+from sklearn.feature_extraction.text import CountVectorizer
 
-from steerlens.data import Pairs
-from steerlens.data.relations import Flags, Relations
-from steerlens.drawing import Canvas, probe_figure, table_html
+from steerlens.data import Labelled, Pairs
+from steerlens.data.relations import Codes, Flags, Relations
+from steerlens.engine.gates import Readout
 from steerlens.engine.pooling import Layers
 from steerlens.engine.reading import Pool, Reading
-from steerlens.errors import InputError, SteerlensWarning, check_count
-from steerlens.fitting.extraction import PairActivations, pair_activations
+from steerlens.errors import InputError, SteerlensWarning, check_choice, check_count
+from steerlens.fitting.extraction import LabelledActivations, labelled_activations
 from steerlens.fitting.extraction.directions import with_norm_of
-from steerlens.fitting.probing.accuracy import balanced_accuracy, cross_validated, relations_of
 from steerlens.fitting.probing.fitted import Probe
-from steerlens.models import Model
+from steerlens.fitting.probing.linear import Linear, Recipe
+from steerlens.fitting.probing.metrics import (
+    ClassMetrics,
+    NumberMetrics,
+    confusion_table,
+    contrast,
+)
+from steerlens.fitting.probing.result import ProbeKey, ProbeResult
+from steerlens.fitting.probing.validation import Validation, side_by_side
+from steerlens.models import Model, adapt
 from steerlens.progress import progress
-from steerlens.sites import DEFAULT_SITE, Site
-from steerlens.stats.folds import Fold, make_folds, shuffled
-from steerlens.stats.intervals import Interval
-from steerlens.stats.resampling import Replicates, Resampler
-from steerlens.vectors import SteeringVector, VectorSet
+from steerlens.sites import DEFAULT_SITE, SITES, Site
+from steerlens.steering import UNSTEERED, Intervention, Steering, as_intervention
+from steerlens.vectors import SteeringVector, held_out
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+Penalty = float | Iterable[float] | Literal["auto"] | None
 
-_TOKEN_GAP_LIMIT = 0.2
-_SMALL_FIT = 2_000_000  # Activations in one block, below which threads only slow a fit down.
+_PENALTIES = tuple(10.0**power for power in range(-1, 6))
+_FEWEST_OF_A_CLASS, _FEWEST_GROUPS = 5, 2
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class ProbeResult:
-    """`.table` has a row per block. Accuracy is balanced, so chance is always 0.5.
+class _Part(NamedTuple):
+    """What one probe reads: a whole place, or one head's coordinates there."""
 
-    `result[block]` is that block's `Probe`, fitted on all the texts.
-
-    Attributes:
-        held_out: what the test texts share with no training text.
-        token_gap: how far the sides differ in the tokens read, from 0 (not at all) to 1 (wholly).
-    """
-
-    table: pd.DataFrame
-    held_out: str
-    token_gap: float
-    probes: dict[int, Probe]
-    _n_layers: int
-
-    def __getitem__(self, block: int) -> Probe:
-        return self.probes[self.vectors[block].layer]
-
-    @property
-    def vectors(self) -> VectorSet:
-        """Each probe's direction."""
-        return VectorSet([kept.vector for kept in self.probes.values()], self._n_layers)
-
-    @property
-    def tokens_differ(self) -> bool:
-        """Whether the tokens that were read may alone account for the accuracy."""
-        return self.token_gap > _TOKEN_GAP_LIMIT
-
-    @property
-    def note(self) -> str:
-        """What was measured, and any reason for caution."""
-        note = f"Balanced accuracy with {self.held_out} held out. Intervals are 95 %."
-        return f"{note} {_token_caution(self.token_gap)}" if self.tokens_differ else note
-
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
-        """Draw accuracy and its control by block, above the contrast unless `ax` is given."""
-        return probe_figure(self.table, self.note, Canvas(ax, caption))
-
-    def __repr__(self) -> str:
-        accuracy, widest = self.table["accuracy"], self.table["contrast"].idxmax()
-        caution = ", the sides differ at the token read" if self.tokens_differ else ""
-        return (
-            f"ProbeResult({len(self.table)} blocks, accuracy {accuracy.min():.2f} to "
-            f"{accuracy.max():.2f}, largest contrast at block {self.table['layer'][widest]}"
-            f"{caution})"
-        )
-
-    def _repr_html_(self) -> str:
-        return table_html(self.table.round(4), title=repr(self), note=self.note)
+    index_of_place: int
+    head: int | None
+    columns: slice
 
 
 def probe(
     model: Model,
-    pairs: Pairs,
+    data: Labelled | Pairs,
     *,
     layers: Layers = None,
     site: Site = DEFAULT_SITE,
     pool: Pool = "last",
+    k: int | Iterable[int] | None = None,
+    penalty: Penalty = None,
+    steering: Steering | None = None,
     seed: int = 0,
     batch_size: int | None = None,
 ) -> ProbeResult:
-    """Cross-validate a standardised logistic regression on each block's residual.
+    """Cross-validate a standardised logistic or ridge regression on each block's activations.
 
     Pairs, twins, duplicates and groups, such as a template's, are held out whole.
-    `pool` chooses the tokens read, as in `extract`; `seed` draws the folds and the control.
+
+    Args:
+        site: At "z", each head has its own probe.
+        pool: The tokens to read, as in `extract`.
+        k: Read only this many coordinates, chosen within each fold. Several give a curve.
+        penalty: The L2 penalty. A list, or "auto", is chosen from within each fold. By default it
+            is 1 for classes, and "auto" for numbers.
+        steering: Read the model under this, such as an `eraser`. Attachments are ignored.
+        seed: It draws the folds and the shuffled labels.
     """
+    adapter, labelled = adapt(model), Labelled.of(data)
     check_count("seed", seed, 0)
-    read = pair_activations(
-        model, pairs, layers=layers, site=site, pool=pool, batch_size=batch_size
+    check_choice("site", site, SITES)
+    if not isinstance(data, Pairs):
+        fewest = _FEWEST_OF_A_CLASS if data.groups is None else _FEWEST_GROUPS
+        data.check_classes(fewest, "A probe")
+    heads = adapter.n_heads if site == "z" else None
+    recipe = recipe_for(labelled, adapter.width(site) // (heads or 1), k, penalty)
+    edits = UNSTEERED if steering is None else as_intervention(steering).fitted_to(adapter)
+    read = labelled_activations(
+        model, labelled, layers=layers, site=site, pool=pool, steering=edits, batch_size=batch_size
     )
-    return probe_activations(read, pairs, seed)
+    return probe_activations(read, seed, recipe, heads, _was_erased(labelled, edits))
 
 
-def probe_activations(read: PairActivations, pairs: Pairs, seed: int) -> ProbeResult:
+def recipe_for(
+    data: Labelled, width: int, k: int | Iterable[int] | None = None, penalty: Penalty = None
+) -> Recipe:
+    """From `probe`'s arguments, for probes that may read `width` coordinates."""
+    class_count = None if data.classes is None else len(data.classes)
+    if penalty is None:
+        penalty = 1 if class_count else "auto"
+    recipe = Recipe(class_count, _penalties(penalty))
+    if k is None:
+        return recipe
+    if not (sizes := {check_count("k", size, 1, width) for size in _listed(k)}):
+        raise InputError("k is empty. Give some numbers of coordinates, or None for all.")
+    return replace(recipe, sizes=tuple(sorted(sizes)))
+
+
+def probe_activations(
+    read: LabelledActivations,
+    seed: int = 0,
+    recipe: Recipe | None = None,
+    heads: int | None = None,
+    erased: bool = False,
+) -> ProbeResult:
     """`probe`, for activations that are already at hand."""
-    rng = np.random.default_rng(seed)
-    related, folds = split(pairs, read.readings, rng)
-    resampler, labels = Resampler.of(related), related.positive
-    labelings = [labels, shuffled(labels, folds, rng)]
-    threads = 1 if read.values[:, 0].numel() < _SMALL_FIT else None
-    rows, probes = [], {}
-    with threadpool_limits(threads), progress(len(read.layers), "Probing") as bar:
-        for index, layer in enumerate(read.layers):
-            features = read.values[:, index].double().numpy()
-            real, control = _accuracies(features, labelings, folds, resampler)
-            probes[layer] = _fitted(read, index, features, labels)
-            rows.append(
-                {"layer": layer}
-                | cross_validated(resampler, real).columns("accuracy")
-                | {"control_accuracy": control[0]}
-                | _contrast(features, labels, resampler).columns("contrast")
-            )
+    data, (count, _, width) = read.data, read.values.shape
+    recipe = recipe or recipe_for(data, width)
+    validation = Validation(data, read.readings, recipe, seed)
+    kind: Any = NumberMetrics if data.classes is None else ClassMetrics
+    metrics = kind(validation.related, validation.targets)
+    control_metrics = kind(validation.related, validation.control_targets)
+    sides, parts = _sides(data), list(_parts(len(read.places), width, heads))
+    rows, probes, confusions = [], {}, {}
+    sharing = side_by_side(2 * len(validation.folds) + 1, count * width // (heads or 1))
+    with sharing as mapper, progress(len(parts), "Probing") as bar:
+        on_words = Recipe(recipe.class_count, _PENALTIES if len(recipe.penalties) > 1 else (1,))
+        words = metrics.intervals(validation.held_out_scores(on_words, _words(read.readings))[0])
+        for part in parts:
+            features = read.values[:, part.index_of_place, part.columns].double().numpy()
+            where = {"layer": read.layers[part.index_of_place]}
+            if part.head is not None:
+                where["head"] = part.head
+            size_of_signal = {}
+            if recipe.class_count == 2:
+                size_of_signal = contrast(features, sides[1], metrics.resampler).columns("contrast")
+            differences = np.stack([features[s].mean(0) - features[~s].mean(0) for s in sides])
+            by_size = zip(recipe.sizes, validation.run(recipe, features, mapper), strict=True)
+            for size, (linear, scores, control_scores) in by_size:
+                row: dict[str, Any] = where | ({} if size is None else {"k": size})
+                key = _key(row if len(recipe.sizes) > 1 else where)
+                control = control_metrics.estimates(control_scores)
+                for name, interval in metrics.intervals(scores).items():
+                    row |= interval.columns(name)
+                    row |= {f"control_{name}": control[name], f"words_{name}": words[name].estimate}
+                if len(recipe.penalties) > 1:
+                    row["penalty"] = linear.penalty
+                rows.append(row | size_of_signal)
+                probes[key] = _kept(read, part, linear, differences)
+                predicted = scores.argmax(1), control_scores.argmax(1)
+                confusions[key] = partial(_confusion, metrics, control_metrics, *predicted, data)
             bar.update()
-    unit = "pairs" if pairs.paired else "texts"
-    factors = len(related.factors)
-    held_out = {0: unit, 1: "whole groups"}.get(factors, f"whole groups of {factors} factors")
-    result = ProbeResult(pd.DataFrame(rows), held_out, _token_gap(read), probes, read.n_layers)
-    if result.tokens_differ:
-        warnings.warn(_token_caution(result.token_gap), SteerlensWarning, stacklevel=3)
+    result = ProbeResult(
+        pd.DataFrame(rows),
+        words,
+        _held_out(data, validation.related),
+        _token_gap(read.readings, sides),
+        probes,
+        confusions,
+        read.n_layers,
+        erased,
+    )
+    for caution in result.cautions:
+        warnings.warn(caution, SteerlensWarning, stacklevel=3)
     return result
 
 
-def split(
-    pairs: Pairs, readings: list[Reading], rng: np.random.Generator
-) -> tuple[Relations, list[Fold]]:
-    """Return the texts' relations and the folds for a probe, or raise if these pairs allow none."""
-    # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
-    for candidate in (pairs.with_template_groups(), pairs):
-        related = relations_of(candidate, readings)
-        if folds := make_folds(related, rng):
-            return related, folds
-    if pairs.groups is not None:
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _penalties(penalty: Penalty) -> tuple[float, ...]:
+    if isinstance(penalty, str) and penalty == "auto":
+        return _PENALTIES
+    listed = _listed(penalty)
+    if not (listed and all(isinstance(p, Real) and 0 < float(p) < math.inf for p in listed)):
         raise InputError(
-            "Holding these groups out leaves nothing to train on. Give each factor at least two "
-            "labels that cross the other factors', or leave the groups out."
+            f'penalty must be a positive number, a list of them or "auto", not {penalty!r}.'
         )
-    raise InputError(
-        "A probe needs at least two different texts on each side, in pairs that share no text. "
-        "Add some, or pass paired=False to Pairs if texts recur from pair to pair."
-    )
+    return tuple(sorted(set(map(float, listed))))
 
 
-def _accuracies(
-    features: Float[np.ndarray, "text d_model"],
-    labelings: list[Flags],
-    folds: list[Fold],
-    resampler: Resampler,
-) -> list[Replicates]:
-    """The held-out balanced accuracy for each labelling."""
-    correct = np.zeros((len(labelings), len(features)))
-    for train, test in folds:
-        scaled = StandardScaler().fit(features[train]).transform(features)
-        for hits, labels in zip(correct, labelings, strict=True):
-            hits[test] = _predict(scaled[train], labels[train], scaled[test]) == labels[test]
-    return [
-        balanced_accuracy(resampler, hits, labels)
-        for hits, labels in zip(correct, labelings, strict=True)
-    ]
+def _was_erased(data: Labelled, steering: Intervention) -> bool:
+    """Whether an eraser in `steering` was fitted on some of these texts."""
+    erasers = [edit.operation for edit in steering.edits if edit.operation.mode == "erase"]
+    sources = [vector for operation in erasers for vector in operation.vectors]
+    return bool(sources) and False in held_out(data, sources)
 
 
-def _contrast(
-    features: Float[np.ndarray, "text d_model"], labels: Flags, resampler: Resampler
-) -> Interval:
-    """The length of the mean difference, as a share of the activations' mean length."""
-    difference = resampler.means(features, labels) - resampler.means(features, ~labels)
-    typical = resampler.means(np.linalg.norm(features, axis=1))
-    return resampler.norm_interval(difference / typical[:, None])
+def _parts(places: int, width: int, heads: int | None) -> Iterator[_Part]:
+    each = width // (heads or 1)
+    for index in range(places):
+        for number in range(heads or 1):
+            columns = slice(number * each, (number + 1) * each)
+            yield _Part(index, number if heads else None, columns)
 
 
-def _fitted(
-    read: PairActivations, index: int, features: Float[np.ndarray, "text d_model"], labels: Flags
+def _key(where: dict[str, int]) -> ProbeKey:
+    return tuple(where.values()) if len(where) > 1 else where["layer"]
+
+
+def _sides(data: Labelled) -> list[Flags]:
+    """The texts that each direction points to: each class's, or those with the larger numbers."""
+    targets = data.targets
+    if data.classes is None:
+        return [targets > targets.mean()]
+    return [targets == code for code in range(len(data.classes))]
+
+
+def _words(readings: Sequence[Reading]) -> Any:
+    """Which tokens each text has, up to the last one read.
+
+    A token that no training text has gets no weight, so the vocabulary leaks nothing.
+    """
+    counter = CountVectorizer(analyzer=list, binary=True, dtype=np.float64)
+    return counter.fit_transform([reading.seen for reading in readings])
+
+
+def _kept(
+    read: LabelledActivations,
+    part: _Part,
+    linear: Linear,
+    differences: Float[np.ndarray, "output column"],
 ) -> Probe:
-    scaler = StandardScaler().fit(features)
-    classifier = _regression().fit(scaler.transform(features), labels)
-    weights = classifier.coef_[0] / scaler.scale_
-    difference = features[labels].mean(0) - features[~labels].mean(0)
-    vector = SteeringVector(
-        with_norm_of(torch.from_numpy(weights), torch.from_numpy(difference)),
-        read.places[index].layer,
-        site=read.places[index].site,
-        resid_norm=read.block_norms[index],
-        method="probe",
-        **read.origin,
+    """A head's probe has the whole site's width, with zeros for the other heads."""
+    width, place = read.values.shape[-1], read.places[part.index_of_place]
+    centre, weights = np.zeros(width), np.zeros((len(differences), width))
+    centre[part.columns], weights[:, part.columns] = linear.scaler.mean_, linear.unscaled_weights
+    toward = weights - weights.mean(0) if len(weights) > 1 else weights
+    whole = part.head is None and isinstance(linear.columns, slice)
+    directions = tuple(
+        SteeringVector(
+            values,
+            place.layer,
+            site=place.site,
+            resid_norm=read.block_norms[part.index_of_place],
+            method="probe",
+            kind="dense" if whole or not values.any() else "mixed",
+            **read.origin,
+        )
+        for values in with_norm_of(torch.from_numpy(toward), torch.from_numpy(differences))
     )
-    centre, intercept = tuple(scaler.mean_.tolist()), float(classifier.intercept_[0])
-    return Probe(vector, centre, tuple(weights.tolist()), intercept)
+    return Probe(read.data.classes, directions, Readout.of(centre, weights, linear.intercepts))
 
 
-def _regression() -> LogisticRegression:
-    return LogisticRegression(class_weight="balanced", max_iter=2000)
+def _confusion(
+    metrics: ClassMetrics,
+    control_metrics: ClassMetrics,
+    predicted: Codes,
+    control_predicted: Codes,
+    data: Labelled,
+) -> pd.DataFrame:
+    control = control_metrics.confusion(control_predicted)[0]
+    return confusion_table(metrics.confusion(predicted), control, data.classes or ())
 
 
-def _predict(
-    train: Float[np.ndarray, "train d_model"],
-    labels: Flags,
-    test: Float[np.ndarray, "test d_model"],
-) -> Flags:
-    if len(set(labels)) == 1:  # Shuffling can leave a very small training set with one label.
-        return np.full(len(test), labels[0])
-    return _regression().fit(train, labels).predict(test)
+def _held_out(data: Labelled, related: Relations) -> str:
+    if not (factors := len(related.factors)):
+        return "pairs" if data.paired else "texts"
+    return "whole groups" if factors == 1 else f"whole groups of {factors} factors"
 
 
-def _token_gap(read: PairActivations) -> float:
-    """The total variation distance between the two sides' tokens."""
-    tokens, count = [reading.tokens for reading in read.readings], int(read.positive.sum())
-    plus, minus = Counter(tokens[:count]), Counter(tokens[count:])
-    return sum(abs(plus[t] / count - minus[t] / (len(tokens) - count)) for t in plus | minus) / 2
-
-
-def _token_caution(gap: float) -> str:
-    return (
-        f"The sides already differ at the token read, in {gap:.0%} of texts, so the probe may read "
-        "only that token. End the texts alike, for example with a period, and read there."
-    )
+def _token_gap(readings: Sequence[Reading], sides: Sequence[Flags]) -> float:
+    """The mean total variation distance between the tokens of one side and of the other texts."""
+    everywhere, gaps = Counter(reading.tokens for reading in readings), []
+    for side in sides:
+        inside = Counter(reading.tokens for reading in compress(readings, side))
+        ours = np.array([inside[tokens] for tokens in everywhere])
+        theirs = np.array(list(everywhere.values())) - ours
+        gaps.append(np.abs(ours / ours.sum() - theirs / theirs.sum()).sum() / 2)
+    return float(np.mean(gaps))

@@ -1,0 +1,200 @@
+"""`ProbeResult`: the table of a call to `probe`, and the probes behind its rows."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+import pandas as pd
+
+from steerlens.data.label_values import Label
+from steerlens.drawing import (
+    Canvas,
+    confusion_figure,
+    probe_figure,
+    probe_heads_figure,
+    probe_sizes_figure,
+    table_html,
+)
+from steerlens.errors import InputError, check_choice, listing
+from steerlens.fitting.probing.fitted import SIDES, Probe
+from steerlens.stats.intervals import Interval
+from steerlens.vectors import VectorSet
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+ProbeKey = int | tuple[int, ...]
+"""A block. Then a head, at site "z", and a k, if there are several."""
+ProbeView = Literal["scores", "confusion"]
+
+_TOKEN_GAP_LIMIT = 0.2
+_ERASED = (
+    "The eraser was fitted on some of these texts. That makes each training fold mislead about "
+    "its test fold, so the score falls below chance. Probe other texts, as from data.split(0.5)."
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ProbeResult:
+    """`.table` has a row per block, and per head or k where there are several.
+
+    `result[block]` is that block's `Probe`, fitted on all the texts. With heads or several k, it
+    is `result[block, head]`, `result[block, k]` or `result[block, head, k]`.
+
+    Attributes:
+        words: each score of a probe that sees only which tokens a text has.
+        held_out: what the test texts share with no training text.
+        token_gap: how far the labels differ in the tokens read, from 0 (not at all) to 1 (wholly).
+    """
+
+    table: pd.DataFrame
+    words: dict[str, Interval]
+    held_out: str
+    token_gap: float
+    probes: dict[ProbeKey, Probe]
+    _confusions: Mapping[ProbeKey, Callable[[], pd.DataFrame]]
+    _n_layers: int
+    _erased_on_these: bool = False
+
+    def __getitem__(self, key: ProbeKey) -> Probe:
+        return self.probes[self._found(key)]
+
+    @property
+    def classes(self) -> tuple[Label, ...] | None:
+        return next(iter(self.probes.values())).classes
+
+    @property
+    def vectors(self) -> VectorSet | dict[Label, VectorSet]:
+        """Each block's direction. With over two classes, there is a set for each class."""
+        if self._key_names != ["block"]:
+            raise InputError(f"A block has several probes here. Take one, as {self._key_form}.")
+        probes = self.probes.values()
+        if self.classes is None or len(self.classes) == 2:
+            return VectorSet([kept.vector for kept in probes], self._n_layers)
+        return {
+            label: VectorSet([kept.vectors[label] for kept in probes], self._n_layers)
+            for label in self.classes
+        }
+
+    def confusion(self, key: ProbeKey | None = None) -> pd.DataFrame:
+        """Return the held-out confusion matrix of one probe, by default the most accurate.
+
+        Its `["share"]` has a row for each true class, which sums to 1, and a column for each
+        predicted one. `["low"]` and `["high"]` are the bounds, and `["control"]` is the same
+        matrix with shuffled labels.
+        """
+        if self.classes is None:
+            raise InputError("These labels are numbers, which have no confusion matrix.")
+        return self._confusions[self._found(key)]()
+
+    @property
+    def tokens_differ(self) -> bool:
+        """Whether the tokens that were read may alone account for the score."""
+        return self.token_gap > _TOKEN_GAP_LIMIT
+
+    @property
+    def cautions(self) -> list[str]:
+        cautions = []
+        if self.tokens_differ:
+            cautions.append(
+                f"The {self._labels} already differ at the token read, in {self.token_gap:.0%} of "
+                "texts, so the probe may read only that token. End the texts alike, for example "
+                "with a period, and read there."
+            )
+        if self._erased_on_these:
+            cautions.append(_ERASED)
+        return cautions
+
+    @property
+    def note(self) -> str:
+        """What was measured, and any reason for caution."""
+        name = "R²" if self.classes is None else "Balanced accuracy"
+        words = self.words[self._headline]
+        measured = (
+            f"{name} with {self.held_out} held out. Intervals are 95 %. The words alone give "
+            f"{words.estimate:z.2f} [{words.low:z.2f}, {words.high:z.2f}]."
+        )
+        return " ".join([measured, *self.cautions])
+
+    def plot(
+        self,
+        view: ProbeView = "scores",
+        key: ProbeKey | None = None,
+        *,
+        ax: "Axes | None" = None,
+        caption: bool = True,
+    ) -> "Figure":
+        """Draw the "scores" by block, head or k, or the "confusion" matrix of the probe `key`.
+
+        For two classes the contrast is drawn below the scores by block, unless `ax` is given.
+        """
+        check_choice("view", view, get_args(ProbeView))
+        canvas = Canvas(ax, caption)
+        if view == "confusion":
+            shares = self.confusion(key)["share"]
+            return confusion_figure(shares, self._describe(self._found(key)), self.note, canvas)
+        if "head" in self._key_names:
+            return probe_heads_figure(self.table, self.note, canvas)
+        if "k" in self._key_names:
+            return probe_sizes_figure(self.table, self.note, canvas)
+        return probe_figure(self.table, self.note, canvas)
+
+    def __repr__(self) -> str:
+        scores = self.table[self._headline]
+        facts = [
+            f"{self.table['layer'].nunique()} blocks",
+            f"{self._headline} {scores.min():z.2f} to {scores.max():z.2f}",
+        ]
+        if "contrast" in self.table and self._key_names == ["block"]:
+            widest = self.table["layer"][self.table["contrast"].idxmax()]
+            facts.append(f"largest contrast at block {widest}")
+        else:
+            facts.append(f"best at {self._describe(self._found(None))}")
+        if self.tokens_differ:
+            facts.append(f"the {self._labels} differ at the token read")
+        return f"ProbeResult({', '.join(facts)})"
+
+    def _repr_html_(self) -> str:
+        return table_html(self.table.round(4), title=repr(self), note=self.note)
+
+    @property
+    def _headline(self) -> str:
+        return "r2" if self.classes is None else "accuracy"
+
+    @property
+    def _labels(self) -> str:
+        if self.classes is None:
+            return "larger and smaller numbers"
+        return "sides" if self.classes == SIDES else "classes"
+
+    @property
+    def _key_names(self) -> list[str]:
+        names = ["block", "head"] if "head" in self.table else ["block"]
+        return [*names, "k"] if "k" in self.table and self.table["k"].nunique() > 1 else names
+
+    @property
+    def _key_form(self) -> str:
+        return f"result[{', '.join(self._key_names)}]"
+
+    def _describe(self, key: ProbeKey) -> str:
+        parts = zip(self._key_names, key if isinstance(key, tuple) else (key,), strict=True)
+        return ", ".join(f"{name} {number}" for name, number in parts)
+
+    def _found(self, key: ProbeKey | None) -> ProbeKey:
+        """The key as `probes` has it. None is the one with the best score."""
+        if key is None:
+            return list(self.probes)[self.table[self._headline].argmax()]
+        block, *rest = key if isinstance(key, tuple) else (key,)
+        if block in range(-self._n_layers, 0):
+            block += self._n_layers
+        if (found := (block, *rest) if rest else block) not in self.probes:
+            raise _NotProbed(
+                f"There is no probe for {key!r}. Use {self._key_form}, with one of "
+                f"{listing(self.probes, 12)}."
+            )
+        return found
+
+
+class _NotProbed(InputError, KeyError):
+    __str__ = InputError.__str__
