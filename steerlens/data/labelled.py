@@ -210,8 +210,12 @@ class Labelled:
         return split(self, fraction, seed, by)
 
     def check_classes(self, least: int, purpose: str) -> None:
-        """Raise unless each class has `least` unrelated texts, naming those that have fewer."""
-        if self.kind == "numbers":
+        """Raise unless the labels vary, and each class has `least` unrelated texts."""
+        if len(set(self.labels)) < 2:
+            raise InputError(
+                f"{purpose} needs different labels, and these texts all have one label."
+            )
+        if self.kind == "numbers" or least < 2:
             return
         related = self.relations()
         clusters = related.independent if len(related.factors) == 1 else related.units

@@ -101,7 +101,8 @@ class Controls:
             ]
             for name, steering in named.items()
             for kind in self.kinds
-            if kind != "prefix"
+            # An eraser may have many classes, and no pairs to shuffle.
+            if kind == "random" or (kind != "prefix" and "erase" not in steering.modes)
         }
 
     def prompt_prefixes(

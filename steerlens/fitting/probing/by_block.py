@@ -37,7 +37,7 @@ from steerlens.fitting.probing.validation import Validation, side_by_side
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, SITES, Site
-from steerlens.steering import UNSTEERED, Intervention, Steering, as_intervention
+from steerlens.steering import UNSTEERED, Erase, Intervention, Steering, as_intervention
 from steerlens.vectors import SteeringVector, held_out
 
 Penalty = float | Iterable[float] | Literal["auto"] | None
@@ -186,7 +186,7 @@ def _penalties(penalty: Penalty) -> tuple[float, ...]:
 
 def _was_erased(data: Labelled, steering: Intervention) -> bool:
     """Whether an eraser in `steering` was fitted on some of these texts."""
-    erasers = [edit.operation for edit in steering.edits if edit.operation.mode == "erase"]
+    erasers = [edit.operation for edit in steering.edits if isinstance(edit.operation, Erase)]
     sources = [vector for operation in erasers for vector in operation.vectors]
     return bool(sources) and False in held_out(data, sources)
 

@@ -1,0 +1,146 @@
+"""`eraser`: least-squares concept erasure (LEACE; Belrose et al., 2023), from running moments."""
+
+from collections.abc import Iterable
+from typing import Literal, cast
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from steerlens.data import Labelled, Pairs
+from steerlens.engine.pooling import Layers, pooled_batches, resolve_places
+from steerlens.engine.reading import Pool, labelled_readings, origin
+from steerlens.errors import InputError
+from steerlens.models import Model, adapt
+from steerlens.sites import DEFAULT_SITE, Site
+from steerlens.steering import UNSTEERED, Erase, Intervention, Positions
+from steerlens.steering.edit import Edit
+from steerlens.steering.positions import as_tokens
+from steerlens.vectors import SteeringVector
+
+Square = Float[Tensor, "width width"]
+Thin = Float[Tensor, "column width"]
+
+_ROUNDING = 1e-6  # of the activations' size; texts that differ by less are alike
+_NO_CORRELATION = 1e-7
+
+
+def eraser(
+    model: Model,
+    data: Labelled | Pairs,
+    layer: int | Iterable[int] | Literal["all"],
+    *,
+    site: Site = DEFAULT_SITE,
+    pool: Pool = "last",
+    positions: Positions | None = None,
+    batch_size: int | None = None,
+) -> Intervention:
+    """Return the least change after which no linear probe reads these texts' labels at `layer`.
+
+    Several blocks take a pass each, since each is fitted with the earlier ones applied.
+
+    Args:
+        pool: The tokens from which the labels are to be unreadable, as in `extract`.
+        positions: The tokens that it edits. By default, all but a massive first one.
+    """
+    adapter, data = adapt(model), Labelled.of(data)
+    data.check_classes(1, "An eraser")
+    places = resolve_places(adapter, cast(Layers, layer), site)
+    read = labelled_readings(adapter, data, pool)
+    tokens = None if positions is None else as_tokens(positions)
+    labels, source = label_columns(data), origin(adapter, data, read, pool)
+    erasing = UNSTEERED
+    for place in places:
+        moments = JointMoments(adapter.width(site), labels.shape[1])
+        for batch in pooled_batches(adapter, read, [place], batch_size, steering=erasing):
+            moments.add(batch.values[:, 0], labels[batch.indices])
+        if (solved := leace(moments)) is None:
+            continue
+        readers, writers, rank = solved
+        vectors = [
+            SteeringVector(row, place.layer, site=site, method="leace", **source) for row in writers
+        ]
+        edit = Edit(Erase.of(vectors, readers, moments.mean, rank), (place.layer,), (site,), tokens)
+        erasing += Intervention.of([edit]).fitted_to(adapter)
+    if not erasing.edits:
+        raise InputError(
+            "The activations there do not vary with the labels, so there is nothing to erase. "
+            "Choose a later block, or other tokens."
+        )
+    return erasing
+
+
+def label_columns(data: Labelled) -> Float[Tensor, "text column"]:
+    """The numbers, or whether a text is of each class but the first, standardised."""
+    targets = torch.from_numpy(data.targets)
+    columns = (targets[:, None] if data.classes is None else F.one_hot(targets)[:, 1:]).double()
+    return (columns - columns.mean(0)) / columns.std(0)
+
+
+class JointMoments:
+    """The activations' mean and covariance, and their covariance with centred labels.
+
+    The sums are in float64, and about the first batch's mean, which keeps a large one from
+    swamping a small variance.
+    """
+
+    def __init__(self, width: int, columns: int) -> None:
+        self.count = 0
+        self._shift, self._sum = torch.zeros(2, width, dtype=torch.float64)
+        self._squares = torch.zeros(width, width, dtype=torch.float64)
+        self._products = torch.zeros(columns, width, dtype=torch.float64)
+
+    def add(self, rows: Float[Tensor, "text width"], labels: Float[Tensor, "text column"]) -> None:
+        if not self.count:
+            self._shift = rows.double().mean(0)
+        shifted = rows.double() - self._shift
+        self.count += len(rows)
+        self._sum += shifted.sum(0)
+        self._squares.addmm_(shifted.T, shifted)
+        self._products.addmm_(labels.T, shifted)
+
+    @property
+    def mean(self) -> Float[Tensor, " width"]:
+        return self._shift + self._sum / self.count
+
+    @property
+    def covariance(self) -> Square:
+        offset = self._sum / self.count
+        return self._squares / self.count - offset.outer(offset)
+
+    @property
+    def with_labels(self) -> Thin:
+        return self._products / self.count
+
+
+def leace(moments: JointMoments) -> tuple[Thin, Thin, int] | None:
+    """The readers, the writers and their rank, or None if there is nothing to erase.
+
+    Once the activations are whitened, it removes the span of their covariance with the labels.
+    """
+    covariance = moments.covariance
+    if covariance.trace().clamp(min=0).sqrt() <= _ROUNDING * moments.mean.norm():
+        return None
+    root = torch.linalg.cholesky(_shrunk(covariance, moments.count))
+    whitened = torch.linalg.solve_triangular(root, moments.with_labels.T, upper=False)
+    left, correlations, right = torch.linalg.svd(whitened, full_matrices=False)
+    if not (kept := correlations > _NO_CORRELATION).any():
+        return None
+    # Unlike the singular vectors, this product has no free signs, so a second fit gives the same.
+    span = left[:, kept] @ right[kept]
+    readers = torch.linalg.solve_triangular(root.T, span, upper=True)
+    return readers.T, (root @ span).T, int(kept.sum())
+
+
+def _shrunk(covariance: Square, count: int) -> Square:
+    """Toward the identity, by Bodnar, Gupta and Parolya's rule, as LEACE's authors do.
+
+    The weight is over 1 / `count`, so this has an inverse even with fewer texts than coordinates.
+    """
+    trace, width = covariance.trace(), len(covariance)
+    unevenness = (covariance.square().sum() - trace**2 / width).clamp(min=0)
+    weight = (trace**2 / count / unevenness).clamp(max=1)
+    shrunk = (1 - weight) * covariance
+    shrunk.diagonal().add_(weight * trace / width)
+    return shrunk
