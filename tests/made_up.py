@@ -46,10 +46,14 @@ def sweep(names, prompts, strengths=(1.0,), draws=None, **columns):
     return sl.SweepResult([rows.assign(**made)], manifest)
 
 
-def probed(data, features, heads=None, seed=0, **options):
-    """Probe these activations: one block, and a row per text. Each word counts as a token."""
+def readings(data):
+    """Each word is a token, and the same one ends every text and is read."""
+    rows = [(*(zlib.crc32(word.encode()) for word in text.split()), 0) for text in data.texts]
+    return [Reading(ids, [len(ids) - 1]) for ids in rows]
+
+
+def probed(data, features, **options):
+    """Probe these activations: one block, and a row per text."""
     data, values = Labelled.of(data), torch.tensor(features, dtype=torch.float32)[:, None]
-    words = [(*(zlib.crc32(word.encode()) for word in text.split()), 0) for text in data.texts]
-    readings = [Reading(ids, [len(ids) - 1]) for ids in words]
-    read = LabelledActivations(data, [Place(0)], values, [1], torch.ones(1), readings, {}, 1)
-    return probe_activations(read, seed, recipe_for(data, values.shape[-1], **options), heads)
+    read = LabelledActivations(data, [Place(0)], values, [1], torch.ones(1), readings(data), {}, 1)
+    return probe_activations(read, 0, recipe_for(data, values.shape[-1], **options))

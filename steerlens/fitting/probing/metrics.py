@@ -137,7 +137,8 @@ class NumberMetrics:
         unexplained = means((scores[:, 0] - self._targets) ** 2) / variance
         widening = _widening(1 - unexplained[0], 0, _TIED_SCORES) if self._folded else 1
         widened = _widened(unexplained, widening)
-        share, low, high = self.resampler.interval(widened, 0, unseen=unexplained[0])
+        # The variance is about these texts' own mean, which biases it low.
+        share, low, high = self.resampler.interval(widened, 0, unseen=unexplained[0], biased=True)
         return Interval(1 - share, 1 - high, 1 - low)
 
 

@@ -77,6 +77,16 @@ class ProbeResult:
             for label in self.classes
         }
 
+    @property
+    def best(self) -> ProbeKey:
+        """The key of the first probe with the highest score. Being chosen flatters that score."""
+        return list(self.probes)[self.table[self._headline].argmax()]
+
+    def describe(self, key: ProbeKey) -> str:
+        """A key in words, such as "block 8, head 3"."""
+        parts = zip(self._key_names, key if isinstance(key, tuple) else (key,), strict=True)
+        return ", ".join(f"{name} {number}" for name, number in parts)
+
     def confusion(self, key: ProbeKey | None = None) -> pd.DataFrame:
         """Return the held-out confusion matrix of one probe, by default the most accurate.
 
@@ -133,7 +143,7 @@ class ProbeResult:
         canvas = Canvas(ax, caption)
         if view == "confusion":
             shares = self.confusion(key)["share"]
-            return confusion_figure(shares, self._describe(self._found(key)), self.note, canvas)
+            return confusion_figure(shares, self.describe(self._found(key)), self.note, canvas)
         if "head" in self._key_names:
             return probe_heads_figure(self.table, self.note, canvas)
         if "k" in self._key_names:
@@ -150,7 +160,7 @@ class ProbeResult:
             widest = self.table["layer"][self.table["contrast"].idxmax()]
             facts.append(f"largest contrast at block {widest}")
         else:
-            facts.append(f"best at {self._describe(self._found(None))}")
+            facts.append(f"best at {self.describe(self.best)}")
         if self.tokens_differ:
             facts.append(f"the {self._labels} differ at the token read")
         return f"ProbeResult({', '.join(facts)})"
@@ -177,14 +187,10 @@ class ProbeResult:
     def _key_form(self) -> str:
         return f"result[{', '.join(self._key_names)}]"
 
-    def _describe(self, key: ProbeKey) -> str:
-        parts = zip(self._key_names, key if isinstance(key, tuple) else (key,), strict=True)
-        return ", ".join(f"{name} {number}" for name, number in parts)
-
     def _found(self, key: ProbeKey | None) -> ProbeKey:
-        """The key as `probes` has it. None is the one with the best score."""
+        """The key as `probes` has it. None is the best one."""
         if key is None:
-            return list(self.probes)[self.table[self._headline].argmax()]
+            return self.best
         block, *rest = key if isinstance(key, tuple) else (key,)
         if block in range(-self._n_layers, 0):
             block += self._n_layers
