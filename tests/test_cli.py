@@ -262,3 +262,30 @@ def test_your_own_pairs_are_judged_by_themselves(shared, tmp_path, capsys):
     result = sl.SweepResult.load(tmp_path)
     assert result.summary().nlargest(1, "effect_low")["vector"].item() == "dense"
     assert all(result.compare("dense", f"random {k}").low > 0 for k in (96, 12))
+
+
+def test_probe_reads_a_labelled_file_as_people_save_it(folder, tmp_path, capsys):
+    def probed(content, *options):
+        (tmp_path / "labelled.csv").write_text(content)
+        where = ["--model", str(folder / "tiny"), "--layer", "1"]
+        status = main(["probe", str(tmp_path / "labelled.csv"), *where, *options])
+        return status, "".join(capsys.readouterr())
+
+    rows = [(f"{text} .", n % 3) for n, text in enumerate(sl.builtin_prompts()[:30])]
+    clean = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in rows)
+    messy = "My labels\n\nTEXT;Label\n" + "".join(f"{text};{label}\n;\n" for text, label in rows)
+    assert "--kind 'classes' or --kind 'numbers'" in probed(clean)[1]
+    status, printed = probed(clean, "--kind", "classes")
+    assert (status, "auroc" in printed, "What each class is taken for" in printed) == (
+        0,
+        True,
+        True,
+    )
+    assert probed(messy, "--kind", "classes") == (0, printed)
+    kept, table = str(tmp_path / "probe.safetensors"), str(tmp_path / "table.csv")
+    options = ["--kind", "numbers", "--site", "z", "-k", "2", "--penalty", "1", "10"]
+    assert probed(clean, *options, "--save", kept, "--csv", table, "--chat")[0] == 0
+    assert pd.read_csv(table)["head"].tolist() == [0, 1, 2, 3]
+    assert sl.load_probe(kept).vector.k == 2
+    assert "is an input" in probed(clean, "--csv", str(tmp_path / "labelled.csv"), "--force")[1]
+    assert "--concept is for pairs" in probed(clean, "--concept", "food")[1]

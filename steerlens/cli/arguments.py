@@ -109,9 +109,8 @@ def parser() -> ArgumentParser:
     command.add_argument("--save", metavar="FILE", help="save the winning vector here")
 
     command = add_command(
-        "probe", "Show where the concept is linearly readable.", _model, _pairs, _force
+        "probe", "Show where labels are linearly readable.", _model, _pairs, _probing, _force
     )
-    command.add_argument("--plot", metavar="FILE", help="save the figure here")
 
     command = add_command(
         "replicate", "Run the whole study and write a report.", _model, _pairs, _prompts, _running
@@ -130,6 +129,33 @@ def parser() -> ArgumentParser:
     )
     _vector_file(command)
     return root
+
+
+def _probing(command: ArgumentParser) -> None:
+    command.add_argument(
+        "labelled", nargs="?", metavar="FILE", help="texts with classes or numbers; or use --pairs"
+    )
+    command.add_argument("--kind", choices=["classes", "numbers"], help="of FILE's whole numbers")
+    command.add_argument("--layer", type=int, nargs="+", help="default: all")
+    command.add_argument("--site", default="resid_post", help="as for extract; z probes each head")
+    command.add_argument(
+        "--pool", type=_word_or_index, default="last", help="last (default), response or an index"
+    )
+    command.add_argument("-k", "--k", type=int, nargs="+", help="read only this many coordinates")
+    command.add_argument(
+        "--penalty", type=_penalty, nargs="+", help="auto, or L2 penalties to choose from"
+    )
+    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--csv", metavar="FILE", help="write the whole table here")
+    command.add_argument("--plot", metavar="FILE", help="save the figure here")
+    command.add_argument("--save", metavar="FILE", help="save the best probe here")
+
+
+def _penalty(text: str) -> str | float:
+    try:
+        return text if text == "auto" else float(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is neither auto nor a number") from None
 
 
 def _force(command: ArgumentParser) -> None:

@@ -143,11 +143,31 @@ def tune(args: Namespace) -> None:
 
 
 def probe(args: Namespace) -> None:
+    labelled = inputs.labelled(args)
     work = Workspace(args)
-    result = sl.probe(work.model, work.pairs)
+    if labelled is not None and args.chat:
+        labelled = sl.chat_pairs(work.model, labelled, system=args.system)
+    result = sl.probe(
+        work.model,
+        work.pairs if labelled is None else labelled,
+        layers=args.layer,
+        penalty="auto" if args.penalty == ["auto"] else args.penalty,
+        **{name: getattr(args, name) for name in ("site", "pool", "k", "seed")},
+    )
+    if args.csv:
+        write_csv(result.table, args.csv)
     _plot(args, result)
-    printing.table(result.table)
+    hidden = result.table.filter(regex="^words_|^control_(auroc|recall)")
+    printing.table(result.table.drop(columns=hidden.columns))
     say("", result.note)
+    if len(result.classes or ()) > 2:
+        say("", f"What each class is taken for, at {result.describe(result.best)}:")
+        shares = result.confusion()["share"].round(2)
+        shares.columns = [printing.inert(label) for label in shares.columns]
+        printing.table(shares.reset_index(names="(true class)"))
+    if args.save:
+        result[result.best].save(args.save)
+        say("", f"Saved the probe at {result.describe(result.best)} to {args.save}")
 
 
 def replicate(args: Namespace) -> None:

@@ -39,6 +39,21 @@ def pairs(args: Namespace, stored: sl.VectorSet | None) -> sl.Pairs | None:
     return sl.Pairs.read(*args.pairs, prompt=args.pair_prompt, **options)
 
 
+def labelled(args: Namespace) -> sl.Labelled | None:
+    """The file of labelled texts that `probe` was given, if any."""
+    if args.labelled is None:
+        if args.kind is not None:
+            raise sl.InputError("--kind is for a labelled file. Use: steerlens probe FILE --kind")
+        return None
+    for name in ("pairs", "concept", "positive", "negative", "positive_label"):
+        if getattr(args, name) is not None:
+            flag = name.replace("_", "-")
+            raise sl.InputError(f"--{flag} is for pairs. Leave it out, or give FILE as --pairs.")
+    names = ("text", "label", "group", "kind", "key", "encoding")
+    options = {name: getattr(args, name) for name in names}
+    return sl.Labelled.read(args.labelled, prompt=args.pair_prompt, **options)
+
+
 def prompts(args: Namespace) -> list[str] | None:
     if args.prompts is None:
         return None

@@ -10,6 +10,7 @@ FIGURES = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp
 _OUTPUTS = ("save", "csv", "plot")
 _INPUTS = (
     "pairs",
+    "labelled",
     "prompts",
     "vectors",
     "words",

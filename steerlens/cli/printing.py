@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 _ARGUMENT = re.compile(
     r"\b(layer|site|row|filename|revision|drop_block_0|max_new_tokens|top_p|top_k|batch_size"
-    r"|repetition_penalty|first_layer)(=True|=|(?= must))"
+    r"|repetition_penalty|kind(?=='[cn])|first_layer)(=True|=|(?= must))"
 )
 
 
