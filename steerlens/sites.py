@@ -32,3 +32,11 @@ class Place(NamedTuple):
     def first_block(self) -> int:
         """The lowest block that must run again after an edit here."""
         return self.layer + (self.site == "resid_post")
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts places as a forward pass reaches them."""
+        return self.layer, SITES.index(self.site)
+
+    def precedes(self, other: "Place") -> bool:
+        return self.order < other.order

@@ -12,9 +12,9 @@ from steerlens.data.texts import Text, as_texts
 from steerlens.engine.engine import in_order
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import Layers, pooled_batches, resolve_places, token_batches
-from steerlens.engine.reading import Pool, pair_readings, readings
+from steerlens.engine.reading import Pool, Reading, pair_readings, readings
 from steerlens.errors import InputError
-from steerlens.models import Model, adapt
+from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import DEFAULT_SITE, Site
 from steerlens.steering import Steering
 
@@ -65,10 +65,7 @@ def activations(
     """
     adapter = adapt(model)
     places, edits = resolve_places(adapter, layers, site), as_it_stands(adapter, steering)
-    if isinstance(texts, Pairs) and pool is not None:
-        read = pair_readings(adapter, texts, pool)
-    else:
-        read = readings(adapter, listed_texts(texts, whole=pool is None), pool)
+    read = text_readings(adapter, texts, pool)
     by_place: Iterable[Any]
     if pool is None:
         requests = [
@@ -84,6 +81,13 @@ def activations(
             table[:, batch.indices] = batch.values.transpose(0, 1)
     by_block = {place.layer: found for place, found in zip(places, by_place, strict=True)}
     return Activations(by_block, adapter.n_layers)
+
+
+def text_readings(adapter: Adapter, texts: Texts, pool: Pool | None) -> list[Reading]:
+    """What `pool` reads in each text, whichever form the texts have."""
+    if isinstance(texts, Pairs) and pool is not None:
+        return pair_readings(adapter, texts, pool)
+    return readings(adapter, listed_texts(texts, whole=pool is None), pool)
 
 
 def listed_texts(texts: Texts, whole: bool = True) -> list[Text]:

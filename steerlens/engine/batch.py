@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.engine.lanes import Lanes, Levels
-from steerlens.engine.requests import Indices, Picked, Read, Request
+from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited
 from steerlens.models import Adapter
 from steerlens.models.adapter import Logits
 from steerlens.sites import Place
@@ -31,7 +31,7 @@ class Pass(Protocol):
     def advance(self, lanes: Indices) -> None:
         """Run the tokens of these lanes that have not run yet. The other lanes have ended."""
 
-    def activations(self, place: Place, spots: Spots) -> Picked: ...
+    def activations(self, place: Place | Unedited, spots: Spots) -> Picked: ...
 
     def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]: ...
 
@@ -78,7 +78,9 @@ class Batch:
     def tips(self, rows: Indices) -> Spots:
         return rows, self._lanes.lengths[self._lanes.steered[rows]] - 1
 
-    def activations(self, place: Place, spots: Spots, *, unsteered: bool = False) -> Picked:
+    def activations(
+        self, place: Place | Unedited, spots: Spots, *, unsteered: bool = False
+    ) -> Picked:
         return self._pass.activations(place, self._in_lanes(spots, unsteered))
 
     def logits(self, spots: Spots, *, precise: bool = False) -> list[Picked]:

@@ -12,8 +12,8 @@ from steerlens.engine.batch import Direction, Spots
 from steerlens.engine.batching import padded_token_bytes, token_bytes
 from steerlens.engine.lanes import NO_BASE, Lanes, Levels
 from steerlens.engine.products import quick_products
-from steerlens.engine.requests import Indices, Picked, Read, Request
-from steerlens.engine.tapping import Keeper, along
+from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited
+from steerlens.engine.tapping import Keeper, along, chained
 from steerlens.models import Adapter, abilities
 from steerlens.models.adapter import Enough, Logits, Resid, Tap, own_pass
 from steerlens.sites import Place
@@ -77,7 +77,7 @@ class HookedPass:
         with suppress(Enough):
             self._logits = self._forward(self._keeper.taps())
 
-    def activations(self, place: Place, spots: Spots) -> Picked:
+    def activations(self, place: Place | Unedited, spots: Spots) -> Picked:
         return self._picked(self._keeper.kept[place], spots, self._width - self._first)
 
     def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]:
@@ -104,6 +104,7 @@ class HookedPass:
         tokens, mask, prompt_mask = to_device(table, adapter.device)
         labels = (lanes.labels[live, positions] * real)[:, self._first :]
         edits = lanes.schedule.taps(labels.ravel(), adapter.device, self._unsteered)
+        edits = chained(self._keeper.early_taps(), edits) if readers else edits
         # The user's own steering hooks, if there are any, must know where the prompts end.
         self._prompts = self._prompts or Prompts(tokens, prompt_mask)
         located = Located(self._prompts, mask, tokens)

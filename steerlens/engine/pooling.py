@@ -63,24 +63,30 @@ def pooled_batches(
 
     def take(batch: Batch) -> Pooled:
         spans = [readings[index].span for index in batch.indices]
-        spots, starts = batch.spots(spans), np.cumsum([0, *map(len, spans[:-1])])
-        means = []
-        for place in places:
-            table, rows = batch.activations(place, spots)
-            means.append(
-                F.embedding_bag(rows, table.float(), to_device(starts, table.device)).cpu()
-            )
+        means = span_means(batch, places, spans)
         token_norms = []
         if norms:
             found = _by_token([place.stream for place in places], _norms, batch)
             token_norms = [text[..., 0] for text in found]
-        return Pooled(list(batch.indices), _finite(torch.stack(means, 1)), token_norms)
+        return Pooled(list(batch.indices), finite(means), token_norms)
 
     each = zip(readings, steering.for_each(len(readings)), strict=True)
     requests = [reading.request(edits) for reading, edits in each]
     streams = [place.stream for place in places if norms]
     read = Read(take, tuple(dict.fromkeys([*places, *streams])))
-    return (pooled for _, pooled in _with_progress(adapter, requests, read, batch_size))
+    return (pooled for _, pooled in with_progress(adapter, requests, read, batch_size))
+
+
+def span_means(
+    batch: Batch, places: Sequence[Place], spans: Sequence[Sequence[int]], unsteered: bool = False
+) -> Features:
+    """Each request's mean activation over its span."""
+    spots, starts = batch.spots(spans), np.cumsum([0, *map(len, spans[:-1])])
+    means = []
+    for place in places:
+        table, rows = batch.activations(place, spots, unsteered=unsteered)
+        means.append(F.embedding_bag(rows, table.float(), to_device(starts, table.device)).cpu())
+    return torch.stack(means, 1)
 
 
 def token_batches(
@@ -92,7 +98,7 @@ def token_batches(
 ) -> Iterator[tuple[Sequence[int], Sequence[Float[Tensor, "token place kept"]]]]:
     """Yield the indices of some requests, and what `reduce` keeps of every token of each."""
     read = Read(partial(_by_token, places, reduce), tuple(places))
-    return _with_progress(adapter, requests, read, batch_size)
+    return with_progress(adapter, requests, read, batch_size)
 
 
 def block_norms(token_norms: Sequence[TokenNorms]) -> list[float]:
@@ -114,20 +120,20 @@ def _by_token(
         reduce(place, found.table.float()).cpu()
         for place, found in zip(places, picked, strict=True)
     ]
-    return _finite(torch.stack(tables, 1)[picked[0].rows.cpu()]).split(lengths)
+    return finite(torch.stack(tables, 1)[picked[0].rows.cpu()]).split(lengths)
 
 
 def _norms(_place: Place, rows: Float[Tensor, "row width"]) -> Float[Tensor, "row 1"]:
     return rows.norm(dim=-1, keepdim=True)
 
 
-def _finite(values: Tensor) -> Tensor:
+def finite(values: Tensor) -> Tensor:
     if not values.sum().isfinite():
         raise ModelError("The model's activations are NaN or infinite. Load it in float32.")
     return values
 
 
-def _with_progress(
+def with_progress(
     adapter: Adapter, requests: Sequence[Request], read: Read[Result], batch_size: int | None
 ) -> Iterator[tuple[Sequence[int], Result]]:
     with progress(len(requests), "Reading") as bar:

@@ -78,10 +78,18 @@ class Read(Generic[Result]):
     gradients: bool = False
     """Gradients at `places`, or of live edits."""
     workspace: Workspace | None = None
+    unedited: tuple[Place, ...] = ()
+    """Those of `places` that are also read before the edits there."""
 
     def given(self, request: Request) -> Ids:
         """The tokens that run before any is appended."""
         return request.ids if self.last_token else request.prompt + request.continuation[:-1]
+
+
+class Unedited(NamedTuple):
+    """What arrives at a place, before the edits there."""
+
+    place: Place
 
 
 class Picked(NamedTuple):

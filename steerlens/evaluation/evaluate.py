@@ -1,7 +1,7 @@
 """`evaluate`: each pair's exact log-probability margin under many conditions, with no sampling."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,8 +17,8 @@ from steerlens.evaluation.planning import as_controls, fitted_all, plan
 from steerlens.evaluation.running import Resources, run
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt
-from steerlens.steering import Mode, Positions
-from steerlens.storage.conditions import Named, name_interventions
+from steerlens.steering import Intervention, Mode, Positions
+from steerlens.storage.conditions import BASELINE, Condition, Grid, Named, name_interventions
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -63,6 +63,19 @@ def evaluate(
     if result.caution:
         warnings.warn(result.caution, SteerlensWarning, stacklevel=2)
     return result
+
+
+def evaluate_as_given(
+    adapter: Adapter, named: Mapping[str, Intervention], pairs: Pairs, where: Resources
+) -> Evaluation:
+    """Only the margins, under fitted interventions that are neither rescaled nor negated."""
+    task = Comparing(adapter, pairs, [])
+    task.check(named.values())
+    chat, no_controls = is_templated(pairs.texts[0]), Controls(kinds=())
+    manifest = plan(adapter, "evaluation", named, None, no_controls, task.keys, chat, {"seed": 0})
+    conditions = (BASELINE, *(Condition(name, None, 1) for name in named))
+    manifest = replace(manifest, grids=(Grid(conditions, task.keys),), facts=task.facts)
+    return run(adapter, task, manifest, where, Evaluation)
 
 
 def _neutral(adapter: Adapter, neutral: Iterable[str] | bool, like: Text) -> list[Text]:

@@ -17,10 +17,10 @@ from steerlens.engine.lanes import NO_BASE, Lanes, Levels
 from steerlens.engine.packed.attention import Cache, Wave
 from steerlens.engine.packed.network import Flight, Network
 from steerlens.engine.packed.tree import Nodes, Tree
-from steerlens.engine.requests import Indices, Picked, Read, Request, Workspace
-from steerlens.engine.tapping import Keeper, along
+from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited, Workspace
+from steerlens.engine.tapping import Keeper, along, chained
 from steerlens.models import Adapter, abilities
-from steerlens.models.adapter import Logits, Resid, Tap, Taps
+from steerlens.models.adapter import Logits, Resid
 from steerlens.sites import Place
 from steerlens.steering.schedule import Schedule
 
@@ -99,7 +99,7 @@ class PackedPass:
             for wave in self._waves(nodes):
                 self._run(wave, lends=level < len(grown) - 1)
 
-    def activations(self, place: Place, spots: Spots) -> Picked:
+    def activations(self, place: Place | Unedited, spots: Spots) -> Picked:
         return Picked(self._kept[place], to_device(self._rows(spots), self._device))
 
     def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]:
@@ -150,7 +150,7 @@ class PackedPass:
         edits = lanes.schedule.taps(lanes.labels[spots], device, partial(self._unsteered, spots))
         lent = (self._inputs | self._held) if lends else set()
         lending = {place: partial(self._lent.tap, place, first_row) for place in lent}
-        taps = _chained(lending, edits, keeper.taps())
+        taps = chained(lending, keeper.early_taps(), edits, keeper.taps())
         tokens, positions = to_device(np.stack([lanes.tokens[spots], nodes.positions]), device)
         attend = Wave(self._cache, self._tree.paths, nodes, device).attend
         resid = self._input(spots, first_block) if first_block else None
@@ -241,13 +241,3 @@ def _lowest_blocks(lanes: Lanes) -> list[int]:
 
 def _slots_needed(ends: Sequence[int], lowest_blocks: Sequence[int], layer: int) -> int:
     return max(end for end, lowest in zip(ends, lowest_blocks, strict=True) if lowest <= layer)
-
-
-def _chained(*stages: Taps) -> Taps:
-    def apply(taps: Sequence[Tap], x: Resid) -> Resid:
-        for tap in taps:
-            x = tap(x)
-        return x
-
-    places = {place for stage in stages for place in stage}
-    return {p: partial(apply, [stage[p] for stage in stages if p in stage]) for p in places}
