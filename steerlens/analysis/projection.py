@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from steerlens.data.texts import as_texts
+from steerlens.data.texts import Text, as_texts
 from steerlens.data.tokenizing import encode_continuations, spell_each
-from steerlens.drawing import Canvas, projection_figure, tokens_html
+from steerlens.drawing import Canvas, contexts_html, projection_figure, tokens_html
+from steerlens.drawing.projections import MAX_TEXTS, MAX_TOKENS
 from steerlens.engine import in_order
 from steerlens.engine.activations import Texts, listed_texts
 from steerlens.engine.generation import as_it_stands
@@ -30,22 +33,74 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+Indices = Int[np.ndarray, " n"]
+
 _MASSIVE = 5  # times the median norm, past which a token is an attention sink
+_CHARACTERS_AT_ONCE = 2**20  # of a corpus, since its tokens take far more room as Python objects
+
+
+class TopTokens(pd.DataFrame):
+    """A table of tokens that a notebook shows in their context, coloured."""
+
+    _metadata = ["_html"]  # noqa: RUF012 (pandas' name for a subclass's attributes)
+
+    def _repr_html_(self) -> str:
+        return self._html
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Projection:
-    """`.table` has x·u for each text, block and token. A notebook shows it as coloured tokens."""
+    """`.table` has x·u for each text, block and token. A notebook shows it as coloured tokens.
 
-    _rows: pd.DataFrame
+    It holds a few bytes a token, and builds `.table` only when asked.
+    """
 
-    @property
+    _texts: Sequence[str]
+    _starts: Indices
+    """Where each text's tokens begin, and where the last one's end."""
+    _tokens: pd.Categorical
+    _layers: Sequence[int]
+    _values: Float[np.ndarray, "token block"]
+    _ordinary: Bool[np.ndarray, "token block"]
+
+    @cached_property
     def table(self) -> pd.DataFrame:
-        return self._rows[["text", "layer", "position", "token", "projection"]]
+        return self._rows(np.arange(len(self._values))).drop(columns="line")
+
+    def top(self, n: int = 10, lowest: bool = False, *, context: int = 12) -> pd.DataFrame:
+        """The n tokens with the highest projection at each block, or the lowest, strongest first.
+
+        `before` and `after` have up to `context` tokens on each side. First tokens, and any others
+        with massive activations, are left out.
+        """
+        count, reach = check_count("n", n), check_count("context", context, 0)
+        records, windows = [], []
+        for column, layer in enumerate(self._layers):
+            for index in self._strongest(column, count, lowest):
+                line = int(self._lines(index))
+                start, stop = self._starts[line : line + 2]
+                window = np.arange(max(start, index - reach), min(stop, index + reach + 1))
+                tokens, centre = self._tokens[window].tolist(), index - window[0]
+                records.append(
+                    {
+                        "text": self._texts[line],
+                        "layer": layer,
+                        "position": index - start,
+                        "before": "".join(tokens[:centre]),
+                        "token": tokens[centre],
+                        "after": "".join(tokens[centre + 1 :]),
+                        "projection": float(self._values[index, column]),
+                    }
+                )
+                shown = {"token": tokens, "projection": self._values[window, column]}
+                windows.append(pd.DataFrame(shown).assign(layer=layer, chosen=window == index))
+        table = TopTokens(records)
+        table._html = contexts_html(windows, self._scales)
+        return table
 
     def mean(self) -> pd.Series:
         """Each block's mean over ordinary tokens, which `mode="ablate"` takes as its `to`."""
-        return self._ordinary.mean().rename("mean")
+        return self._by_block([values.mean() for values in self._ordinary_values()], "mean")
 
     def quantile(self, q: float) -> pd.Series:
         """Each block's quantile over ordinary tokens, which `mode="cap"` takes as its `limit`.
@@ -54,30 +109,73 @@ class Projection:
         """
         if not 0 <= q <= 1:
             raise InputError(f"q must be from 0 to 1, not {q!r}.")
-        return self._ordinary.quantile(q).rename("limit")
+        return self._by_block([np.quantile(x, q) for x in self._ordinary_values()], "limit")
 
-    def plot(self, text: int = 0, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
-        """Draw the tokens of the text with this index against the blocks."""
-        line = check_count("text", text, 0, int(self._rows["line"].max()))
-        rows = self._rows[self._rows["line"] == line]
-        return projection_figure(rows, self._scales, Canvas(ax, caption))
+    def plot(
+        self,
+        text: int | Iterable[int] | None = None,
+        *,
+        ax: Axes | None = None,
+        caption: bool = True,
+    ) -> Figure:
+        """Draw tokens against blocks, with a panel for each of these texts, or of the first few."""
+        canvas, count = Canvas(ax, caption), len(self._texts)
+        if text is None:
+            text = range(min(count, len(canvas.given) or MAX_TEXTS))
+        listed = text if isinstance(text, Iterable) else [text]
+        if not (lines := [check_count("text", line, 0, count - 1) for line in listed]):
+            raise InputError("There are no texts to draw. Give the index of at least one.")
+        spans = [np.arange(*self._starts[line : line + 2]) for line in dict.fromkeys(lines)]
+        return projection_figure(self._rows(np.concatenate(spans)), self._scales, count, canvas)
 
     def __repr__(self) -> str:
-        top = self._rows[self._rows["ordinary"]].nlargest(3, "projection")["token"].tolist()
-        lines, blocks = (self._rows[name].nunique() for name in ("line", "layer"))
-        return f"Projection({lines} texts, {blocks} blocks, highest at {top})"
+        top = self._tokens[self._strongest(-1, 3, lowest=False)].tolist()
+        return f"Projection({len(self._texts)} texts, {len(self._layers)} blocks, highest at {top})"
 
     def _repr_html_(self) -> str:
-        return tokens_html(self._rows, self._scales)
+        shown = min(len(self._values), MAX_TOKENS // len(self._layers))
+        return tokens_html(self._rows(np.arange(shown)), self._scales, len(self._values))
 
-    @property
-    def _ordinary(self) -> "pd.api.typing.SeriesGroupBy":
-        return self._rows[self._rows["ordinary"]].groupby("layer")["projection"]
+    def _rows(self, indices: Indices) -> pd.DataFrame:
+        """Each text has all of these tokens at one block, and then all at the next."""
+        columns = np.arange(len(self._layers)).repeat(len(indices))
+        indices = np.tile(indices, len(self._layers))
+        order = self._lines(indices).argsort(kind="stable")
+        indices, columns = indices[order], columns[order]
+        lines = self._lines(indices)
+        return pd.DataFrame(
+            {
+                "line": lines,
+                "text": pd.array(self._texts, "str").take(lines),
+                "layer": np.take(self._layers, columns),
+                "position": indices - self._starts[lines],
+                "token": pd.Series(self._tokens[indices]).astype("str"),
+                "projection": self._values[indices, columns].astype(float),
+            }
+        )
 
-    @property
+    def _lines(self, indices: Indices) -> Indices:
+        return np.searchsorted(self._starts, indices, side="right") - 1
+
+    def _strongest(self, column: int, count: int, lowest: bool) -> Indices:
+        ordinary = np.flatnonzero(self._ordinary[:, column])
+        values = pd.Series(self._values[ordinary, column])
+        return ordinary[(values.nsmallest(count) if lowest else values.nlargest(count)).index]
+
+    def _ordinary_values(self) -> Iterator[Float[np.ndarray, " token"]]:
+        for values, ordinary in zip(self._values.T, self._ordinary.T, strict=True):
+            yield values[ordinary].astype(float)
+
+    def _by_block(self, figures: Sequence[float], name: str) -> pd.Series:
+        return pd.Series(figures, pd.Index(self._layers, name="layer"), name=name)
+
+    @cached_property
     def _scales(self) -> pd.DataFrame:
-        reach = self._ordinary.agg(lambda block: (block - block.median()).abs().quantile(0.98))
-        return pd.DataFrame({"centre": self._ordinary.median(), "reach": reach.where(reach > 0, 1)})
+        """For colours: each block's median, and how far from it 98 % of the tokens stay."""
+        centres = self.quantile(0.5)
+        both = zip(self._ordinary_values(), centres, strict=True)
+        reaches = [np.quantile(np.abs(values - centre), 0.98) or 1 for values, centre in both]
+        return pd.DataFrame({"centre": centres, "reach": reaches})
 
 
 def project(
@@ -97,33 +195,54 @@ def project(
     `continuations`, and what steered it as `steering`.
     """
     adapter = adapt(model)
-    units = _units(adapter, vec, layers)
-    names, read = _named_readings(adapter, texts, continuations)
-    steerings = as_it_stands(adapter, steering).for_each(len(read))
-    requests = [text.request(edits) for text, edits in zip(read, steerings, strict=True)]
+    units, listed = _units(adapter, vec, layers), listed_texts(texts)
+    endings = None if continuations is None else _endings(continuations, len(listed))
+    steerings = as_it_stands(adapter, steering).for_each(len(listed))
 
     def measure(place: Place, x: Tensor) -> Tensor:
         return torch.stack([x @ units[place].to(x.device), x.norm(dim=-1)], 1)
 
-    found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
-    # Each text has all its tokens at one block, and then all at the next.
-    projections, norms = torch.cat([text.transpose(0, 1).flatten(0, 1) for text in found]).T.numpy()
-    lengths, blocks = np.array([len(text.ids) for text in read]), [p.layer for p in units]
-    lines = np.arange(len(read)).repeat(lengths * len(blocks))
-    table = pd.DataFrame(
-        {
-            "line": lines,
-            "text": pd.array(names, "str").take(lines),
-            "layer": np.tile(blocks, len(read)).repeat(lengths.repeat(len(blocks))),
-            "position": np.concatenate([np.tile(np.arange(n), len(blocks)) for n in lengths]),
-            "token": [t for text in read for t in spell_each(adapter, text.ids) * len(blocks)],
-            "projection": projections.astype(float),
-            "norm": norms,
-        }
+    spellings: dict[str, int] = {}
+    measured, codes, lengths = [], [], []
+    for part in _parts(listed):
+        read = _readings(adapter, listed[part], endings and endings[part])
+        requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
+        found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
+        measured.append(torch.cat(found).numpy())
+        spelled = (token for text in read for token in spell_each(adapter, text.ids))
+        numbered = (spellings.setdefault(token, len(spellings)) for token in spelled)
+        codes.append(np.fromiter(numbered, np.int32))
+        lengths += [len(text.ids) for text in read]
+    starts = np.cumsum([0, *lengths])
+    return Projection(
+        _names(listed, endings),
+        starts,
+        pd.Categorical.from_codes(np.concatenate(codes), list(spellings)),
+        [place.layer for place in units],
+        np.concatenate([part[..., 0] for part in measured]),
+        _ordinary(np.concatenate([part[..., 1] for part in measured]), starts),
     )
-    later = (table["position"] > 0) | (lengths.max() == 1)
-    usual = table["layer"].map(table[later].groupby("layer")["norm"].quantile(0.5, "lower"))
-    return Projection(table.assign(ordinary=later & (table["norm"] <= _MASSIVE * usual)))
+
+
+def _parts(texts: Sequence[str]) -> Iterator[slice]:
+    """Runs of texts that are tokenized and run together."""
+    start = characters = 0
+    for stop, text in enumerate(texts, 1):
+        characters += len(text)
+        if characters >= _CHARACTERS_AT_ONCE or stop == len(texts):
+            yield slice(start, stop)
+            start, characters = stop, 0
+
+
+def _ordinary(
+    norms: Float[np.ndarray, "token block"], starts: Indices
+) -> Bool[np.ndarray, "token block"]:
+    """The tokens that are neither a text's first nor an attention sink."""
+    later = np.ones(len(norms), bool)
+    if len(norms) >= len(starts):  # Otherwise every text is one token.
+        later[starts[:-1]] = False
+    usual = np.quantile(norms[later], 0.5, axis=0, method="lower")
+    return later[:, None] & (norms <= _MASSIVE * usual)
 
 
 def _units(adapter: Adapter, vec: Vectors, layers: Layers) -> dict[Place, Tensor]:
@@ -140,22 +259,28 @@ def _units(adapter: Adapter, vec: Vectors, layers: Layers) -> dict[Place, Tensor
     return dict.fromkeys(places, vector.unit)
 
 
-def _named_readings(
-    adapter: Adapter, texts: Texts, continuations: str | Iterable[str] | None
-) -> tuple[list[str], list[Reading]]:
-    """Each text as a table shows it, and its tokens."""
-    listed = listed_texts(texts)
+def _endings(continuations: str | Iterable[str], count: int) -> list[str]:
+    endings = as_texts(continuations, "continuation", allow_blank=True)
+    if len(endings) != count:
+        raise InputError(
+            f"There are {count} texts but {len(endings)} continuations. Give one for each."
+        )
+    return endings
+
+
+def _readings(adapter: Adapter, texts: list[Text], endings: list[str] | None) -> list[Reading]:
+    if endings is None:
+        return readings(adapter, texts, None)
+    each = zip(texts, *encode_continuations(adapter, texts, endings), strict=True)
+    return [Reading(start + end, (), len(start), text) for text, start, end in each]
+
+
+def _names(texts: list[Text], endings: list[str] | None) -> list[str]:
+    """Each text as a table shows it."""
     names = [
         str(text) if text.chat is None else f"{text.question} {text.response.strip()}".strip()
-        for text in listed
+        for text in texts
     ]
-    if continuations is None:
-        return names, readings(adapter, listed, None)
-    endings = as_texts(continuations, "continuation", allow_blank=True)
-    if len(endings) != len(listed):
-        raise InputError(
-            f"There are {len(listed)} texts but {len(endings)} continuations. Give one for each."
-        )
-    names = [f"{name} {ending.strip()}" for name, ending in zip(names, endings, strict=True)]
-    each = zip(listed, *encode_continuations(adapter, listed, endings), strict=True)
-    return names, [Reading(start + end, (), len(start), text) for text, start, end in each]
+    if endings is None:
+        return names
+    return [f"{name} {ending.strip()}" for name, ending in zip(names, endings, strict=True)]

@@ -8,6 +8,7 @@ from steerlens.drawing.analyses import (
     tokens_figure,
 )
 from steerlens.drawing.canvas import Canvas
+from steerlens.drawing.explanations import components_figure, similarity_figure, trace_figure
 from steerlens.drawing.html import samples_html, table_html
 from steerlens.drawing.probes import (
     confusion_figure,
@@ -15,7 +16,7 @@ from steerlens.drawing.probes import (
     probe_heads_figure,
     probe_sizes_figure,
 )
-from steerlens.drawing.projections import projection_figure, tokens_html
+from steerlens.drawing.projections import contexts_html, projection_figure, tokens_html
 from steerlens.drawing.report import Picture, Section, report_html
 from steerlens.drawing.responses import dose_figure, slopes_figure
 from steerlens.drawing.sweeps import SweepView, sweep_figure, tune_figure
@@ -28,7 +29,9 @@ __all__ = [
     "SweepView",
     "channels_figure",
     "claims_figure",
+    "components_figure",
     "confusion_figure",
+    "contexts_html",
     "contrast_figure",
     "coordinates_figure",
     "dose_figure",
@@ -40,10 +43,12 @@ __all__ = [
     "report_html",
     "retention_figure",
     "samples_html",
+    "similarity_figure",
     "slopes_figure",
     "sweep_figure",
     "table_html",
     "tokens_figure",
     "tokens_html",
+    "trace_figure",
     "tune_figure",
 ]

@@ -60,3 +60,34 @@ def test_tokens_stay_text_and_characters_stay_whole(tiny_model):
     spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")
     assert "".join(span.text or "" for span in spans) == text.replace("\x1b", r"\x1b")
     assert result.plot().axes[0].images[0].get_array().shape == (1, len(result.table))
+
+
+def test_top_has_the_strongest_tokens_in_context_however_the_corpus_is_cut(tiny_model, monkeypatch):
+    model, corpus = tiny_model("llama"), sl.builtin_prompts()[:20]
+    vectors = sl.VectorSet([tiny.vector(0), tiny.vector(2, 1)])
+    table = sl.project(model, vectors, corpus).table.query("position > 0")
+    monkeypatch.setattr("steerlens.analysis.projection._CHARACTERS_AT_ONCE", 100)
+    result = sl.project(model, vectors, iter(corpus))
+    for lowest in (False, True):
+        top = result.top(4, lowest, context=50)
+        ranked = table.sort_values(["layer", "projection"], ascending=[True, lowest])
+        expected = ranked.groupby("layer").head(4)
+        assert top["projection"].tolist() == pytest.approx(expected["projection"], abs=1e-4)
+        assert top["token"].tolist() == expected["token"].tolist()
+        assert (top["before"] + top["token"] + top["after"] == tiny.END + top["text"]).all()
+    assert "table" not in vars(result)
+
+    top = result.top(3, context=1)
+    lines = ElementTree.fromstring(top._repr_html_()).findall(".//span[@title]/..")
+    assert len(lines) == 6
+    for line, row in zip(lines, top.itertuples(), strict=True):
+        (chosen,) = (span for span in line.iter("span") if "outline" in span.get("style"))
+        assert (chosen.text, len(line.findall("span")) <= 3) == (row.token, True)
+
+
+def test_the_figure_has_a_panel_for_each_text(tiny_model):
+    result = sl.project(tiny_model(), tiny.vector(), tiny.PROMPTS, layers="all")
+    lengths = result.table.groupby("text", sort=False)["position"].nunique().tolist()
+    for chosen, expected in [(None, lengths), ([1, 3], lengths[1::2]), (2, [lengths[2]])]:
+        images = [ax.images[0] for ax in result.plot(chosen).axes if ax.images]
+        assert [image.get_array().shape for image in images] == [(3, n) for n in expected]

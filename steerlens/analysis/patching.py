@@ -1,0 +1,183 @@
+"""`readers`: which heads and MLPs turn steering into a change of output, by exact patching."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from steerlens.analysis.components import Component, ComponentsResult, component_table, in_words
+from steerlens.data import Pairs, check_pairs
+from steerlens.engine.pooling import Layers, resolve_places
+from steerlens.errors import InputError, ModelError, SteerlensWarning
+from steerlens.evaluation import Evaluation
+from steerlens.evaluation.evaluate import evaluate_as_given
+from steerlens.evaluation.evaluate_result import fitted_vectors
+from steerlens.evaluation.planning import fitted_all
+from steerlens.evaluation.running import Resources
+from steerlens.files import PathLike
+from steerlens.models import Adapter, Model, adapt, has_place
+from steerlens.sites import DEFAULT_SITE, Place
+from steerlens.stats.intervals import UNKNOWN, Interval
+from steerlens.stats.resampling import Resampler, sampled_factors
+from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
+from steerlens.steering.edit import Edit
+from steerlens.steering.operations import Hold
+from steerlens.steering.tokens import ALL, RESPONSE
+from steerlens.storage.conditions import BASELINE_NAME
+from steerlens.vectors import held_out
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_STEERED, _DIRECT = "steered", Component("direct")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ReadersResult(ComponentsResult):
+    """`.table` has each part's `effect`: how much of the shift is lost when that part is held.
+
+    The row `direct` is the shift that remains when all are held. `share` is the part of the
+    `shift`. Parts act through one another, so the rows need not add up.
+
+    Attributes:
+        shift: The steered margin less the unsteered one, in nats.
+        direct_share: The direct path's part of it. The bounds are NaN if the shift may be zero.
+        evaluation: Every pair's margin under every condition.
+    """
+
+    shift: Interval
+    direct_share: Interval
+    evaluation: Evaluation
+
+    _MEASURE, _LABEL = "effect", "effect on the margin (nats)"
+
+    @property
+    def note(self) -> str:
+        said = f"Steering shifts the margin by {in_words(self.shift)} nats"
+        if np.isnan(self.direct_share.low):
+            return f"{said}."
+        return f"{said}, of which {in_words(self.direct_share, 'z.0%')} is direct."
+
+
+def readers(
+    model: Model,
+    steering: Steering,
+    pairs: Pairs,
+    *,
+    layers: Layers = None,
+    strength: float | None = None,
+    positions: Positions | None = None,
+    mode: Mode = "add",
+    batch_size: int | None = None,
+    out: PathLike | None = None,
+    client: Client | None = None,
+) -> ReadersResult:
+    """Hold each head and MLP after the edit at its unsteered output, and see the margin change.
+
+    The margin is `evaluate`'s, on held-out pairs. Attachments do not apply. `strength`, `positions`
+    and `mode` are as for `attach`, and `out` and `client` as for `evaluate`.
+
+    Args:
+        layers: Patch only the parts of these blocks. `[]` leaves the direct path alone to measure.
+    """
+    adapter, where = adapt(model), Resources(batch_size, out, client)
+    check_pairs(pairs)
+    given = {_STEERED: as_intervention(steering, strength, positions, mode)}
+    steered = fitted_all(adapter, given, pairs.positive)[_STEERED]
+    holds = _holds(adapter, steered.places, layers)
+    # A hold comes first, so that a part which is itself steered still gets its vector.
+    named = {str(part): Intervention.of(edits) + steered for part, edits in holds.items()}
+    evaluation = evaluate_as_given(adapter, {_STEERED: steered} | named, pairs, where)
+    if False in held_out(pairs, fitted_vectors(steered)):
+        warnings.warn(
+            "These pairs include some that the vector came from, which flatters the result. "
+            "Use train, test = pairs.split(0.25).",
+            SteerlensWarning,
+            stacklevel=2,
+        )
+    return _result(evaluation, list(holds), pairs, steered.description)
+
+
+def _holds(
+    adapter: Adapter, edited: frozenset[Place], layers: Layers
+) -> dict[Component, list[Edit]]:
+    """For each row of the table, the edits that hold its parts."""
+    first = min(edited, key=lambda place: place.order)
+    reached = range(first.first_block, adapter.n_layers)
+    by_block = {layer: _outputs(adapter, layer) for layer in reached}
+    outputs = [place for found in by_block.values() for place in found if first.precedes(place)]
+    chosen = _chosen_blocks(adapter, layers, {place.layer for place in outputs})
+    holds = {
+        part: [_hold(adapter, place, part.head)]
+        for place in outputs
+        if place.layer in chosen
+        for part in _parts(adapter, place)
+    }
+    # What passes through a part that has no hook would count as direct.
+    if all(len(found) == 2 for found in by_block.values()):
+        holds[_DIRECT] = [_hold(adapter, place, None) for place in outputs]
+    if not holds:
+        raise ModelError(
+            f"The blocks of this model ({adapter.architecture}) have no attention or MLP output "
+            "to hold. steerlens.trace follows the steering from block to block."
+        )
+    return holds
+
+
+def _outputs(adapter: Adapter, layer: int) -> list[Place]:
+    """Where a block's attention and its MLP can be held, if it has them."""
+    attention = [Place(layer, "z"), Place(layer, "attn_out")]
+    found = next(([place] for place in attention if has_place(adapter, place)), [])
+    mlp = Place(layer, "mlp_out")
+    return [*found, mlp] if has_place(adapter, mlp) else found
+
+
+def _chosen_blocks(adapter: Adapter, layers: Layers, reached: set[int]) -> set[int]:
+    if isinstance(layers, list | tuple) and not layers:
+        return set()
+    chosen = {place.layer for place in resolve_places(adapter, layers, DEFAULT_SITE)}
+    if layers is not None and reached and not chosen & reached:
+        raise InputError(
+            f"The steering reaches no head or MLP in these layers. Choose from {sorted(reached)}."
+        )
+    return chosen
+
+
+def _parts(adapter: Adapter, place: Place) -> Iterator[Component]:
+    if place.site == "z":
+        yield from (Component("head", place.layer, head) for head in range(adapter.n_heads))
+    else:
+        yield Component("mlp" if place.site == "mlp_out" else "attention", place.layer)
+
+
+def _hold(adapter: Adapter, place: Place, head: int | None) -> Edit:
+    """Hold one head, or everything at the place."""
+    width = adapter.width(place.site)
+    d_head = width // adapter.n_heads
+    start, stop = (0, width) if head is None else (head * d_head, (head + 1) * d_head)
+    # What the last block writes reaches only its own position, so the prompt need not run again.
+    tokens = RESPONSE if place.layer == adapter.n_layers - 1 else ALL
+    return Edit(Hold(start, stop, width), (place.layer,), (place.site,), tokens)
+
+
+def _result(
+    evaluation: Evaluation, parts: list[Component], pairs: Pairs, subject: str
+) -> ReadersResult:
+    margins = evaluation.table.pivot(index="pair", columns="vector", values="margin")
+    factors = sampled_factors(pairs.with_template_groups().relations())
+    resampler = Resampler(*(labels[margins.index] for labels in factors))
+    steered, unsteered = margins[_STEERED], margins[BASELINE_NAME]
+    effects = [
+        margins[str(part)] - unsteered if part == _DIRECT else steered - margins[str(part)]
+        for part in parts
+    ]
+    means, shifts = resampler.means(np.column_stack(effects)), resampler.means(steered - unsteered)
+    shift, direct_share = resampler.interval(shifts), UNKNOWN
+    if _DIRECT in parts:
+        direct_share = resampler.ratio_interval(means[:, parts.index(_DIRECT)], shifts)
+    table = component_table(parts, "effect", resampler.intervals(means), shift.estimate)
+    return ReadersResult(table, subject, shift, direct_share, evaluation)

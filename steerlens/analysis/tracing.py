@@ -1,0 +1,165 @@
+"""`trace`: what becomes of steering on its way through the later blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from steerlens.data import Labelled, Pairs
+from steerlens.drawing import Canvas, table_html, trace_figure
+from steerlens.engine import Batch, Read
+from steerlens.engine.activations import Texts, text_readings
+from steerlens.engine.pooling import finite, span_means, with_progress
+from steerlens.engine.reading import Pool, Reading
+from steerlens.models import Adapter, Model, adapt
+from steerlens.sites import Place
+from steerlens.stats.intervals import UNKNOWN
+from steerlens.stats.resampling import Resampler
+from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
+from steerlens.vectors import SteeringVector, VectorSet
+from steerlens.vectors.fitting import Vectors, as_vectors, check_in_stream, fitted
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Direction = Float[np.ndarray, " d_model"]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class TraceResult:
+    """`.table` has the `norm` of the mean change at each block's output, and its `cosine`.
+
+    `relative_norm` is that norm over the unsteered activations' median norm at that block.
+    """
+
+    table: pd.DataFrame
+    subject: str
+    note: str
+
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
+        """Draw the cosine and the relative norm by block."""
+        return trace_figure(self.table, self.note, Canvas(ax, caption))
+
+    def __repr__(self) -> str:
+        last = self.table.iloc[-1]
+        ending = f"norm {last['norm']:.3g} and cosine {last['cosine']:z.2f} at the last block"
+        return f"TraceResult({self.subject}: {ending})"
+
+    def _repr_html_(self) -> str:
+        reached = self.table[self.table["norm"] > 0]
+        return table_html(reached, title=f"Trace of {self.subject}", note=self.note)
+
+
+def trace(
+    model: Model,
+    steering: Steering,
+    texts: Texts,
+    *,
+    along: Vectors | None = None,
+    pool: Pool = "last",
+    strength: float | None = None,
+    positions: Positions | None = None,
+    mode: Mode = "add",
+    batch_size: int | None = None,
+) -> TraceResult:
+    """Measure the mean of steered less unsteered activations at each block's output.
+
+    Attachments do not apply. `strength`, `positions` and `mode` are as for `attach`.
+
+    Args:
+        along: One vector, or each block's, to take the cosine with. By default, the steering's own.
+        pool: The tokens to average in each text, as in `extract`.
+    """
+    adapter = adapt(model)
+    edits = as_intervention(steering, strength, positions, mode).fitted_to(adapter)
+    directions = _steered_along(adapter, edits) if along is None else _given(adapter, along)
+    readings = text_readings(adapter, texts, pool)
+    each = zip(readings, edits.for_each(len(readings)), strict=True)
+    requests = [reading.request(text_edits) for reading, text_edits in each]
+    first = min(place.layer for place in edits.places)
+    places = tuple(map(Place, range(first, adapter.n_layers)))
+    read = Read(partial(_changes, readings), places, unsteered=True)
+
+    resampler = _resampler(texts, len(readings))
+    weights = resampler.weights / resampler.weights.sum(1, keepdims=True)
+    means = np.zeros((len(weights), len(places), adapter.d_model))
+    sizes = np.zeros((len(readings), len(places)))
+    for indices, (changes, norms) in with_progress(adapter, requests, read, batch_size):
+        means += np.tensordot(weights[:, indices], changes, 1)
+        sizes[indices] = norms
+
+    nothing = np.zeros_like(means[:, 0])
+    rows = [_row(resampler, nothing, None, 1) for _ in range(first)]
+    for number, (place, usual) in enumerate(zip(places, np.median(sizes, 0), strict=True)):
+        rows.append(_row(resampler, means[:, number], directions.get(place.layer), usual))
+    table = pd.DataFrame(rows).rename_axis("layer").reset_index()
+    return TraceResult(table, edits.description, _note(len(readings), along, bool(directions)))
+
+
+def _changes(
+    readings: Sequence[Reading], batch: Batch
+) -> tuple[Float[np.ndarray, "text place d_model"], Float[np.ndarray, "text place"]]:
+    """Each text's change, and the norm of what it has unsteered."""
+    spans, places = [readings[index].span for index in batch.indices], batch.read.places
+    steered, plain = (span_means(batch, places, spans, unsteered=side) for side in (False, True))
+    return finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
+
+
+def _resampler(texts: Texts, count: int) -> Resampler:
+    if isinstance(texts, Pairs | Labelled):
+        return Resampler.of(texts.with_template_groups().relations())
+    return Resampler.independent(count)
+
+
+def _row(
+    resampler: Resampler,
+    means: Float[np.ndarray, "replicate d_model"],
+    direction: Direction | None,
+    usual_norm: float,
+) -> dict[str, float]:
+    norm, cosine = resampler.norm_interval(means), UNKNOWN
+    if direction is not None and norm.estimate:
+        cosine = resampler.interval(means @ direction / np.linalg.norm(means, axis=1), -1, 1)
+    relative = {name: end / usual_norm for name, end in norm.columns("relative_norm").items()}
+    return norm.columns("norm") | cosine.columns("cosine") | relative
+
+
+def _given(adapter: Adapter, along: Vectors) -> dict[int, Direction]:
+    vectors = [fitted(adapter, vec) for vec in as_vectors(along)]
+    for vec in vectors:
+        check_in_stream(vec, "along")
+    if isinstance(along, SteeringVector):
+        return dict.fromkeys(range(adapter.n_layers), along.unit.numpy())
+    return {vec.layer: vec.unit.numpy() for vec in VectorSet(vectors).values() if vec.norm}
+
+
+def _steered_along(adapter: Adapter, steering: Intervention) -> dict[int, Direction]:
+    """At each block, the vector of the latest edit, if that is one direction of the stream."""
+    applied: dict[int, set[SteeringVector]] = {}
+    for edit in steering.edits:
+        for place in edit.places:
+            applied.setdefault(place.layer, set()).update(edit.operation.vectors)
+    directions = {}
+    for layer in range(min(applied), adapter.n_layers):
+        latest = applied[max(block for block in applied if block <= layer)]
+        if len(latest) == 1 and (vec := next(iter(latest))).site != "z" and vec.norm:
+            directions[layer] = vec.unit.numpy()
+    return directions
+
+
+def _note(count: int, along: Vectors | None, has_cosines: bool) -> str:
+    said = f"Steered less unsteered, over {count:,} texts, with 95 % intervals."
+    if not has_cosines:
+        return f"{said} The steering has no one direction in the stream: give along= for a cosine."
+    if along is None:
+        return f"{said} The cosine is with the steering vector."
+    other = "the given vector" if isinstance(along, SteeringVector) else "each block's own vector"
+    return f"{said} The cosine is with {other}."
