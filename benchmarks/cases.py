@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
+from steerlens.engine.products import quicken
 from steerlens.fitting.search.objective import Objective
 from steerlens.fitting.search.samples import Sample
 from steerlens.fitting.search.trials import Trials
@@ -56,7 +57,8 @@ class Bench:
     @cached_property
     def plain(self):
         plain = AutoModelForCausalLM.from_pretrained(MODELS[self.name], dtype=torch.float32)
-        return plain.to(self.device).requires_grad_(False)
+        quicken(plain.to(self.device))
+        return plain.requires_grad_(False)
 
     @cached_property
     def vec(self):

@@ -14,7 +14,6 @@ from cases import CASES, Bench
 from measuring import machine, seconds
 
 import steerlens as sl
-from steerlens.engine.products import quick_products
 
 _REPEATED = 1.5  # Shorter work is repeated for this many seconds, and its best time counts.
 
@@ -44,7 +43,7 @@ def main():
         sl.engine_path(bench.model)  # A model is checked once, on its first use.
         ours, by_hand, *repeats = make(bench)
         took = best_time(ours)
-        with torch.no_grad(), quick_products(args.device, torch.float32, name[:6] != "tokens"):
+        with torch.no_grad():
             theirs = best_time(by_hand) * sum(repeats or [1])
         print(f"{name:<44} {took:9.3f} {theirs:8.3f} {theirs / took:6.2f}", flush=True)
 

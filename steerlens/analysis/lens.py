@@ -17,6 +17,7 @@ from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
 from steerlens.drawing import Canvas, table_html, tokens_figure
 from steerlens.engine import Batch, Read, Request, run
+from steerlens.engine.batch import Spots
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
@@ -143,7 +144,7 @@ def _sums(direction: Direction, centres: bool, batch: Batch) -> _Sums:
     sums = [
         torch.tensor(len(change)),
         scales.reciprocal().sum(),
-        batch.slopes(spots, direction).float().sum(0),
+        len(change) * _mean_slope(batch, spots, scales, direction),
         change.sum(0),
         torch.linalg.vector_norm(change, dim=1).square().sum(),
         change.amin(0),
@@ -151,6 +152,15 @@ def _sums(direction: Direction, centres: bool, batch: Batch) -> _Sums:
         largest,
     ]
     return _Sums(*(value.cpu().double() for value in sums))
+
+
+def _mean_slope(batch: Batch, spots: Spots, scales: Tensor, direction: Direction) -> PerToken:
+    """A head without a cap is linear, which two unlike positions are enough to show."""
+    unlike = [int(scales.argmin()), int(scales.argmax())]
+    slopes = batch.slopes((spots[0][unlike], spots[1][unlike]), direction)
+    if not torch.equal(slopes[0], slopes[1]):
+        slopes = batch.slopes(spots, direction)
+    return slopes.float().mean(0)
 
 
 def _result(adapter: Adapter, layer: int, batches: _Sums, count: int) -> LensResult:

@@ -27,8 +27,9 @@ class Likelihood(NamedTuple):
         return -float(np.mean(self.log_probs))
 
 
-def likelihoods(*, divergence: bool = False) -> Read[list[Likelihood]]:
-    take = partial(_measure, divergence)
+def likelihoods(*, divergence: bool = False, precise: bool = False) -> Read[list[Likelihood]]:
+    """`precise` is for differences between log-probabilities, as in `Batch.logits`."""
+    take = partial(_measure, divergence, precise)
     return Read(take, logits=True, unsteered=divergence, last_token=False)
 
 
@@ -39,7 +40,7 @@ def mean_nll(adapter: Adapter, prompts: Sequence[Ids], continuations: Sequence[I
     return [found.nll for found in in_order(run(adapter, requests, likelihoods()))]
 
 
-def _measure(divergence: bool, batch: Batch) -> list[Likelihood]:
+def _measure(divergence: bool, precise: bool, batch: Batch) -> list[Likelihood]:
     device, d_vocab = batch.adapter.device, abilities(batch.adapter).d_vocab
     rows, positions = batch.spots(
         [range(len(r.prompt) - 1, len(r.ids) - 1) for r in batch.requests]
@@ -51,7 +52,7 @@ def _measure(divergence: bool, batch: Batch) -> list[Likelihood]:
     parts = []
     for tile in tiles(len(order), d_vocab, device, held=True):
         chosen = order[tile]
-        steered, *plain = batch.logits((rows[chosen], positions[chosen]), precise=not divergence)
+        steered, *plain = batch.logits((rows[chosen], positions[chosen]), precise=precise)
         tokens = to_device(targets[chosen], device)
         parts.append(surprise_and_kl(tokens, steered, plain[0] if plain else None))
     found = torch.cat(parts).cpu().numpy()[order.argsort()]

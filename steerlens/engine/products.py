@@ -6,12 +6,13 @@ carries, computes the same products from the same weights up to twice as fast th
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _SMALLEST = 2**16  # weights; below this, setting a product up costs more than doing it
@@ -21,9 +22,29 @@ def quick_products(
     device: torch.device, dtype: torch.dtype, wanted: bool = True
 ) -> AbstractContextManager[Any]:
     """Within this context and thread, linear layers with fixed weights use oneDNN."""
-    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    quick = wanted and usable and device.type == "cpu" and dtype == torch.float32
-    return _OneDnn() if quick and not torch.is_autocast_enabled("cpu") else nullcontext()
+    quick = wanted and device.type == "cpu" and dtype == torch.float32 and _enabled()
+    return _OneDnn() if quick else nullcontext()
+
+
+def quicken(root: nn.Module, wanted: Callable[[], bool] = lambda: True) -> None:
+    """Give quick products to the layers that hold matrices, and leave other operations alone.
+
+    `quick_products` looks at every operation, which takes a tenth of a one-token step.
+    """
+
+    def forward(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _OneDnn() if wanted() and _enabled() else nullcontext():
+            return usual(*args, **kwargs)
+
+    for module in root.modules():
+        weights = module.parameters(recurse=False)
+        if any(w.is_cpu and w.dtype == torch.float32 and w.ndim > 1 for w in weights) and not isinstance(module, nn.Embedding):
+            module.forward = partial(forward, module.forward)
+
+
+def _enabled() -> bool:
+    mkldnn = torch.backends.mkldnn
+    return mkldnn.is_available() and mkldnn.enabled and not torch.is_autocast_enabled("cpu")
 
 
 class _OneDnn(TorchFunctionMode):

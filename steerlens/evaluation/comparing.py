@@ -47,7 +47,7 @@ class ComparisonJob:
             if not rows:
                 continue
             requests = [request for row in rows for request in self.requests[row]]
-            read = likelihoods(divergence=sides == 1)
+            read = likelihoods(divergence=sides == 1, precise=sides == 2)
             found = np.full((len(rows), sides), np.nan)
             for batch, measured in run(adapter, requests, read, batch_size):
                 for index, likelihood in zip(batch, measured, strict=True):

@@ -23,7 +23,8 @@ Store = Float[Tensor, "slot kv_head d_head"]
 Grouped = Float[Tensor, "group kv_head token d_head"]
 Paths = Int[np.ndarray, "lane position"]
 
-_GATHERING = 24  # Gathering a key costs about as much as this many queries that read it.
+_GATHERING = 12  # Gathering a key costs about as much as this many queries that read it.
+_CPU_GATHERED = 2**21  # bytes of keys at once, so that they are read from a CPU's cache
 
 
 class Scoring(NamedTuple):
@@ -72,21 +73,23 @@ class Wave:
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
-        stores = self._cache.write(layer, self._first_slot, k, v)
-        keys, values = (self._gathered(store) for store in stores)
-        groups, kv_heads, _, _ = keys.shape
+        keys, values = self._cache.write(layer, self._first_slot, k, v)
+        groups, kv_heads = len(self._slots), k.shape[1]
         sharing = q.shape[1] // kv_heads  # The heads that share keys count as further queries.
         if filler := groups * self._size - self._count:
             q = F.pad(q, (0, 0, 0, 0, 0, filler))
         queries = q.reshape(groups, self._size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
         mask = self._mask(scoring.window, sharing, q.dtype)
-        read = _attention(queries.flatten(2, 3), keys, values, mask, scoring)
+        parts = [(queries.flatten(2, 3), self._slots, mask)]
+        if q.is_cpu and (step := max(_CPU_GATHERED // (self._slots.shape[1] * k[0].nbytes), 1)) < groups:
+            parts = list(zip(*(whole.split(step) for whole in parts[0]), strict=True))
+        reads = [
+            _attention(asking, _gathered(keys, slots), _gathered(values, slots), hiding, scoring)
+            for asking, slots, hiding in parts
+        ]
+        read = torch.cat(reads) if len(reads) > 1 else reads[0]
         by_token = read.unflatten(2, (sharing, self._size)).permute(0, 3, 1, 2, 4)
         return by_token.reshape(groups * self._size, q.shape[1], -1)[: self._count]
-
-    def _gathered(self, store: Store) -> Grouped:
-        rows = store.index_select(0, self._slots.flatten())
-        return rows.view(*self._slots.shape, *store.shape[1:]).transpose(1, 2)
 
     def _mask(
         self, window: int | None, sharing: int, dtype: torch.dtype
@@ -98,6 +101,11 @@ class Wave:
             bias = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -math.inf)
             self._masks[key] = bias.repeat(1, sharing, 1)[:, None]
         return self._masks[key]
+
+
+def _gathered(store: Store, slots: Int[Tensor, "group key"]) -> Grouped:
+    rows = store.index_select(0, slots.flatten())
+    return rows.view(*slots.shape, *store.shape[1:]).transpose(1, 2)
 
 
 def _attention(q: Grouped, k: Grouped, v: Grouped, mask: Tensor, scoring: Scoring) -> Grouped:

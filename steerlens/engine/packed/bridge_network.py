@@ -47,6 +47,7 @@ class BridgeNetwork(Network):
         for layer, bridge in enumerate(adapter.model.blocks):
             block = self._copy.get(bridge)
             block.forward = partial(self._block, layer, block.forward)
+        self._quicken(self._model)
         self._returns_tuples = False
         self._vocabulary: Tensor | None = None
 
@@ -55,6 +56,7 @@ class BridgeNetwork(Network):
         if type(head) is nn.Linear:
             bias = None if head.bias is None else head.bias[vocabulary]
             as_linear(head, head.weight[vocabulary], bias)
+            self._quicken(head)
         else:
             self._vocabulary = vocabulary
 

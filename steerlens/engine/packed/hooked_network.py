@@ -55,10 +55,12 @@ class HookedNetwork(Network):
         self.linear_head = adapter.post_norm and self.dtype == torch.float32
         head = model.unembed  # HookedTransformer's own would copy W_U at every call.
         head.forward = lambda x: F.linear(x, head.W_U.T, head.b_U)
+        self._quicken(model)
 
     def narrow(self, vocabulary: Int[Tensor, " token"]) -> None:
         head = self._model.unembed
         as_linear(head, head.W_U.T[vocabulary], head.b_U[vocabulary])
+        self._quicken(head)
 
     def _listen(self, adapter: Adapter, place: Place) -> None:
         if place.site != "z":  # Our own attention taps that.

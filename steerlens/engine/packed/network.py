@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from steerlens.engine.packed.attention import Heads, Scoring
-from steerlens.engine.products import quick_products
+from steerlens.engine.products import quicken
 from steerlens.models import Adapter
 from steerlens.models.adapter import Enough, Logits, Resid, Tap, Taps, tapped
 from steerlens.sites import Place
@@ -44,6 +44,8 @@ class Flight:
     """That of the longest sequence that it reaches."""
     normed: Tap | None = None
     """For what the final norm gives."""
+    precise: bool = False
+    """Whether to do without the quick products, which round twice as much."""
     layer: int = 0
     """The block that it has reached."""
     window: int | None = None
@@ -77,9 +79,12 @@ class Network(ABC):
         if norm is not None:
             norm.register_forward_hook(_after_final_norm)
 
+    def _quicken(self, root: nn.Module) -> None:
+        quicken(root, lambda: not flying.get().precise)
+
     def run(self, flight: Flight) -> Resid | None:
         """Return the last block's output for each token, unless a tap has ended the pass."""
-        with _flying(flight), quick_products(self.device, self.dtype), suppress(Enough):
+        with _flying(flight), suppress(Enough):
             self._blocks(flight)
         return flight.output
 
@@ -88,8 +93,8 @@ class Network(ABC):
         if normed is not None and not self._has_final_norm:
             resid = normed(resid)
         blank = resid.new_zeros(len(resid), dtype=torch.long)
-        flight = Flight(blank, blank, _no_attention, {}, self.n_layers, resid, normed=normed)
-        with _flying(flight), quick_products(self.device, self.dtype, not precise):
+        flight = Flight(blank, blank, _no_attention, {}, self.n_layers, resid, normed=normed, precise=precise)
+        with _flying(flight):
             return self._head(flight)
 
     def listen(self, adapter: Adapter, place: Place) -> None:
