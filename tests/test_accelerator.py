@@ -3,15 +3,19 @@
 That device is a GPU if there is one, or the stand-in under `pytest -p tests.stand_in`.
 """
 
+from collections import Counter
 from functools import cache, partial
 
 import pandas as pd
 import pytest
 import torch
 from accelerate import dispatch_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 import steerlens as sl
+from steerlens.engine.completions import _Drawing
 from steerlens.models import adapt
 from tests import tiny
 
@@ -152,3 +156,53 @@ def test_a_model_spread_over_two_devices(tiny_model):
     ]
     for job in jobs:
         same_table(job(spread), job(whole))
+
+
+class Tally(TorchDispatchMode):
+    """Counts the operations on the device, the uploads to it, and the waits for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        sources, targets = (
+            {leaf.device.type for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)}
+            for tree in (args, result)
+        )
+        if DEVICE.type in sources:
+            sized_by_values = torch.Tag.dynamic_output_shape in func.tags and "index" not in str(
+                func
+            )
+            waits = "cpu" in targets or torch.Tag.data_dependent_output in func.tags
+            self.counts["waits" if waits or sized_by_values else "operations"] += 1
+        elif DEVICE.type in targets:
+            self.counts["uploads" if sources else "operations"] += 1
+        return result
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama"])
+def test_a_decoding_step_grows_with_neither_rows_nor_conditions(family, monkeypatch):
+    real, steps = _Drawing.step, []
+
+    def step(self):
+        with Tally() as tally:
+            real(self)
+        steps.append(tally.counts)
+
+    def counted(prompts, conditions):
+        vectors = [tiny.vector(n // 2 % 3, n) for n in range(conditions)]
+        named = [
+            sl.Intervention(vec, mode=["add", "ablate"][n % 2]) for n, vec in enumerate(vectors)
+        ]
+        sl.sweep(
+            on_gpu(family), named, sl.builtin_prompts()[:prompts], scorers=len, max_new_tokens=3
+        )
+        return steps[-1]
+
+    monkeypatch.setattr(_Drawing, "step", step)
+    monkeypatch.setattr(type(adapt(on_gpu(family))), "stop_ids", frozenset())
+    few, many = counted(8, 6), counted(32, 24)
+    assert few == many
+    assert few["waits"] == 1

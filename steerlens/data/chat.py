@@ -1,5 +1,7 @@
 """Put prompts and pairs into a chat model's own template."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -20,7 +22,7 @@ Data = TypeVar("Data", Pairs, Labelled)
 REQUEST = "Tell me something."
 _TODAY = datetime(2024, 7, 26)  # Llama 3.1's own fixed date. The real one would move every result.
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_MARK = "STEERLENSMARK"
+_MARK, _TURN_MARK = "STEERLENSMARK", "STEERLENSTURN"
 
 
 def chat_prompts(
@@ -140,9 +142,9 @@ def turn_span(adapter: Adapter, text: Text, role: str) -> tuple[int, int] | None
     if not numbers:
         return (len(text.prompt), len(text)) if role == "assistant" else None
     content = turns[numbers[-1]]["content"].strip()
-    turns[numbers[-1]] = turns[numbers[-1]] | {"content": _MARK}
+    turns[numbers[-1]] = turns[numbers[-1]] | {"content": _TURN_MARK}
     marked = templated(adapter, turns, None, template_options(text))
-    start = text.find(content, shared_start(text, marked.partition(_MARK)[0]))
+    start = text.find(content, shared_start(text, marked.partition(_TURN_MARK)[0]))
     return None if start < 0 else (start, start + len(content))
 
 

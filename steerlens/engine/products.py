@@ -38,7 +38,9 @@ def quicken(root: nn.Module, wanted: Callable[[], bool] = lambda: True) -> None:
 
     for module in root.modules():
         weights = module.parameters(recurse=False)
-        if any(w.is_cpu and w.dtype == torch.float32 and w.ndim > 1 for w in weights) and not isinstance(module, nn.Embedding):
+        if any(
+            w.is_cpu and w.dtype == torch.float32 and w.ndim > 1 for w in weights
+        ) and not isinstance(module, nn.Embedding):
             module.forward = partial(forward, module.forward)
 
 

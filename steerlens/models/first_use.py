@@ -78,6 +78,14 @@ def trial_tokens(adapter: Adapter, count: int = 4) -> TokenIds:
     return torch.tensor([ids], device=adapter.device) % adapter.model.cfg.d_vocab
 
 
+@torch.no_grad()
+def trial_log_probs(adapter: Adapter) -> list[float]:
+    """A few of the numbers that the model gives on a fixed input, by which to know it again."""
+    tokens = trial_tokens(adapter)
+    logits = adapter.logits(tokens, torch.ones_like(tokens), keep=2)
+    return logits.float().log_softmax(-1)[0, :, :16].flatten().tolist()
+
+
 def same_logits(a: Tensor, b: Tensor) -> bool:
     """Whether two sets of logits give the same distributions, up to their dtype's rounding."""
     tolerance = 0.1 if a.dtype.itemsize < 4 else max(1e-3, 30 * _product_error(a.device))

@@ -13,7 +13,7 @@ import xxhash
 from steerlens.data.tokenizing import encode
 from steerlens.models.adapter import Adapter
 from steerlens.models.bridge import BridgeAdapter
-from steerlens.models.first_use import trial_tokens
+from steerlens.models.first_use import trial_log_probs
 from steerlens.models.user_hooks import muted, user_hooks
 
 _LIBRARIES = ("torch.", "transformers.", "transformer_lens.", "steerlens.")
@@ -87,7 +87,7 @@ class ModelRecord:
         weights, weights_with_bias = _digests(adapter)
         record = replace(
             cls.outline(adapter),
-            log_probs=_trial_log_probs(adapter),
+            log_probs=trial_log_probs(adapter),
             weights=weights,
             weights_with_bias=weights_with_bias,
             hooks=user_hooks(adapter),
@@ -95,7 +95,7 @@ class ModelRecord:
         if not record.hooks:
             return record
         with muted(adapter):
-            return replace(record, unhooked_log_probs=_trial_log_probs(adapter))
+            return replace(record, unhooked_log_probs=trial_log_probs(adapter))
 
     @property
     def half_precision(self) -> bool:
@@ -168,13 +168,6 @@ def _entries(settings: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
 def _plain(value: Any) -> Any:
     """NumPy's and torch's numbers as Python's. Any other object is known by its class."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
-
-
-@torch.no_grad()
-def _trial_log_probs(adapter: Adapter) -> list[float]:
-    tokens = trial_tokens(adapter)
-    logits = adapter.logits(tokens, torch.ones_like(tokens), keep=2)
-    return logits.float().log_softmax(-1)[0, :, :16].flatten().tolist()
 
 
 def _digests(adapter: Adapter) -> tuple[str, str]:

@@ -160,3 +160,29 @@ def test_greedy_text_is_the_same_by_every_route(gpt1, study_vectors, study_promp
                 prompts, max_new_tokens=8, do_sample=False, use_past_kv_cache=cached, verbose=False
             )
             assert own == [f"{prompt} {text}" for prompt, text in zip(prompts, texts, strict=True)]
+
+
+def test_samples_are_those_of_a_repeated_prompt(tiny_model):
+    model, (a, b) = tiny_model(), tiny.PROMPTS[:2]
+    assert sl.generate(model, [a, b], samples=2) == sl.generate(model, [a, a, b, b])
+
+
+def test_a_vector_that_is_attached_too_is_doubled_with_a_warning(tiny_model):
+    model, vec = tiny_model(), tiny.vector()
+    expected = sl.generate(model, tiny.PROMPTS, 2 * vec)
+    with sl.attach(model, vec), pytest.warns(sl.SteerlensWarning, match="twice"):
+        assert sl.generate(model, tiny.PROMPTS, vec) == expected
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama", "bloom", "mamba"])
+def test_a_prefix_pays_its_nll_and_kl_against_the_bare_prompt(tiny_model, family):
+    model, plain = tiny_model(family), tiny.reference(family)
+    controls = sl.Controls(kinds=["prefix"], prefixes=("so good.", "bad."))
+    options = {"controls": controls, "scorers": len, "temperature": 0, "max_new_tokens": 4}
+    rows = sl.sweep(model, tiny.vector(), tiny.PROMPTS[:2], **options).generations
+    for row in rows.query("vector == 'prefix' and sign == 1").itertuples():
+        led, bare = encode(adapt(model), [f"so good. {row.prompt}", row.prompt])
+        drawn = naive.greedy(plain, led, 4)
+        q, p = (naive.log_probs(plain, [*ids, *drawn])[-5:-1] for ids in (led, bare))
+        assert row.kl == pytest.approx(float((q.exp() * (q - p)).sum(-1).mean()), abs=1e-4)
+        assert row.nll == pytest.approx(naive.nll(plain, bare, drawn), abs=1e-4)

@@ -66,9 +66,12 @@ class Wave:
         tips, tip_paths = _tips(paths, nodes, self._size)
         # The last group is filled up with copies of the last node.
         members = np.arange(-(-self._count // self._size) * self._size).clip(max=self._count - 1)
-        askers = np.stack([np.searchsorted(tips, members), nodes.positions[members]])
+        askers = np.stack([members, np.searchsorted(tips, members), nodes.positions[members]])
         self._paths = to_device(tip_paths, device)
-        self._tips, self._positions = to_device(askers.reshape(2, -1, self._size, 1), device)
+        numbers, self._tips, self._positions = to_device(
+            askers.reshape(3, -1, self._size, 1), device
+        )
+        self._members = numbers.flatten()
         self._slots, self._depths = to_device(_seen(tip_paths, tips // self._size), device)
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
@@ -76,12 +79,14 @@ class Wave:
         keys, values = self._cache.write(layer, self._first_slot, k, v)
         groups, kv_heads = len(self._slots), k.shape[1]
         sharing = q.shape[1] // kv_heads  # The heads that share keys count as further queries.
-        if filler := groups * self._size - self._count:
-            q = F.pad(q, (0, 0, 0, 0, 0, filler))
-        queries = q.reshape(groups, self._size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
+        members = q.index_select(0, self._members)
+        queries = members.view(groups, self._size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
         mask = self._mask(scoring.window, sharing, q.dtype)
         parts = [(queries.flatten(2, 3), self._slots, mask)]
-        if q.is_cpu and (step := max(_CPU_GATHERED // (self._slots.shape[1] * k[0].nbytes), 1)) < groups:
+        if (
+            q.is_cpu
+            and (step := max(_CPU_GATHERED // (self._slots.shape[1] * k[0].nbytes), 1)) < groups
+        ):
             parts = list(zip(*(whole.split(step) for whole in parts[0]), strict=True))
         reads = [
             _attention(asking, _gathered(keys, slots), _gathered(values, slots), hiding, scoring)

@@ -93,7 +93,9 @@ class Network(ABC):
         if normed is not None and not self._has_final_norm:
             resid = normed(resid)
         blank = resid.new_zeros(len(resid), dtype=torch.long)
-        flight = Flight(blank, blank, _no_attention, {}, self.n_layers, resid, normed=normed, precise=precise)
+        flight = Flight(
+            blank, blank, _no_attention, {}, self.n_layers, resid, normed=normed, precise=precise
+        )
         with _flying(flight):
             return self._head(flight)
 
