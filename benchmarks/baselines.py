@@ -104,7 +104,9 @@ def hand_read(plain, rows, layers, keep):
     found = {layer: [] for layer in layers}
 
     def hook(layer, _module, _inputs, output):
-        found[layer].append(keep(output if isinstance(output, torch.Tensor) else output[0], lengths))
+        found[layer].append(
+            keep(output if isinstance(output, torch.Tensor) else output[0], lengths)
+        )
         if layer == max(layers):
             raise Enough
 

@@ -128,7 +128,9 @@ def rogue_channels(bench, count):
 
 def logit_lens(bench, count):
     vec, rows = bench.vec, bench.rows(PROMPTS[:count])
-    by_hand = partial(baselines.hand_lens, bench.plain, rows, vec.layer, vec.values.to(bench.device))
+    by_hand = partial(
+        baselines.hand_lens, bench.plain, rows, vec.layer, vec.values.to(bench.device)
+    )
     return partial(sl.logit_lens, bench.model, vec, PROMPTS[:count]), by_hand
 
 
@@ -148,7 +150,9 @@ def stream(bench, new_tokens):
 
 def persona_pairs(bench, count):
     systems = ("You love everything.", "You hate everything.")
-    prompts = [p for s in systems for p in sl.chat_prompts(bench.model, QUESTIONS[:count], system=s)]
+    prompts = [
+        p for s in systems for p in sl.chat_prompts(bench.model, QUESTIONS[:count], system=s)
+    ]
     nothing = torch.zeros(bench.vec.d_model, device=bench.device)
     by_hand = partial(baselines.hand_generate, bench.plain, bench.rows(prompts), 0, nothing)
     ours = partial(sl.persona_pairs, bench.model, *systems, QUESTIONS[:count], max_new_tokens=24)

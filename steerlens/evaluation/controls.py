@@ -1,5 +1,7 @@
 """Control conditions: what an effect should be read against."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

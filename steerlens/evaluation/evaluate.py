@@ -1,5 +1,7 @@
 """`evaluate`: each pair's exact log-probability margin under many conditions, with no sampling."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -38,7 +40,7 @@ def evaluate(
     seed: int = 0,
     batch_size: int | None = None,
     out: PathLike | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
 ) -> Evaluation:
     """Measure log p(positive) − log p(negative) for each held-out pair, under each condition.
 

@@ -1,5 +1,7 @@
 """`sweep`: generate under many conditions, and score what comes out."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, replace
@@ -43,7 +45,7 @@ def sweep(
     seed: int = 0,
     batch_size: int | None = None,
     out: PathLike | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     **sampling: Unpack[SamplingOptions],
 ) -> SweepResult:
     """Run each vector or intervention at each strength with both signs, and the baseline.

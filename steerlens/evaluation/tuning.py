@@ -1,5 +1,7 @@
 """`tune`: the blocks and strength with the largest effect within a budget."""
 
+from __future__ import annotations
+
 import math
 import random
 import warnings
@@ -60,7 +62,7 @@ def tune(
     seed: int = 0,
     batch_size: int | None = None,
     out: PathLike | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
     **sampling: Unpack[SamplingOptions],
 ) -> TuneResult:
     """Search vectors × `strengths` for the largest effect within a budget.

@@ -1,5 +1,7 @@
 """`persona_pairs`: pairs that a chat model writes itself, from two descriptions."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """`replicate`: both stages and every analysis, into one folder."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -78,7 +80,7 @@ def replicate(
     scorer: Spec | None = None,
     seed: int = 0,
     batch_size: int | None = None,
-    client: "Client | None" = None,
+    client: Client | None = None,
 ) -> Replication:
     """Run the study on this model, and judge its seven claims. The same call resumes from `out`.
 

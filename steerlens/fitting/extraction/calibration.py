@@ -1,5 +1,7 @@
 """`calibrate`: measure the norm that gives a vector a strength."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import TypeVar
 

@@ -1,5 +1,7 @@
 """`extract`: a steering vector for each block, from one pass over the texts."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 

@@ -1,5 +1,7 @@
 """`compress`: the k signs that do most of what a vector does, for the same disturbance."""
 
+from __future__ import annotations
+
 import math
 
 import torch

@@ -1,5 +1,7 @@
 """`train`: the vector with the most effect within a fluency budget, dense or as k signs."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 
