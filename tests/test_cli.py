@@ -127,6 +127,17 @@ def test_evaluate_and_project(run, tmp_path):
     assert (tmp_path / "p.pdf").read_bytes().startswith(b"%PDF")
 
 
+def test_explain_writes_one_page_and_leaves_out_what_does_not_apply(run, tmp_path):
+    page = tmp_path / "why.html"
+    status, printed = run("explain", "--layer", "1", "--chat", "-o", str(page))
+    assert (status, "head 2." in printed, "came from" in printed) == (0, True, False)
+    assert page.read_text("utf-8").count("<img") == 3
+    assert "exists already" in run("explain", "-o", str(page))[1]
+    printed = run("explain", "--site", "z", "--readers", "-o", str(page), "--force")[1]
+    assert ("writes it: not measured" in printed, "direct" in printed) == (True, True)
+    assert "--layer" in run("explain", "--vectors", "two.safetensors", "-o", "other.html")[1]
+
+
 def test_no_file_is_replaced_unasked_and_no_input_ever(run, folder, tmp_path, monkeypatch):
     before, output = (folder / "pairs.csv").read_bytes(), tmp_path / "v.safetensors"
     (tmp_path / "link.csv").symlink_to(folder / "pairs.csv")

@@ -37,13 +37,7 @@ def parser() -> ArgumentParser:
     command = add_command(
         "evaluate", "Measure held-out pairs' margins, with no sampling.", *measuring, _comparing
     )
-    command.add_argument(
-        "--test",
-        type=float,
-        metavar="SHARE",
-        help="of --pairs to hold out; default: 0.25, or all with --vectors",
-    )
-    command.add_argument("--seed", type=int, default=0)
+    _holding_out(command)
 
     command = add_command(
         "extract", "Extract vectors and save them.", _model, _pairs, _extraction, _force
@@ -75,6 +69,20 @@ def parser() -> ArgumentParser:
     )
     command.add_argument("--csv", metavar="FILE", help="write every projection here")
     command.add_argument("--plot", metavar="FILE", help="save the first text's figure here")
+
+    command = add_command(
+        "explain", "Show which heads write and read a vector.", *source, _prompts, _running, _force
+    )
+    _positions_option(command)
+    _holding_out(command)
+    command.add_argument("--strength", type=float, help=f"negative flips; {_AS_STORED}")
+    command.add_argument(
+        "--readers", type=int, nargs="*", metavar="BLOCK", help="patch only these; default: all"
+    )
+    command.add_argument(
+        "-o", "--page", dest="save", metavar="FILE", default="explain.html", help="the HTML page"
+    )
+    command.add_argument("--out", metavar="FOLDER", help="store the patching here, and resume it")
 
     command = add_command("compress", "Find the k signs that steer.", *source, _searching, _force)
     command.add_argument("-k", "--k", type=int, default=12, help="default: 12")
@@ -160,6 +168,16 @@ def _penalty(text: str) -> str | float:
 
 def _force(command: ArgumentParser) -> None:
     command.add_argument("--force", action="store_true", help="replace output files that exist")
+
+
+def _holding_out(command: ArgumentParser) -> None:
+    command.add_argument(
+        "--test",
+        type=float,
+        metavar="SHARE",
+        help="of --pairs to hold out; default: 0.25, or all with --vectors",
+    )
+    command.add_argument("--seed", type=int, default=0)
 
 
 def _searching(command: ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import steerlens as sl
 from steerlens.cli import inputs, printing
+from steerlens.cli.explaining import explain as explain
 from steerlens.cli.inputs import Workspace
 from steerlens.cli.printing import say
 from steerlens.data.texts import shown
