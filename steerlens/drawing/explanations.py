@@ -51,7 +51,7 @@ def components_figure(
     ax.set_yticks(range(0, len(layers), step), layers[::step])
     ax.set(xlabel="head" if in_blocks["head"].notna().any() else "", ylabel="block")
     figure.colorbar(image, ax=ax, label=label)
-    noticeable = apart[apart[measure].abs() >= reach / 1000]
+    noticeable = apart[apart[measure].abs() >= reach / 50]
     others = "".join(f" {str(n).capitalize()}: {v:+.3g}." for n, v in noticeable[measure].items())
     dots = " Dots mark cells of at least 2 % of the largest whose 95 % interval excludes zero."
     canvas.note(figure, f"{note}{others}{dots}".strip())

@@ -146,6 +146,27 @@ def test_only_what_can_change_runs_again(tiny_model, monkeypatch):
     assert sum(work) == 3 * length + 7 * 2 + 5
 
 
+def test_a_gate_decides_for_the_held_runs_too(tiny_model):
+    model, vec, pairs = tiny_model(), tiny.vector(1), sl.Pairs.builtin()[101::10]
+    gated = sl.Intervention(vec, when=sl.probe(model, sl.Pairs.builtin()[:100])[0])
+    always, sometimes = (
+        sl.readers(model, each, pairs).evaluation.table.pivot(
+            index="pair", columns="vector", values="margin"
+        )
+        for each in (vec, gated)
+    )
+    shut = (sometimes["steered"] - sometimes["baseline"]).abs() < 1e-4
+    assert 0 < shut.sum() < len(shut)
+    assert (sometimes[shut].sub(always["baseline"][shut], axis="index").abs() < 1e-4).all(axis=None)
+    assert ((sometimes - always)[~shut].abs() < 1e-4).all(axis=None)
+
+
+def test_half_precision_gives_nearly_the_same_effects(tiny_model):
+    exact = sl.readers(tiny_model("llama"), tiny.vector(0), PAIRS).table["effect"]
+    found = sl.readers(tiny.build("llama", torch.bfloat16), tiny.vector(0), PAIRS).table["effect"]
+    assert (found - exact).abs().max() < 0.1 * exact.abs().max()
+
+
 def test_the_training_pairs_are_warned_of(tiny_model, few_pairs):
     vec = sl.extract(tiny_model(), few_pairs)[2]
     with pytest.warns(sl.SteerlensWarning, match="came from"):

@@ -14,6 +14,10 @@ RESULTS = {
     "channels": sl.rogue_channels,
     "lens": lambda model, pairs: sl.logit_lens(model, VEC),
     "projection": lambda model, pairs: sl.project(model, VEC, "the room was"),
+    "writers": lambda model, pairs: sl.writers(model, VEC, pairs),
+    "readers": lambda model, pairs: sl.readers(model, tiny.vector(1), pairs),
+    "trace": lambda model, pairs: sl.trace(model, tiny.vector(1), pairs),
+    "similarity": lambda model, pairs: sl.similarity(sl.extract(model, pairs)),
     "sweep": lambda model, pairs: sl.sweep(model, VEC, tiny.PROMPTS, **SHORT),
     "retention": lambda model, pairs: sl.retention(sl.sweep(model, [VEC, VEC.top_k(3)], **SHORT)),
     "evaluation": lambda model, pairs: sl.evaluate(model, VEC, pairs),
@@ -29,6 +33,6 @@ def test_every_plot_joins_the_users_axes_and_can_drop_its_caption(tiny_model, fe
         other, ax = figure.subplots(1, 2)
         assert result.plot(ax=ax, caption=caption) is figure
         assert (ax.has_data(), other.has_data(), figure.get_figwidth()) == (True, False, 7)
-        assert ax.get_xlabel() or name == "projection"
+        assert ax.get_xlabel() or name in ("projection", "similarity")
         lengths.append(sum(len(text.get_text()) for text in figure.findobj(Text)))
     assert lengths[0] < lengths[1]

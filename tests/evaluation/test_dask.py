@@ -59,6 +59,12 @@ def test_workers_let_the_model_go_and_use_the_threads_that_were_asked_for(client
     client.run(lambda: os.environ.update(OMP_NUM_THREADS="1"))
 
 
+def test_workers_patch_heads(client, loaded):
+    pairs = sl.Pairs(["it was good", "we had fun"], ["it was bad", "we had none"])
+    readers = partial(sl.readers, loaded, tiny.vector(), pairs)
+    pd.testing.assert_frame_equal(readers(client=client).table, readers().table, atol=1e-3)
+
+
 def test_a_wait_for_workers_is_announced_and_a_lost_cluster_keeps_the_rows(run):
     options = {"processes": False, "protocol": "inproc://", "dashboard_address": None}
     with (
