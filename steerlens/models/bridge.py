@@ -93,16 +93,27 @@ class BridgeAdapter(Adapter):
 
 
 class _CacheMend:
-    """transformers 5.24 renamed the cache's argument, and version 3's attention then misses it."""
+    """transformers 5.24 renamed the cache's argument.
+
+    Version 3's attention then misses the cache, and its `generate` passes it under a name that is
+    deprecated.
+    """
 
     def __init__(self, adapter: Adapter) -> None:
         self._layers = [module for module in adapter.modules if hasattr(type(module), _UPDATE)]
         for layer in self._layers:
             vars(layer)[_UPDATE] = partial(_update_cache, layer)
+        inner = adapter.model.original_model
+        self._renaming = inner.register_forward_pre_hook(_rename_cache, with_kwargs=True)
 
     def __del__(self) -> None:
+        self._renaming.remove()
         for layer in self._layers:
             vars(layer).pop(_UPDATE, None)
+
+
+def _rename_cache(_model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    return args, {"cache" if name == "past_key_values" else name: v for name, v in kwargs.items()}
 
 
 def _update_cache(attention: Any, keys: Tensor, values: Tensor, **kwargs: Any) -> Any:

@@ -64,6 +64,13 @@ def test_the_general_path_keeps_its_cache_and_leaves_the_model_alone(family):
     assert "_update_kv_cache" not in vars(model.blocks[0].attn)
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_the_models_own_generate_passes_no_deprecated_argument(folder):
+    model, ids = sl.load_model(folder, device="cpu"), (5, 9, 2)
+    got = model.generate(torch.tensor([ids]), 4, do_sample=False, stop_at_eos=False, verbose=False)
+    assert tuple(got[0, 3:].tolist()) == naive.greedy(tiny.reference("llama"), ids, 4)
+
+
 @pytest.mark.parametrize("hooked", [False, True])
 def test_dropout_is_off_in_any_part_left_in_training_mode(hooked):
     model = tiny.build("gpt2")
