@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, chdir
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -102,21 +103,52 @@ def test_repeng(ran, plain):
     assert row["positive"] != row["unsteered"]
 
 
+def margin_and_kl(ran, plain, hooks):
+    """The mean margin on the unseen pairs, and the neutral texts' log-probabilities."""
+    request, rows = [{"role": "user", "content": "Tell me something."}], []
+    opening = ran.model.tokenizer.apply_chat_template(request, add_generation_prompt=True)
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.enter_context(hook)
+        for text in ran.neutral:
+            whole = [
+                *opening["input_ids"],
+                *ran.model.tokenizer.encode(text, add_special_tokens=False),
+            ]
+            rows.append(naive.log_probs(plain, whole)[len(opening["input_ids"]) - 1 : -1])
+        return np.mean(naive.margins(plain, adapt(ran.model), ran.unseen)), rows
+
+
 def test_directional_ablation(ran, plain):
-    everywhere = [ran.direction.replace(layer=n, site=s) for n in range(30) for s in ran.sites]
-    after, before = (
-        np.mean(naive.margins(plain, adapt(ran.model), ran.unseen, own, mode="ablate"))
-        for own in (everywhere, None)
-    )
-    divergences = []
-    for text in ran.neutral:
-        p, q = (
-            naive.log_probs(plain, ids(ran, text), v, mode="ablate") for v in (None, everywhere)
-        )
-        divergences.append(float((p.exp() * (p - q)).sum(-1)[len(p) // 2 - 1 : -1].mean()))
+    rows = torch.stack([vec.values for vec in ran.refusal])
+    basis = torch.linalg.qr(rows.T).Q
+
+    def change(x):
+        return torch.cat([x[:, :1], x[:, 1:] - x[:, 1:] @ basis @ basis.T], 1)
+
+    places = [(0, "resid_pre"), *product(range(30), ["resid_mid", "resid_post"])]
+    before, usual = margin_and_kl(ran, plain, [])
+    after, edited = margin_and_kl(ran, plain, [naive.at_site(plain, *p, change) for p in places])
+    divergences = [(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(usual, edited, strict=True)]
     row = ran.ablated.summary().iloc[1]
     assert row["shift"] == pytest.approx(after - before, abs=1e-3)
     assert row["kl"] == pytest.approx(np.mean(divergences), rel=1e-3)
+    assert ran.usual[18] < 0 < row["shift"]
+
+
+def test_editing_the_first_token_too_would_measure_damage(ran):
+    projections = sl.project(ran.model, ran.refusal[0], ran.unseen.prompts[0]).table["projection"]
+    assert abs(projections[0]) > 50 * projections[1:].abs().max()
+    named = {
+        str(positions): sl.Intervention(
+            ran.refusal[0], mode="ablate", layers="all", positions=positions
+        )
+        for positions in (None, "all")
+    }
+    _, spared, every = sl.evaluate(ran.model, named, ran.unseen[:1], neutral=ran.neutral).summary()[
+        "kl"
+    ]
+    assert every > 2 * spared
 
 
 def test_persona_vectors(ran, plain):
