@@ -29,6 +29,8 @@ class Abilities:
     """Why the KV cache cannot be used, if it cannot."""
     pads_left: bool
     d_vocab: int
+    hooks: frozenset[str]
+    """The names of its hook points, which take a bridge long to list."""
     faults: dict[Site, dict[int, str]] = field(default_factory=dict)
     """For each site that has been tried, the blocks at which it does not work, and why."""
 
@@ -54,14 +56,15 @@ def abilities(adapter: Adapter) -> Abilities:
 
 def check_place(adapter: Adapter, place: Place) -> None:
     """Raise unless the model has this place, and an edit there does what its name says."""
-    adapter.point(place)
+    if place.hook not in abilities(adapter).hooks:
+        adapter.point(place)
     if fault := _fault_at(adapter, place):
         raise ModelError(f"{fault} Choose another site.")
 
 
 def has_place(adapter: Adapter, place: Place) -> bool:
     """Whether `check_place` would pass."""
-    return place.hook in adapter.points and not _fault_at(adapter, place)
+    return place.hook in abilities(adapter).hooks and not _fault_at(adapter, place)
 
 
 def _fault_at(adapter: Adapter, place: Place) -> str | None:
@@ -168,7 +171,9 @@ def _try(adapter: Adapter) -> Abilities:
     pad = partial(torch.nn.functional.pad, pad=(2, 0))
     pads_left = same_logits(plain, adapter.logits(pad(tokens), pad(mask), keep=2))
     no_cache = _cache_fault(adapter, tokens, plain[1:, -1:])
-    return Abilities(no_cache, pads_left, plain.shape[-1], {DEFAULT_SITE: {}})
+    return Abilities(
+        no_cache, pads_left, plain.shape[-1], frozenset(adapter.points), {DEFAULT_SITE: {}}
+    )
 
 
 def _cache_fault(adapter: Adapter, tokens: TokenIds, expected: Tensor) -> str | None:

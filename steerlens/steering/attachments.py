@@ -150,7 +150,7 @@ def _owners(hook: object) -> Sequence[Attachment]:
 
 def _current(adapter: Adapter) -> list[Attachment]:
     with adapter.lock:
-        handles = (handle for point in adapter.points.values() for handle in point.fwd_hooks)
+        handles = (handle for part in adapter.modules for handle in vars(part).get("fwd_hooks", ()))
         owners = {owner for handle in handles for owner in _owners(handle.user_hook)}
     return sorted(owners, key=lambda owner: owner._serial)
 
