@@ -1,5 +1,8 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
+# Tiny models gain nothing from threads, so the tests run in two processes of one thread each.
+WORKERS ?= -n 2 --dist loadfile
+ONE_THREAD = OMP_NUM_THREADS=1
 
 .PHONY: demo test test-tl4 lint
 
@@ -7,10 +10,10 @@ demo: .venv/installed
 	.venv/bin/steerlens sweep
 
 test: .venv/tools
-	.venv/bin/pytest $(PYTEST_ARGS)
+	$(ONE_THREAD) .venv/bin/pytest $(WORKERS) $(PYTEST_ARGS)
 
 test-tl4: .venv-tl4/tools
-	.venv-tl4/bin/pytest $(PYTEST_ARGS)
+	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) $(PYTEST_ARGS)
 
 lint: .venv/tools
 	.venv/bin/ruff check .
