@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 Indices = Int[np.ndarray, " n"]
 
 _MASSIVE = 5  # times the median norm, past which a token is an attention sink
+_END_OF_WORD = "</w>"  # in the vocabulary of a tokenizer that keeps no spaces
 _CHARACTERS_AT_ONCE = 2**20  # of a corpus, since its tokens take far more room as Python objects
 
 
@@ -59,6 +60,8 @@ class Projection:
     _starts: Indices
     """Where each text's tokens begin, and where the last one's end."""
     _tokens: pd.Categorical
+    _spaced: Bool[np.ndarray, " token"]
+    """Whether a space follows that no token spells, as after each of GPT-1's words."""
     _layers: Sequence[int]
     _values: Float[np.ndarray, "token block"]
     _ordinary: Bool[np.ndarray, "token block"]
@@ -80,15 +83,15 @@ class Projection:
                 line = int(self._lines(index))
                 start, stop = self._starts[line : line + 2]
                 window = np.arange(max(start, index - reach), min(stop, index + reach + 1))
-                tokens, centre = self._tokens[window].tolist(), index - window[0]
+                tokens, centre = self._running_text(window), index - window[0]
                 records.append(
                     {
                         "text": self._texts[line],
                         "layer": layer,
                         "position": index - start,
                         "before": "".join(tokens[:centre]),
-                        "token": tokens[centre],
-                        "after": "".join(tokens[centre + 1 :]),
+                        "token": self._tokens[index],
+                        "after": "".join(tokens[centre:]).removeprefix(self._tokens[index]),
                         "projection": float(self._values[index, column]),
                     }
                 )
@@ -134,7 +137,13 @@ class Projection:
 
     def _repr_html_(self) -> str:
         shown = min(len(self._values), MAX_TOKENS // len(self._layers))
-        return tokens_html(self._rows(np.arange(shown)), self._scales, len(self._values))
+        rows = self._rows(np.arange(shown))
+        rows["token"] = self._running_text(self._starts[rows["line"]] + rows["position"].to_numpy())
+        return tokens_html(rows, self._scales, len(self._values))
+
+    def _running_text(self, indices: Indices) -> list[str]:
+        tokens = zip(self._tokens[indices], self._spaced[indices], strict=True)
+        return [f"{token} " if spaced else token for token, spaced in tokens]
 
     def _rows(self, indices: Indices) -> pd.DataFrame:
         """Each text has all of these tokens at one block, and then all at the next."""
@@ -203,7 +212,7 @@ def project(
         return torch.stack([x @ units[place].to(x.device), x.norm(dim=-1)], 1)
 
     spellings: dict[str, int] = {}
-    measured, codes, lengths = [], [], []
+    measured, codes, spaced, lengths = [], [], [], []
     for part in _parts(listed):
         read = _readings(adapter, listed[part], endings and endings[part])
         requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
@@ -212,12 +221,14 @@ def project(
         spelled = (token for text in read for token in spell_each(adapter, text.ids))
         numbered = (spellings.setdefault(token, len(spellings)) for token in spelled)
         codes.append(np.fromiter(numbered, np.int32))
+        spaced.append(_spaced(adapter, [token for text in read for token in text.ids]))
         lengths += [len(text.ids) for text in read]
     starts = np.cumsum([0, *lengths])
     return Projection(
         _names(listed, endings),
         starts,
         pd.Categorical.from_codes(np.concatenate(codes), list(spellings)),
+        np.concatenate(spaced),
         [place.layer for place in units],
         np.concatenate([part[..., 0] for part in measured]),
         _ordinary(np.concatenate([part[..., 1] for part in measured]), starts),
@@ -232,6 +243,12 @@ def _parts(texts: Sequence[str]) -> Iterator[slice]:
         if characters >= _CHARACTERS_AT_ONCE or stop == len(texts):
             yield slice(start, stop)
             start, characters = stop, 0
+
+
+def _spaced(adapter: Adapter, ids: list[int]) -> Bool[np.ndarray, " token"]:
+    distinct, where = np.unique(ids, return_inverse=True)
+    pieces = adapter.tokenizer.convert_ids_to_tokens(distinct.tolist())
+    return np.array([piece.endswith(_END_OF_WORD) for piece in pieces])[where]
 
 
 def _ordinary(

@@ -91,3 +91,13 @@ def test_the_figure_has_a_panel_for_each_text(tiny_model):
     for chosen, expected in [(None, lengths), ([1, 3], lengths[1::2]), (2, [lengths[2]])]:
         images = [ax.images[0] for ax in result.plot(chosen).axes if ax.images]
         assert [image.get_array().shape for image in images] == [(3, n) for n in expected]
+
+
+@pytest.mark.weights
+def test_gpt1s_words_have_spaces_between_them(gpt1):
+    vec, text = sl.SteeringVector(torch.ones(768), 0), "we found it unspeakably dreary"
+    result = sl.project(gpt1, vec, text)
+    top = result.top(99)
+    assert set(top["before"] + top["token"] + top["after"]) == {f"{text} "}
+    spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")
+    assert "".join(span.text for span in spans) == f"{text} "
