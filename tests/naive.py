@@ -117,8 +117,8 @@ def log_probs(plain, ids, vec=None, prompt_length=None, **how):
     `vec` is one vector or several.
     """
     with ExitStack() as hooks:
-        for own in [] if vec is None else vec if isinstance(vec, list) else [vec]:
-            hooks.enter_context(torch_hook(plain, own, prompt_length or len(ids), **how))
+        for each in [] if vec is None else vec if isinstance(vec, list) else [vec]:
+            hooks.enter_context(torch_hook(plain, each, prompt_length or len(ids), **how))
         return plain(torch.tensor([ids])).logits[0].float().log_softmax(-1)
 
 

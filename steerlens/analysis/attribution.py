@@ -158,7 +158,7 @@ def _result(measured: _Measured, pairs: Pairs, subject: str) -> WritersResult:
     positive, negative = (resampler.means(values, side) for side in (is_positive, ~is_positive))
     intervals = resampler.intervals(positive - negative)
     gap = Interval(*intervals[:, -1].tolist())
-    table = component_table(measured.components, "contribution", intervals[:, :-1], gap.estimate)
+    table = component_table(measured.components, "contribution", intervals[:, :-1], gap)
     table = table.assign(positive=positive[0, :-1], negative=negative[0, :-1])
     return WritersResult(
         table.sort_values("layer", kind="stable", na_position="first"), subject, gap

@@ -33,9 +33,13 @@ def component_table(
     components: Sequence[Component],
     measure: str,
     intervals: Float[np.ndarray, "3 component"],
-    whole: float,
+    whole: Interval,
 ) -> pd.DataFrame:
-    """A row for each component, by name, with its `measure` and that as a `share` of the whole."""
+    """A row for each component, by name, with its `measure` and that as a `share` of the whole.
+
+    A share of what may be zero means nothing, so it is then NaN.
+    """
+    may_be_zero = whole.low <= 0 <= whole.high or not whole.estimate
     kinds, layers, heads = zip(*components, strict=True)
     estimate, low, high = intervals
     columns = {
@@ -45,14 +49,14 @@ def component_table(
         measure: estimate,
         f"{measure}_low": low,
         f"{measure}_high": high,
-        "share": estimate / (whole or np.nan),
+        "share": np.nan if may_be_zero else estimate / whole.estimate,
     }
     return pd.DataFrame(columns, index=list(map(str, components)))
 
 
 def in_words(interval: Interval, style: str = "z.3g") -> str:
     estimate, low, high = (format(number, style) for number in interval)
-    return estimate if np.isnan(interval.low) else f"{estimate} ({low} to {high})"
+    return estimate if np.isnan(interval.low) or low == high else f"{estimate} ({low} to {high})"
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -179,5 +179,5 @@ def _result(
     shift, direct_share = resampler.interval(shifts), UNKNOWN
     if _DIRECT in parts:
         direct_share = resampler.ratio_interval(means[:, parts.index(_DIRECT)], shifts)
-    table = component_table(parts, "effect", resampler.intervals(means), shift.estimate)
+    table = component_table(parts, "effect", resampler.intervals(means), shift)
     return ReadersResult(table, subject, shift, direct_share, evaluation)

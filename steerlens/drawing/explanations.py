@@ -117,7 +117,7 @@ def _bars(rows: pd.DataFrame, measure: str, label: str, note: str, canvas: Canva
     figure, (ax,) = canvas.open(size=(5.4, 1.6 + _CELL * len(rows)))
     estimate, low, high = (rows[column].to_numpy() for column in _bounded(measure))
     ax.barh(rows.index, estimate, 0.5, xerr=[estimate - low, high - estimate], color=style.POSITIVE)
-    ax.set_xlabel(label)
+    ax.set(xlabel=label, ylim=(-0.7, len(rows) - 0.3))
     canvas.note(figure, note)
     return figure
 

@@ -167,7 +167,15 @@ def test_the_gap_is_the_norm_of_a_vector_from_the_same_chats_or_unpaired_texts(t
         vec = sl.extract(model, pairs, pool="response")[1]
         result = sl.writers(model, vec, pairs)
         assert result.table["contribution"].sum() == pytest.approx(vec.norm, rel=1e-4)
-        assert result.table["share"].sum() == pytest.approx(1, rel=1e-4)
+
+
+def test_there_are_shares_only_of_a_gap_that_is_not_zero(tiny_model):
+    model, pairs = tiny_model("llama"), sl.Pairs.builtin()[::10]
+    vec = sl.extract(model, pairs)[1]
+    assert sl.writers(model, vec, pairs).table["share"].sum() == pytest.approx(1, rel=1e-4)
+    ablated = sl.writers(model, vec, pairs, steering=sl.Intervention(vec, mode="ablate")).table
+    assert ablated.loc["steering 1", "contribution"] == pytest.approx(-vec.norm, rel=1e-4)
+    assert ablated["share"].isna().all()
 
 
 def test_bad_vectors_are_named(tiny_model):
