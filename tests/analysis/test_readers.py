@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import transformers as hf
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
@@ -171,6 +172,16 @@ def test_the_training_pairs_are_warned_of(tiny_model, few_pairs):
     vec = sl.extract(tiny_model(), few_pairs)[2]
     with pytest.warns(sl.SteerlensWarning, match="came from"):
         sl.readers(tiny_model(), vec, few_pairs)
+
+
+def test_a_hybrid_gets_the_rows_that_it_has_and_no_direct_one(monkeypatch):
+    sizes = {"vocab_size": tiny.VOCAB, "hidden_size": tiny.WIDTH, "intermediate_size": 48}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 3}
+    config = hf.Lfm2Config(**sizes, **heads, layer_types=["conv", "full_attention", "conv"])
+    monkeypatch.setitem(tiny.ODD, "lfm2", config)
+    result = sl.readers(tiny.build("lfm2"), tiny.vector(0), PAIRS)
+    assert result.table.index.tolist() == [*(f"head 1.{n}" for n in range(4)), "mlp 1", "mlp 2"]
+    assert "direct" not in result.note
 
 
 def test_a_model_without_heads_or_mlps_says_so(tiny_model):
