@@ -101,6 +101,9 @@ def test_a_stored_file_keeps_its_scale_and_all_its_blocks(run, tmp_path):
     [
         (["--layer", "0", "1", "--band", "--keep-norm"], "add at blocks 0, 1, keeping the norm"),
         (["--mode", "ablate", "--at", "all"], "ablate at blocks 0 to 2"),
+        (["--mode", "ablate", "--amount", "0.5", "--sites", "all"], "resid_mid, amount=0.5"),
+        (["--first", "2"], "add at block 2, positions=Tokens.new(2)"),
+        (["--after", "the"], "positions=Tokens.after('the')"),
         (["--site", "mlp_out", "--mode", "cap", "--limit", "0"], "cap at block 2, mlp_out"),
     ],
 )

@@ -18,8 +18,9 @@ from steerlens.data.tokenizing import encode
 from steerlens.drawing import Canvas, table_html, tokens_figure
 from steerlens.engine import Batch, Read, Request, run
 from steerlens.engine.batch import Spots
+from steerlens.engine.vocabulary import tiles
 from steerlens.errors import InputError, ModelError, check_count
-from steerlens.models import Adapter, Model, adapt
+from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.sites import Place
 from steerlens.steering import Intervention
 from steerlens.vectors import SteeringVector
@@ -33,7 +34,6 @@ Direction = Float[Tensor, " d_model"]
 PerToken = Float[Tensor, " d_vocab"]
 
 _DEFAULT_PROMPTS = 12
-_PROMPTS_AT_ONCE = 16  # Each of their positions holds several rows of logits.
 _ROUNDING_STEPS = 4
 
 
@@ -114,14 +114,14 @@ def logit_lens(
     ]
     if not requests:
         raise InputError("Position 0 is not measured on this model. Give a longer prompt.")
-    take = partial(_sums, *_through_final_norm(adapter, vec.values))
+    take = partial(_by_tile, *_through_final_norm(adapter, vec.values))
     read = Read(take, (Place(adapter.n_layers - 1),), logits=True, unsteered=True)
-    batches = [found for _, found in run(adapter, requests, read, _PROMPTS_AT_ONCE)]
-    return _result(adapter, vec.layer, _Sums(*map(torch.stack, zip(*batches, strict=True))), count)
+    parts = [part for _, found in run(adapter, requests, read) for part in found]
+    return _result(adapter, vec.layer, _Sums(*map(torch.stack, zip(*parts, strict=True))), count)
 
 
 class _Sums(NamedTuple):
-    """Over the measured positions of a batch. A change is centred over the vocabulary."""
+    """Over some measured positions. A change is centred over the vocabulary."""
 
     positions: Tensor
     inverse_scales: Tensor
@@ -133,9 +133,15 @@ class _Sums(NamedTuple):
     largest_logit: Tensor
 
 
-def _sums(direction: Direction, centres: bool, batch: Batch) -> _Sums:
-    last, requests = Place(batch.adapter.n_layers - 1), batch.requests
-    spots = batch.spots([range(len(request.prompt) - 1, len(request.ids)) for request in requests])
+def _by_tile(direction: Direction, centres: bool, batch: Batch) -> list[_Sums]:
+    adapter = batch.adapter
+    rows, positions = batch.spots([range(len(r.prompt) - 1, len(r.ids)) for r in batch.requests])
+    runs = tiles(len(rows), 2 * abilities(adapter).d_vocab, adapter.device, held=True)
+    return [_sums(direction, centres, batch, (rows[tile], positions[tile])) for tile in runs]
+
+
+def _sums(direction: Direction, centres: bool, batch: Batch, spots: Spots) -> _Sums:
+    last = Place(batch.adapter.n_layers - 1)
     resid = batch.activations(last, spots, unsteered=True).values().float()
     scales = _rms(_centred(resid) if centres else resid)
     steered, plain = (logits.values().float() for logits in batch.logits(spots, precise=True))
@@ -163,17 +169,17 @@ def _mean_slope(batch: Batch, spots: Spots, scales: Tensor, direction: Direction
     return slopes.float().mean(0)
 
 
-def _result(adapter: Adapter, layer: int, batches: _Sums, count: int) -> LensResult:
-    positions, changes = batches.positions.sum(), batches.changes.sum(0)
+def _result(adapter: Adapter, layer: int, parts: _Sums, count: int) -> LensResult:
+    positions, changes = parts.positions.sum(), parts.changes.sum(0)
     if not changes.isfinite().all():
         raise ModelError("The logits are NaN or infinite. Use float32, or a smaller vector.")
-    bias = batches.slopes.sum(0) / positions
+    bias = parts.slopes.sum(0) / positions
     if adapter.final_norm is not None:
-        bias *= batches.inverse_scales.sum() / positions
+        bias *= parts.inverse_scales.sum() / positions
     direct = _centred(bias)
-    extremes = torch.cat([batches.lowest_change, batches.highest_change])
+    extremes = torch.cat([parts.lowest_change, parts.highest_change])
     shared, direct_squares = changes @ direct, positions * direct.square().sum()
-    real_squares = batches.squared_changes.sum()
+    real_squares = parts.squared_changes.sum()
     return LensResult(
         _top_tokens(adapter, direct, changes / positions, count),
         layer,
@@ -181,7 +187,7 @@ def _result(adapter: Adapter, layer: int, batches: _Sums, count: int) -> LensRes
         max_error=float((extremes - direct).abs().max()),
         rounding=_ROUNDING_STEPS
         * torch.finfo(adapter.dtype).eps
-        * float(batches.largest_logit.max()),
+        * float(parts.largest_logit.max()),
         explained=float((2 * shared - direct_squares) / real_squares),
         correlation=float(shared / (direct_squares * real_squares).sqrt()),
     )

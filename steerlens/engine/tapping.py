@@ -35,7 +35,7 @@ class Keeper:
         if self._read.gradients:
             self.probes[place] = torch.zeros_like(x.flatten(0, -2), requires_grad=True)
             x = x + self.probes[place].view_as(x)
-        self.kept[place] = x.flatten(0, -2)
+        self.kept[place] = x.flatten(0, -2).clone()  # A later layer may add to it in place.
         if self._stop and self.kept.keys() >= set(self._read.places):
             raise Enough
         return x

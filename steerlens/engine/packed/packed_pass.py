@@ -230,7 +230,7 @@ class _Tables:
         self._tables[name][first_row : first_row + len(values)] = values
 
     def tap(self, name: object, first_row: int, x: Resid) -> Resid:
-        self.write(name, first_row, x.flatten(0, -2))
+        self.write(name, first_row, x.flatten(0, -2).clone())
         return x
 
 
