@@ -115,8 +115,8 @@ def decode(adapter: Adapter, continuation: Ids) -> str:
 def spell(adapter: Adapter, ids: Ids) -> str:
     """Return the text of tokens that follow some others."""
 
-    def decoded(own: Ids) -> str:
-        return adapter.tokenizer.decode(list(own), clean_up_tokenization_spaces=False)
+    def decoded(tokens: Ids) -> str:
+        return adapter.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     # SentencePiece drops a leading space unless something comes before it. The real context will
     # not do for that, since its last bytes would join the first of these.
@@ -124,7 +124,7 @@ def spell(adapter: Adapter, ids: Ids) -> str:
     text = decoded(lead + ids)
     if text.endswith(2 * _BROKEN):  # A character that was cut short spoils the bytes before it.
         shorter = (decoded(lead + ids[:-cut]) for cut in (1, 2, 3))
-        text = next((own + _BROKEN for own in shorter if not own.endswith(_BROKEN)), text)
+        text = next((start + _BROKEN for start in shorter if not start.endswith(_BROKEN)), text)
     return text[len(decoded(lead)) :]
 
 

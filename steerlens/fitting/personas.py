@@ -56,7 +56,7 @@ def persona_pairs(
     plus, minus = zip(*answered, strict=True)
     return Pairs(
         *(
-            [templated(adapter, turns, text, options) for turns, text in own]
-            for own in (plus, minus)
+            [templated(adapter, turns, text, options) for turns, text in side]
+            for side in (plus, minus)
         )
     )

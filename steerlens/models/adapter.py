@@ -157,12 +157,18 @@ class Adapter(ABC):
         The pass has the user's own hooks, with `taps` ahead of them and `readers` behind, but no
         attachments and no dropout. `mask` covers the cache too.
         """
+
+        def trim(_module: nn.Module, args: tuple[Resid]) -> Resid:
+            # Not `logits_to_keep`, with which some models skip positions in their last blocks.
+            return args[0][:, -keep:] if own_pass.get() else args[0]
+
         with (
             self._running(),
             self._tapping(taps or {}, prepend=True),
             self._tapping(readers or {}, prepend=False),
+            self.model.unembed.register_forward_pre_hook(trim),
         ):
-            return self._forward(tokens, mask, keep, cache).to(tokens.device)
+            return self._forward(tokens, mask, cache)[:, -keep:].to(tokens.device)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -238,4 +244,4 @@ class Adapter(ABC):
         """Drop the other rows from a KV cache."""
 
     @abstractmethod
-    def _forward(self, tokens: TokenIds, mask: Mask, keep: int, cache: Any) -> Logits: ...
+    def _forward(self, tokens: TokenIds, mask: Mask, cache: Any) -> Logits: ...

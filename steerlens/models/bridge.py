@@ -80,16 +80,15 @@ class BridgeAdapter(Adapter):
     def _accepted(self) -> set[str]:
         return set(inspect.signature(self.model.original_model.forward).parameters)
 
-    def _forward(self, tokens: TokenIds, mask: Mask, keep: int, cache: Any) -> Logits:
+    def _forward(self, tokens: TokenIds, mask: Mask, cache: Any) -> Logits:
         offered = {
-            "logits_to_keep": keep,
             "use_cache": cache is not None,
             "cache" if "cache" in self._accepted else "past_key_values": cache,
             "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
         }
         options = {name: value for name, value in offered.items() if name in self._accepted}
         _held_for_this_pass = None if cache is None else self.mend_cache()
-        return self.model(tokens, attention_mask=mask, **options)[:, -keep:]
+        return self.model(tokens, attention_mask=mask, **options)
 
 
 class _CacheMend:

@@ -40,15 +40,15 @@ def current_pass(model: Model) -> Pass:
         code = frame.f_code
         if code is _MODULE_CALL and inner is not None and found.tokens is None:
             module, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
-            caches = [own for own in (*args, *kwargs.values()) if isinstance(own, Cache)]
+            caches = [given for given in (*args, *kwargs.values()) if isinstance(given, Cache)]
             found.cache = caches[0] if caches else found.cache
             if module is inner:
                 found.tokens = args[0] if args else kwargs.get("input_ids")
                 found.mask, found.resumed = kwargs.get("attention_mask"), bool(caches)
         elif code.co_name == "forward" and inner is None and frame.f_locals.get("self") is model:
-            own = frame.f_locals
-            found.tokens, found.mask = own.get("tokens"), own.get("attention_mask")
-            found.cache = own.get("past_kv_cache")
+            variables = frame.f_locals
+            found.tokens, found.mask = variables.get("tokens"), variables.get("attention_mask")
+            found.cache = variables.get("past_kv_cache")
         elif code.co_name == "_beam_search":
             found.reorders = True
         elif code.co_name in _GENERATORS:

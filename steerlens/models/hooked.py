@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from jaxtyping import Int
-from torch import Tensor, nn
+from torch import Tensor
 from transformer_lens import TransformerLensKeyValueCache
 
-from steerlens.models.adapter import Adapter, Logits, Mask, Resid, TokenIds, own_pass
+from steerlens.models.adapter import Adapter, Logits, Mask, TokenIds
 
 
 class HookedAdapter(Adapter):
@@ -29,11 +29,6 @@ class HookedAdapter(Adapter):
             kept = rows.to(entry.past_keys.device)
             entry.past_keys, entry.past_values = entry.past_keys[kept], entry.past_values[kept]
 
-    def _forward(self, tokens: TokenIds, mask: Mask, keep: int, cache: Any) -> Logits:
-        def trim(_module: nn.Module, args: tuple[Resid]) -> Resid:
-            # The model has no option for this, and the unembedding is its largest matrix.
-            return args[0][:, -keep:] if own_pass.get() else args[0]
-
-        with self.model.unembed.register_forward_pre_hook(trim):
-            new_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
-            return self.model(tokens, attention_mask=new_mask, past_kv_cache=cache)
+    def _forward(self, tokens: TokenIds, mask: Mask, cache: Any) -> Logits:
+        new_mask = mask[:, -tokens.shape[1] :]  # The cache remembers the rest.
+        return self.model(tokens, attention_mask=new_mask, past_kv_cache=cache)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.engine import Request, Sampling, completions, in_order, run
+from steerlens.engine import Request, Sampling, completions, in_order, likelihoods, run
 from steerlens.engine.packed import attention, packed_pass
 from steerlens.engine.packed.network import Network
 from steerlens.engine.paths import path_for
@@ -338,3 +338,55 @@ def test_a_large_vocabulary_still_gets_full_batches():
     adapt(model).model.add_hook("hook_embed", lambda x, hook: sizes.append(len(x)))
     sl.nll(model, sl.builtin_prompts()[:16], [" was a very long day."] * 16)
     assert sizes == [16]
+
+
+@pytest.mark.parametrize("rope_type", ["longrope", "dynamic"])
+def test_no_text_depends_on_a_neighbour_past_the_rotary_limit(rope_type):
+    def build():
+        rope = {"rope_type": rope_type, "factor": 2.0, "rope_theta": 100.0}
+        if rope_type == "longrope":
+            rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+        config = hf.LlamaConfig(**tiny.CONFIGS["llama"].to_dict() | {"rope_parameters": rope})
+        config.rope_parameters["original_max_position_embeddings"] = 48
+        config.max_position_embeddings = 48 if rope_type == "dynamic" else 96
+        config.architectures = ["LlamaForCausalLM"]
+        torch.manual_seed(0)
+        return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+    rows = [tuple(range(5, 5 + length)) for length in (54, 42, 58)]
+    requests = [Request(ids[:-4], continuation=ids[-4:]) for ids in rows]
+    found = in_order(run(adapt(tiny.bridged(build())), requests, likelihoods()))
+    for ids, got in zip(rows, found, strict=True):
+        table = naive.log_probs(build(), ids[:-1])[-4:]
+        assert got.log_probs == pytest.approx(table[range(4), ids[-4:]].tolist(), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
+def test_blocks_that_share_keys_and_values_are_steered_and_read_at_every_position():
+    def build():
+        config = hf.Gemma4TextConfig(
+            **{
+                name: getattr(tiny.CONFIGS["llama"], name)
+                for name in ("vocab_size", "hidden_size", "head_dim")
+            },
+            intermediate_size=48,
+            num_hidden_layers=6,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            global_head_dim=8,
+            vocab_size_per_layer_input=tiny.VOCAB,
+            hidden_size_per_layer_input=8,
+            num_kv_shared_layers=2,
+            layer_types=["sliding_attention", "full_attention"] * 3,
+            sliding_window=6,
+            initializer_range=0.15,
+            architectures=["Gemma4ForCausalLM"],
+        )
+        torch.manual_seed(0)
+        return hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+    model, plain = tiny.bridged(build()), build()
+    check(model, plain, PROMPTS[:2], [[tiny.vector(layer)] for layer in (1, 4)])
+    (ids,) = encode(adapt(model), ["the room was"])
+    (found,) = sl.activations(model, "the room was", layers=5, pool=None)[5]
+    torch.testing.assert_close(found, naive.activations(plain, ids, 5), atol=1e-4, rtol=0)
