@@ -41,7 +41,7 @@ def quicken(root: nn.Module, wanted: Callable[[], bool] = lambda: True) -> None:
         if any(
             w.is_cpu and w.dtype == torch.float32 and w.ndim > 1 for w in weights
         ) and not isinstance(module, nn.Embedding):
-            module.forward = partial(forward, module.forward)
+            vars(module)["forward"] = partial(forward, module.forward)
 
 
 def _enabled() -> bool:
