@@ -18,7 +18,7 @@ from steerlens.data.tokenizing import encode
 from steerlens.drawing import Canvas, table_html, tokens_figure
 from steerlens.engine import Batch, Read, Request, run
 from steerlens.engine.batch import Spots
-from steerlens.engine.vocabulary import tiles
+from steerlens.engine.vocabulary import HELD, tiles
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.sites import Place
@@ -136,7 +136,7 @@ class _Sums(NamedTuple):
 def _by_tile(direction: Direction, centres: bool, batch: Batch) -> list[_Sums]:
     adapter = batch.adapter
     rows, positions = batch.spots([range(len(r.prompt) - 1, len(r.ids)) for r in batch.requests])
-    runs = tiles(len(rows), 2 * abilities(adapter).d_vocab, adapter.device, held=True)
+    runs = tiles(len(rows), 2 * abilities(adapter).d_vocab, adapter.device, HELD)
     return [_sums(direction, centres, batch, (rows[tile], positions[tile])) for tile in runs]
 
 

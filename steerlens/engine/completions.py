@@ -12,7 +12,7 @@ from steerlens.devices import to_device
 from steerlens.engine.batch import Batch
 from steerlens.engine.requests import Indices, Read, Request, Tick
 from steerlens.engine.sampling import NOT_FINITE, Sampling, sample
-from steerlens.engine.vocabulary import not_finite, surprise_and_kl, tiles
+from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
 from steerlens.models import Adapter, abilities
 
 
@@ -88,9 +88,7 @@ class _Drawing:
         if self._steps:
             self._batch.append(live, self._drawn[live, self._steps - 1])
         width = self._d_vocab * (1 + self._batch.read.unsteered)
-        parts = [
-            self._draw(live[tile]) for tile in tiles(len(live), width, self._device, held=True)
-        ]
+        parts = [self._draw(live[tile]) for tile in tiles(len(live), width, self._device, HELD)]
         tokens = torch.cat(parts).cpu().numpy()
         if (tokens == NOT_FINITE).any():
             raise not_finite()

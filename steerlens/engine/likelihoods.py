@@ -12,7 +12,7 @@ from steerlens.devices import to_device
 from steerlens.engine.batch import Batch
 from steerlens.engine.engine import in_order, run
 from steerlens.engine.requests import Read, Request
-from steerlens.engine.vocabulary import not_finite, surprise_and_kl, tiles
+from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
 from steerlens.models import Adapter, abilities
 
 
@@ -50,7 +50,7 @@ def _measure(divergence: bool, precise: bool, batch: Batch) -> list[Likelihood]:
     prompts = {prompt: n for n, prompt in enumerate({r.prompt: 0 for r in batch.requests})}
     order = np.lexsort((positions, np.array([prompts[r.prompt] for r in batch.requests])[rows]))
     parts = []
-    for tile in tiles(len(order), d_vocab, device, held=True):
+    for tile in tiles(len(order), d_vocab, device, HELD):
         chosen = order[tile]
         steered, *plain = batch.logits((rows[chosen], positions[chosen]), precise=precise)
         tokens = to_device(targets[chosen], device)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
-from steerlens.engine.vocabulary import tiles
+from steerlens.engine.vocabulary import SAMPLED, tiles
 from steerlens.errors import InputError, check_count
 
 NOT_FINITE = -1
@@ -103,7 +103,7 @@ def sample(
 ) -> Int[Tensor, " row"]:
     """Draw a token from each of `logits[rows]`. The penalty needs the tokens `seen` in each."""
     tokens, d_vocab = [], logits.shape[1]
-    for tile in tiles(len(rows), d_vocab, logits.device):
+    for tile in tiles(len(rows), d_vocab, logits.device, SAMPLED):
         scores = logits.index_select(0, rows[tile]).float()
         if how.penalises:
             _penalise(scores, seen[tile], how.repetition_penalty)

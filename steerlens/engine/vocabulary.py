@@ -1,5 +1,6 @@
 """Work on whole rows of logits, a few rows at a time."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,15 +10,16 @@ from torch import Tensor
 from steerlens.engine.requests import Picked
 from steerlens.errors import ModelError
 
-_CPU_HELD = 7 * 2**20  # logits at once: few enough that their memory is reused
-_CPU_WORKED = 2**19  # logits that fit in a CPU's cache
-_DEVICE = 2**26
+HELD = 7 * 2**20  # logits at once on a CPU: few enough that their memory is reused,
+SAMPLED = 2**21  # that they fit in its last cache,
+_SCORED = 2**19  # or that several copies do.
+_ON_A_DEVICE = 2**26
 
 
-def tiles(count: int, d_vocab: int, device: torch.device, *, held: bool = False) -> Iterator[slice]:
-    """Even runs of `count` rows: as many as to work on at once, or else as many as to hold."""
-    most = _DEVICE if device.type != "cpu" else _CPU_HELD if held else _CPU_WORKED
-    parts = -(-count // max(most // d_vocab, 64 if held else 8))
+def tiles(count: int, d_vocab: int, device: torch.device, on_a_cpu: int) -> Iterator[slice]:
+    """Even runs of `count` rows, each with about as many logits as to work on at once."""
+    most = on_a_cpu if device.type == "cpu" else _ON_A_DEVICE
+    parts = math.ceil(count / max(most // d_vocab, 64 if on_a_cpu == HELD else 8))
     return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
 
 
@@ -26,7 +28,7 @@ def surprise_and_kl(
 ) -> Float[Tensor, "token 2"]:
     """Each token's NLL under `scorer` and, given another model's logits, KL(`other` ‖ `scorer`)."""
     found = []
-    for tile in tiles(len(tokens), scorer.table.shape[1], tokens.device):
+    for tile in tiles(len(tokens), scorer.table.shape[1], tokens.device, _SCORED):
         log_p = _log_probs(scorer, tile)
         surprise = -log_p.gather(1, tokens[tile, None])[:, 0]
         if other is None:
