@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
 _SMALLEST = 2**16  # weights; below this, setting a product up costs more than doing it
 
@@ -32,16 +33,26 @@ def quicken(root: nn.Module, wanted: Callable[[], bool] = lambda: True) -> None:
     `quick_products` looks at every operation, which takes a tenth of a one-token step.
     """
 
-    def forward(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def watched(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _OneDnn() if wanted() and _enabled() else nullcontext():
             return usual(*args, **kwargs)
 
+    def linear(
+        usual: Callable[..., Any], weights: dict[str, Any], flips: bool, x: Tensor
+    ) -> Tensor:
+        weight, bias = weights["weight"].T if flips else weights["weight"], weights.get("bias")
+        quick = wanted() and _enabled() and _suits(x, weight, bias)
+        return _quick(x, weight, bias) if quick else usual(x)
+
     for module in root.modules():
-        weights = module.parameters(recurse=False)
-        if any(
-            w.is_cpu and w.dtype == torch.float32 and w.ndim > 1 for w in weights
-        ) and not isinstance(module, nn.Embedding):
-            vars(module)["forward"] = partial(forward, module.forward)
+        weights, kind = module._parameters, type(module)
+        matrices = [w for w in weights.values() if w is not None and w.ndim > 1]
+        if not any(w.is_cpu and w.dtype == torch.float32 for w in matrices):
+            continue
+        if kind in (nn.Linear, Conv1D) and "forward" not in vars(module):
+            vars(module)["forward"] = partial(linear, module.forward, weights, kind is Conv1D)
+        elif not isinstance(module, nn.Embedding):
+            vars(module)["forward"] = partial(watched, module.forward)
 
 
 def _enabled() -> bool:
@@ -58,8 +69,7 @@ class _OneDnn(TorchFunctionMode):
             x, weight = args[:2] if func is F.linear else (args[1], args[2].T)
             bias = args[0] if func is torch.addmm else args[2] if len(args) > 2 else None
             if _suits(x, weight, bias):
-                product = _Product.apply if torch.is_grad_enabled() else _product
-                return product(x, weight, bias)
+                return _quick(x, weight, bias)
         return func(*args, **kwargs or {})
 
 
@@ -74,20 +84,27 @@ class _Product(torch.autograd.Function):
         return _product(gradient, ctx.weight.T, None), None, None
 
 
+def _quick(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _Product.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
+
+
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    fixed = [weight] if bias is None else [weight, bias]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in fixed):
+    if weight.ndim != 2 or weight.numel() < _SMALLEST or x.ndim < 2 or not x.numel():
         return False
-    plain = all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in (x, *fixed))
-    exact = all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in (x, *fixed))
-    shaped = weight.ndim == 2 and x.ndim > 1 and (bias is None or bias.shape == weight.shape[:1])
-    large = weight.numel() >= _SMALLEST and x.numel() > 0
-    return plain and exact and shaped and large and _well_laid(weight)
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return False
+    for tensor in (x, weight) if bias is None else (x, weight, bias):
+        plain = type(tensor) in (Tensor, nn.Parameter)
+        if not (plain and tensor.is_cpu and tensor.dtype == torch.float32):
+            return False
+        if tensor is not x and tensor.requires_grad and torch.is_grad_enabled():
+            return False
+    return _well_laid(weight)
 
 
 def _well_laid(weight: Tensor) -> bool:
     """Without AVX-512, oneDNN is the slower on transposed weights whose rows share cache sets."""
-    if not weight.T.is_contiguous():
+    if weight.stride() != (1, len(weight)):
         return weight.is_contiguous()
     return len(weight) % 1024 > 0 or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -95,4 +112,9 @@ def _well_laid(weight: Tensor) -> bool:
 def _product(
     x: Float[Tensor, "*row d_in"], weight: Float[Tensor, "d_out d_in"], bias: Tensor | None
 ) -> Float[Tensor, "*row d_out"]:
+    threads, (d_out, d_in) = torch.get_num_threads(), weight.shape
+    if x.numel() == d_in and weight.stride(0) == 1 and d_in % threads == 0:
+        # One row waits for memory. So each thread reads one unbroken part of transposed weights.
+        parts = torch.bmm(x.reshape(threads, 1, -1), weight.T.view(threads, -1, d_out)).sum(0)
+        return (parts if bias is None else parts.add_(bias)).view(*x.shape[:-1], d_out)
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, "none", [], "")

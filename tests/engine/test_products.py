@@ -1,8 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.pytorch_utils import Conv1D
 
-from steerlens.engine.products import quick_products
+from steerlens.engine.products import quick_products, quicken
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
 
@@ -22,3 +23,18 @@ def test_products_and_gradients_are_torchs_own(transposed, learned):
     with quick_products(x.device, x.dtype):
         got = run()
     torch.testing.assert_close(got, run(), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_quickened_layers_give_their_own_results(rows, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(Conv1D(300, 256), torch.nn.Linear(300, 256, bias=False))
+    layers[0].bias.data.normal_()
+    x = torch.randn(1, rows, 256, requires_grad=True)
+    expected = layers.requires_grad_(False)(x)
+    quicken(layers)
+    found = layers(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, expected)))

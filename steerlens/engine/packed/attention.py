@@ -6,6 +6,7 @@ gathers once the keys that any of its tokens sees, with a mask that says which t
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,17 @@ class Scoring(NamedTuple):
     cap: float | None = None
 
 
+class _Groups(NamedTuple):
+    paths: Int[Tensor, "tip position"]
+    members: Int[Tensor, "group token 1"]
+    tips: Int[Tensor, "group token 1"]
+    """For each member, its row in `paths`."""
+    positions: Int[Tensor, "group token 1"]
+    slots: Int[Tensor, "group key"]
+    depths: Int[Tensor, "group key"]
+    """The position of each key."""
+
+
 class Cache:
     """Each block's keys and values, by slot. `slots(layer)` says how many a block needs."""
 
@@ -61,31 +73,51 @@ class Wave:
 
     def __init__(self, cache: Cache, paths: Paths, nodes: Nodes, device: torch.device) -> None:
         self._cache, self._first_slot, self._count = cache, nodes.first_slot, len(nodes.lanes)
-        paths = paths[:, : nodes.positions.max() + 1]
-        self._size = _group_size(paths, nodes)
-        tips, tip_paths = _tips(paths, nodes, self._size)
-        # The last group is filled up with copies of the last node.
-        members = np.arange(-(-self._count // self._size) * self._size).clip(max=self._count - 1)
-        askers = np.stack([members, np.searchsorted(tips, members), nodes.positions[members]])
-        self._paths = to_device(tip_paths, device)
-        numbers, self._tips, self._positions = to_device(
-            askers.reshape(3, -1, self._size, 1), device
+        self._paths, self._nodes, self._device = (
+            paths[:, : nodes.positions.max() + 1],
+            nodes,
+            device,
         )
-        self._members = numbers.flatten()
-        self._slots, self._depths = to_device(_seen(tip_paths, tips // self._size), device)
+        path, self._length = self._paths[nodes.lanes[0]], self._paths.shape[1]
+        one_lane = self._count in (1, self._length) and (nodes.lanes == nodes.lanes[0]).all()
+        self._straight = one_lane and np.array_equal(path, np.arange(self._length))
+        """Whether it is one text or its last token, with its keys in order at the cache's start."""
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
     def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
         keys, values = self._cache.write(layer, self._first_slot, k, v)
-        groups, kv_heads = len(self._slots), k.shape[1]
+        sees_all = scoring.window is None or scoring.window >= self._length
+        if self._straight and sees_all and _has_kernel(q, k, v, scoring):
+            heads = (x[None, : self._length].transpose(1, 2) for x in (q, keys, values))
+            options = {"is_causal": self._count > 1, "scale": scoring.scale, "enable_gqa": True}
+            return F.scaled_dot_product_attention(*heads, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
+        return self._by_group(q, keys, values, scoring)
+
+    @cached_property
+    def _groups(self) -> _Groups:
+        paths, nodes, device = self._paths, self._nodes, self._device
+        size = _group_size(paths, nodes)
+        tips, tip_paths = _tips(paths, nodes, size)
+        # The last group is filled up with copies of the last node.
+        members = np.arange(math.ceil(self._count / size) * size).clip(max=self._count - 1)
+        askers = np.stack([members, np.searchsorted(tips, members), nodes.positions[members]])
+        return _Groups(
+            to_device(tip_paths, device),
+            *to_device(askers.reshape(3, -1, size, 1), device),
+            *to_device(_seen(tip_paths, tips // size), device),
+        )
+
+    def _by_group(self, q: Heads, keys: Store, values: Store, scoring: Scoring) -> Heads:
+        (groups, size, _), kv_heads = self._groups.members.shape, keys.shape[1]
         sharing = q.shape[1] // kv_heads  # The heads that share keys count as further queries.
-        members = q.index_select(0, self._members)
-        queries = members.view(groups, self._size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
+        members = q.index_select(0, self._groups.members.flatten())
+        queries = members.view(groups, size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
         mask = self._mask(scoring.window, sharing, q.dtype)
-        parts = [(queries.flatten(2, 3), self._slots, mask)]
+        parts = [(queries.flatten(2, 3), self._groups.slots, mask)]
         if (
             q.is_cpu
-            and (step := max(_CPU_GATHERED // (self._slots.shape[1] * k[0].nbytes), 1)) < groups
+            and (step := max(_CPU_GATHERED // (self._groups.slots.shape[1] * keys[0].nbytes), 1))
+            < groups
         ):
             parts = list(zip(*(whole.split(step) for whole in parts[0]), strict=True))
         reads = [
@@ -93,16 +125,17 @@ class Wave:
             for asking, slots, hiding in parts
         ]
         read = torch.cat(reads) if len(reads) > 1 else reads[0]
-        by_token = read.unflatten(2, (sharing, self._size)).permute(0, 3, 1, 2, 4)
-        return by_token.reshape(groups * self._size, q.shape[1], -1)[: self._count]
+        by_token = read.unflatten(2, (sharing, size)).permute(0, 3, 1, 2, 4)
+        return by_token.reshape(groups * size, q.shape[1], -1)[: self._count]
 
     def _mask(
         self, window: int | None, sharing: int, dtype: torch.dtype
     ) -> Float[Tensor, "group 1 query key"]:
         if (key := (window, sharing, dtype)) not in self._masks:
-            slots, depths = self._slots[:, None], self._depths[:, None]
-            seen = (self._paths[self._tips, depths] == slots) & (depths <= self._positions)
-            seen &= depths >= (0 if window is None else (self._positions + 1 - window).clamp(min=0))
+            slots, depths = self._groups.slots[:, None], self._groups.depths[:, None]
+            positions = self._groups.positions
+            seen = (self._groups.paths[self._groups.tips, depths] == slots) & (depths <= positions)
+            seen &= depths >= (0 if window is None else (positions + 1 - window).clamp(min=0))
             bias = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -math.inf)
             self._masks[key] = bias.repeat(1, sharing, 1)[:, None]
         return self._masks[key]
@@ -113,10 +146,14 @@ def _gathered(store: Store, slots: Int[Tensor, "group key"]) -> Grouped:
     return rows.view(*slots.shape, *store.shape[1:]).transpose(1, 2)
 
 
-def _attention(q: Grouped, k: Grouped, v: Grouped, mask: Tensor, scoring: Scoring) -> Grouped:
+def _has_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
     # In half precision, a CPU rounds as the model's own eager attention does, at no great cost.
     eager = q.is_cpu and q.dtype.itemsize < 4
-    if scoring.cap is None and q.dtype == k.dtype == v.dtype and not eager:
+    return scoring.cap is None and q.dtype == k.dtype == v.dtype and not eager
+
+
+def _attention(q: Grouped, k: Grouped, v: Grouped, mask: Tensor, scoring: Scoring) -> Grouped:
+    if _has_kernel(q, k, v, scoring):
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
     scores = q @ k.to(q.dtype).mT * scoring.scale
     if scoring.cap is not None:  # torch's kernels have no cap.
