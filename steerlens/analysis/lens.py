@@ -144,7 +144,10 @@ def _sums(direction: Direction, centres: bool, batch: Batch, spots: Spots) -> _S
     last = Place(batch.adapter.n_layers - 1)
     resid = batch.activations(last, spots, unsteered=True).values().float()
     scales = _rms(_centred(resid) if centres else resid)
-    steered, plain = (logits.values().float() for logits in batch.logits(spots, precise=True))
+    # Without a final norm the direct path can be exact, which only precise logits show.
+    steered, plain = (
+        logits.values().float() for logits in batch.logits(spots, precise=batch.adapter.post_norm)
+    )
     largest = torch.stack(steered.aminmax()).abs().max()
     change = _centred(steered.sub_(plain))
     sums = [

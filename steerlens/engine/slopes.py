@@ -35,7 +35,9 @@ def likelihood_slopes(
         drawing = [run[len(r.prompt) - 1 :] for run, r in zip(runs, requests, strict=True)]
         (logits,) = batch.logits(batch.spots(drawing))
         wanted = to_device(np.array(targets), device)
-        loss = F.cross_entropy(logits.values().float(), wanted, reduction="sum")
+        # With gradients no tokens share a row, so the targets can go to the rows.
+        by_row = wanted.new_full((len(logits.table),), _IGNORED).index_copy(0, logits.rows, wanted)
+        loss = F.cross_entropy(logits.table.float(), by_row, reduction="sum")
         by_token = batch.gradients(-loss, batch.spots(runs)).float().cpu()
         return torch.stack([text.sum(0) for text in by_token.split([*map(len, runs)])])
 

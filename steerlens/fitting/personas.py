@@ -41,15 +41,13 @@ def persona_pairs(
     if positive == negative:
         raise InputError("The two system prompts are the same. Describe opposite personas.")
     asked = list(questions) if isinstance(questions, Iterator) else questions
-    sides = []
-    for system in (positive, negative):
-        prompts = chat_prompts(model, asked, system=system, **options) * check_count(
-            "samples", samples
-        )
-        answers = continued(adapter, prompts, UNSTEERED, how, seed)
-        sides.append(
-            [(Text.of(p).messages, a.strip()) for p, a in zip(prompts, answers, strict=True)]
-        )
+    samples = check_count("samples", samples)
+    prompts = [
+        chat_prompts(model, asked, system=system, **options) * samples
+        for system in (positive, negative)
+    ]
+    answers = iter(continued(adapter, prompts[0] + prompts[1], UNSTEERED, how, seed))
+    sides = [[(Text.of(p).messages, next(answers).strip()) for p in side] for side in prompts]
     answered = [pair for pair in zip(*sides, strict=True) if all(answer for _, answer in pair)]
     if not answered:
         raise InputError("The model's answers are empty. Check that it is a chat model.")
