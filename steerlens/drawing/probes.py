@@ -7,6 +7,7 @@ import pandas as pd
 
 from steerlens.drawing import style
 from steerlens.drawing.canvas import NEW, Canvas
+from steerlens.drawing.explanations import components_figure
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -67,23 +68,21 @@ def probe_sizes_figure(table: pd.DataFrame, note: str = "", canvas: Canvas = NEW
     return figure
 
 
-def probe_heads_figure(table: pd.DataFrame, note: str = "", canvas: Canvas = NEW) -> "Figure":
-    """A map of each head's score, with colour from the controls' level up, at the largest `k`."""
+def probe_heads_figure(
+    table: pd.DataFrame, chance: float, note: str = "", canvas: Canvas = NEW
+) -> "Figure":
+    """A map of how far each head's score lies above `chance`, at the largest `k`."""
     score = _checked_score(table, "head")
     rows = table[table["k"] == table["k"].max()] if "k" in table else table
-    grid = rows.pivot(index="layer", columns="head", values=score)
-    control = rows[f"control_{score}"]
-    figure, (ax,) = canvas.open(size=(6.5, min(2.0 + 0.28 * len(grid), 9)))
-    image = ax.imshow(grid, "Blues", vmin=control.mean(), vmax=1, aspect="auto", origin="lower")
-    for axis, names in ((ax.xaxis, grid.columns), (ax.yaxis, grid.index)):
-        ticks = np.arange(0, len(names), 1 + len(names) // 20)
-        axis.set_ticks(ticks, names[ticks])
-    ax.set(xlabel="head", ylabel="block")
-    ax.grid(False)
-    size = f", k = {rows['k'].max()}" if "k" in rows else ""
-    ax.figure.colorbar(image, ax=ax, label=_TITLES[score] + size)
-    canvas.note(figure, f"{note} With shuffled labels the best head reaches {control.max():z.2f}.")
-    return figure
+    above = {name: rows[name] - chance for name in (score, f"{score}_low", f"{score}_high")}
+    label = "accuracy above chance" if chance else _TITLES[score]
+    notes = [note, f"Each probe reads {rows['k'].max()} coordinates."] if "k" in rows else [note]
+    control = rows[f"control_{score}"].max()
+    notes.append(
+        f"Chance is {chance:.2f}, and with shuffled labels the best head has {control:z.2f}."
+    )
+    heads = rows.assign(component="head", **above)
+    return components_figure(heads, score, label, " ".join(notes), canvas)
 
 
 def confusion_figure(

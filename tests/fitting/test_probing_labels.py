@@ -285,7 +285,7 @@ def test_each_figure_shows_its_table(tiny_model, three, by_head):
     assert list(by_block.lines[0].get_ydata()) == list(three.table["accuracy"])
     assert by_block.lines[2].get_ydata()[0] == three.words["accuracy"].estimate
     assert np.array_equal(confusion.images[0].get_array(), three.confusion(0)["share"])
-    assert heads.images[0].get_array().ravel().tolist() == list(by_head.table["accuracy"])
+    assert heads.images[0].get_array().ravel().tolist() == list(by_head.table["accuracy"] - 0.5)
     assert list(by_k.lines[1].get_ydata()) == list(curve.table["r2"][2:])
     assert curve[1, 4].vector.k == 4
     for figure in figures:

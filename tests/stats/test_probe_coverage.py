@@ -8,10 +8,10 @@ import pytest
 from scipy import special
 
 from steerlens.data.relations import Relations
-from steerlens.fitting.probing.metrics import ClassMetrics, NumberMetrics
+from steerlens.fitting.probing.metrics import FOLDS_THAT_SELECT, ClassMetrics, NumberMetrics
 from steerlens.stats.folds import make_folds
 
-TRIALS = 300
+TRIALS, MANY = 300, 2000  # many, where a trial is cheap
 
 
 def check_covers(intervals, truths, label, most=0.99):
@@ -77,7 +77,7 @@ def test_unequal_classes_and_their_confusion(signal):
 def test_r2(width, signal, penalty):
     rng, related = np.random.default_rng(0), unrelated(np.zeros(100, int))
     folds, slopes, found, errors = make_folds(related, rng), signal * np.eye(width)[0], [], []
-    for _ in range(TRIALS):
+    for _ in range(MANY):
         features, scores = rng.normal(size=(100, width)), np.zeros((100, 1))
         targets = features @ slopes + rng.normal(size=100)
         for train, test in folds:
@@ -86,5 +86,21 @@ def test_r2(width, signal, penalty):
             scores[test, 0] = features[test] @ fitted + mean
             errors.append(1 + mean**2 + np.square(fitted - slopes).sum())
         found.append(NumberMetrics(related, targets).headline(scores))
-    truths = 1 - np.reshape(errors, (TRIALS, -1)).mean(1) / (1 + signal**2)
+    truths = 1 - np.reshape(errors, (MANY, -1)).mean(1) / (1 + signal**2)
     check_covers(found, truths, "r2", most=0.99 if signal else 1)
+
+
+def test_a_lucky_coordinate_seldom_seems_to_beat_chance():
+    rng, classes = np.random.default_rng(0), np.arange(100) % 2
+    metrics = ClassMetrics(unrelated(classes), classes, FOLDS_THAT_SELECT)
+    folds, found = make_folds(unrelated(classes), rng), []
+    for _ in range(2 * TRIALS):
+        features, scores = rng.normal(size=(100, 200)), np.zeros((100, 2))
+        for train, test in folds:
+            differences = (2 * classes[train] - 1) @ features[train]
+            best = np.abs(differences).argmax()
+            scores[test, 1] = features[test, best] * np.sign(differences[best])
+        found.append(metrics.intervals(scores))
+    for name in ("accuracy", "auroc"):
+        check_covers([each[name] for each in found], 0.5, name)
+        assert np.mean([each[name].low > 0.5 for each in found]) < 0.04

@@ -5,7 +5,6 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -14,10 +13,9 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
-from sklearn.feature_extraction.text import CountVectorizer
 
 from steerlens.data import Labelled, Pairs
-from steerlens.data.relations import Codes, Flags, Relations
+from steerlens.data.relations import Flags, Relations
 from steerlens.engine.gates import Readout
 from steerlens.engine.pooling import Layers
 from steerlens.engine.reading import Pool, Reading
@@ -25,14 +23,9 @@ from steerlens.errors import InputError, SteerlensWarning, check_choice, check_c
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
 from steerlens.fitting.extraction.directions import with_norm_of
 from steerlens.fitting.probing.fitted import Probe
-from steerlens.fitting.probing.linear import Linear, Recipe
-from steerlens.fitting.probing.metrics import (
-    ClassMetrics,
-    NumberMetrics,
-    confusion_table,
-    contrast,
-)
+from steerlens.fitting.probing.linear import USUAL_PENALTIES, Linear, Recipe
 from steerlens.fitting.probing.result import ProbeKey, ProbeResult
+from steerlens.fitting.probing.scoring import Scoring
 from steerlens.fitting.probing.validation import Validation, side_by_side
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
@@ -42,7 +35,6 @@ from steerlens.vectors import SteeringVector, held_out
 
 Penalty = float | Iterable[float] | Literal["auto"] | None
 
-_PENALTIES = tuple(10.0**power for power in range(-1, 6))
 _FEWEST_OF_A_CLASS, _FEWEST_GROUPS = 5, 2
 
 
@@ -118,45 +110,32 @@ def probe_activations(
     erased: bool = False,
 ) -> ProbeResult:
     """`probe`, for activations that are already at hand."""
-    data, (count, _, width) = read.data, read.values.shape
+    data, width = read.data, read.values.shape[-1]
     recipe = recipe or recipe_for(data, width)
     validation = Validation(data, read.readings, recipe, seed)
-    kind: Any = NumberMetrics if data.classes is None else ClassMetrics
-    metrics = kind(validation.related, validation.targets)
-    control_metrics = kind(validation.related, validation.control_targets)
+    scoring = Scoring(data, validation, read.readings, recipe)
     sides, parts = _sides(data), list(_parts(len(read.places), width, heads))
     rows, probes, confusions = [], {}, {}
-    sharing = side_by_side(2 * len(validation.folds) + 1, count * width // (heads or 1))
+    sharing = side_by_side(validation.fit_count, len(data) * width // (heads or 1))
     with sharing as mapper, progress(len(parts), "Probing") as bar:
-        on_words = Recipe(recipe.class_count, _PENALTIES if len(recipe.penalties) > 1 else (1,))
-        words = metrics.intervals(validation.held_out_scores(on_words, _words(read.readings))[0])
         for part in parts:
             features = read.values[:, part.index_of_place, part.columns].double().numpy()
+            differences = np.stack([features[s].mean(0) - features[~s].mean(0) for s in sides])
+            contrast = scoring.contrast(features)
             where = {"layer": read.layers[part.index_of_place]}
             if part.head is not None:
                 where["head"] = part.head
-            size_of_signal = {}
-            if recipe.class_count == 2:
-                size_of_signal = contrast(features, sides[1], metrics.resampler).columns("contrast")
-            differences = np.stack([features[s].mean(0) - features[~s].mean(0) for s in sides])
-            by_size = zip(recipe.sizes, validation.run(recipe, features, mapper), strict=True)
-            for size, (linear, scores, control_scores) in by_size:
-                row: dict[str, Any] = where | ({} if size is None else {"k": size})
-                key = _key(row if len(recipe.sizes) > 1 else where)
-                control = control_metrics.estimates(control_scores)
-                for name, interval in metrics.intervals(scores).items():
-                    row |= interval.columns(name)
-                    row |= {f"control_{name}": control[name], f"words_{name}": words[name].estimate}
-                if len(recipe.penalties) > 1:
-                    row["penalty"] = linear.penalty
-                rows.append(row | size_of_signal)
-                probes[key] = _kept(read, part, linear, differences)
-                predicted = scores.argmax(1), control_scores.argmax(1)
-                confusions[key] = partial(_confusion, metrics, control_metrics, *predicted, data)
+            by_size = validation.run(recipe, features, mapper)
+            for size, validated in zip(recipe.sizes, by_size, strict=True):
+                names = where if size is None else where | {"k": size}
+                rows.append(names | scoring.columns(validated) | contrast)
+                key = _key(names if len(by_size) > 1 else where)
+                probes[key] = _kept(read, part, validated.linear, differences)
+                confusions[key] = scoring.confusion(validated)
             bar.update()
     result = ProbeResult(
         pd.DataFrame(rows),
-        words,
+        scoring.words,
         _held_out(data, validation.related),
         _token_gap(read.readings, sides),
         probes,
@@ -175,7 +154,7 @@ def _listed(given: Any) -> list[Any]:
 
 def _penalties(penalty: Penalty) -> tuple[float, ...]:
     if isinstance(penalty, str) and penalty == "auto":
-        return _PENALTIES
+        return USUAL_PENALTIES
     listed = _listed(penalty)
     if not (listed and all(isinstance(p, Real) and 0 < float(p) < math.inf for p in listed)):
         raise InputError(
@@ -211,15 +190,6 @@ def _sides(data: Labelled) -> list[Flags]:
     return [targets == code for code in range(len(data.classes))]
 
 
-def _words(readings: Sequence[Reading]) -> Any:
-    """Which tokens each text has, up to the last one read.
-
-    A token that no training text has gets no weight, so the vocabulary leaks nothing.
-    """
-    counter = CountVectorizer(analyzer=list, binary=True, dtype=np.float64)
-    return counter.fit_transform([reading.seen for reading in readings])
-
-
 def _kept(
     read: LabelledActivations,
     part: _Part,
@@ -245,17 +215,6 @@ def _kept(
         for values in with_norm_of(torch.from_numpy(toward), torch.from_numpy(differences))
     )
     return Probe(read.data.classes, directions, Readout.of(centre, weights, linear.intercepts))
-
-
-def _confusion(
-    metrics: ClassMetrics,
-    control_metrics: ClassMetrics,
-    predicted: Codes,
-    control_predicted: Codes,
-    data: Labelled,
-) -> pd.DataFrame:
-    control = control_metrics.confusion(control_predicted)[0]
-    return confusion_table(metrics.confusion(predicted), control, data.classes or ())
 
 
 def _held_out(data: Labelled, related: Relations) -> str:

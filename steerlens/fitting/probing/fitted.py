@@ -19,7 +19,7 @@ from steerlens.engine.gates import Gate, Readout, pool_of
 from steerlens.engine.reading import Pool, labelled_readings, readings
 from steerlens.errors import InputError, brief, listing
 from steerlens.files import PathLike
-from steerlens.fitting.probing.metrics import ClassMetrics, NumberMetrics
+from steerlens.fitting.probing.metrics import NEW_TEXTS, ClassMetrics, NumberMetrics
 from steerlens.fitting.probing.validation import relations_of
 from steerlens.models import Adapter, Model, adapt
 from steerlens.stats.folds import Targets
@@ -111,7 +111,7 @@ class Probe:
         related = relations_of(data.with_template_groups(), read)
         kind = NumberMetrics if self.classes is None else ClassMetrics
         scores = self.readout.scores(adapter, self.directions[0], read)
-        return kind(related, targets, folded=False).headline(scores)
+        return kind(related, targets, NEW_TEXTS).headline(scores)
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `load_probe`."""

@@ -18,6 +18,9 @@ Inputs = Any
 Columns = Int[np.ndarray, " column"] | slice
 Coefficients = tuple[Float[np.ndarray, "output column"], Float[np.ndarray, " output"]]
 
+USUAL_PENALTIES = tuple(10.0**power for power in range(-1, 6))
+
+_LARGE = 500_000  # inputs, above which several classes are worth fitting in float32, once scaled
 _NEVER = -1e6  # the score of a class that a shuffle left out of a very small training set
 
 
@@ -112,6 +115,8 @@ class Recipe:
         """Each fit starts from the one before. Of two classes, the first has the score 0."""
         classifier = LogisticRegression(class_weight="balanced", max_iter=2000, warm_start=True)
         present, count, fits = np.unique(targets), self.class_count or 0, []
+        if count > 2 and scaled.size > _LARGE:
+            scaled = scaled.astype(np.float32)
         for penalty in penalties:
             weights, intercepts = np.zeros((count, scaled.shape[1])), np.full(count, _NEVER)
             intercepts[present] = 0

@@ -4,7 +4,6 @@ import math
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float
 from scipy import special
 
@@ -22,19 +21,22 @@ _THRESHOLDS_TRIED = 64
 # Folds train on each other's texts. That ties their errors together, which resampling cannot see.
 # At chance it adds this share to the variance, and it fades as the probe comes to rest on signal.
 _TIED_VERDICTS, _TIED_SCORES = 0.5, 1.0
+# How many times that share applies. A coordinate that fits the labels by luck is chosen in every
+# fold, which ties them much closer. The figure is from simulations on noise.
+NEW_TEXTS, FOLDS, FOLDS_THAT_SELECT = 0.0, 1.0, 3.0
 
 
 class ClassMetrics:
     """`targets` count the classes from 0, and the scores have a column for each class.
 
     Args:
-        folded: Whether the scores come from cross-validation on these very texts.
+        ties: `FOLDS` or `FOLDS_THAT_SELECT` if the scores are cross-validated, or else `NEW_TEXTS`.
     """
 
-    def __init__(self, related: Relations, targets: Targets, folded: bool = True) -> None:
+    def __init__(self, related: Relations, targets: Targets, ties: float = FOLDS) -> None:
         self._factors = sampled_factors(related)
         self.resampler = Resampler(*self._factors)
-        self._targets, self._folded = targets, folded
+        self._targets, self._ties = targets, ties
         self._members = {code: targets == code for code in np.unique(targets)}
 
     def intervals(self, scores: Scores) -> dict[str, Interval]:
@@ -77,7 +79,7 @@ class ClassMetrics:
 
     def _widening(self, accuracy: float) -> float:
         chance = 1 / len(self._members)
-        return _widening(accuracy, chance, _TIED_VERDICTS) if self._folded else 1
+        return _widening(accuracy, chance, self._ties * _TIED_VERDICTS)
 
     def _detections(self, scores: Scores) -> list[tuple[Evidence, Flags]]:
         """Each class is told from the rest. Of two classes, only the second is."""
@@ -91,7 +93,7 @@ class ClassMetrics:
 
     def _auroc_interval(self, scores: Scores) -> Interval:
         auroc = self._auroc(scores, self.resampler.weights)
-        widening = _widening(auroc[0], 0.5, _TIED_SCORES) if self._folded else 1
+        widening = _widening(auroc[0], 0.5, self._ties * _TIED_SCORES)
         return self.resampler.share_interval(_widened(auroc, widening))
 
     def _recall_interval(self, scores: Scores) -> Interval:
@@ -120,9 +122,9 @@ class ClassMetrics:
 class NumberMetrics:
     """As `ClassMetrics`, for scores whose one column predicts the number."""
 
-    def __init__(self, related: Relations, targets: Targets, folded: bool = True) -> None:
+    def __init__(self, related: Relations, targets: Targets, ties: float = FOLDS) -> None:
         self.resampler = Resampler.of(related)
-        self._targets, self._folded = targets, folded
+        self._targets, self._ties = targets, ties
 
     def intervals(self, scores: Scores) -> dict[str, Interval]:
         return {"r2": self.headline(scores)}
@@ -135,14 +137,11 @@ class NumberMetrics:
         means, centred = self.resampler.means, self._targets - self._targets.mean()
         variance = means(centred**2) - means(centred) ** 2
         unexplained = means((scores[:, 0] - self._targets) ** 2) / variance
-        widening = _widening(1 - unexplained[0], 0, _TIED_SCORES) if self._folded else 1
+        widening = _widening(1 - unexplained[0], 0, self._ties * _TIED_SCORES)
         widened = _widened(unexplained, widening)
         # The variance is about these texts' own mean, which biases it low.
         share, low, high = self.resampler.interval(widened, 0, unseen=unexplained[0], biased=True)
         return Interval(1 - share, 1 - high, 1 - low)
-
-
-Metrics = ClassMetrics | NumberMetrics
 
 
 def contrast(
@@ -154,18 +153,9 @@ def contrast(
     return resampler.norm_interval(difference / typical.clip(1e-300)[:, None])
 
 
-def confusion_table(
-    real: Float[np.ndarray, "3 true predicted"],
-    control: Float[np.ndarray, "true predicted"],
-    classes: tuple,
-) -> pd.DataFrame:
-    """The four matrices side by side, so that a column's first name picks one."""
-    true, predicted = pd.Index(classes, name="true"), pd.Index(classes, name="predicted")
-    parts = zip(("share", "low", "high", "control"), (*real, control), strict=True)
-    return pd.concat({name: pd.DataFrame(part, true, predicted) for name, part in parts}, axis=1)
-
-
 def _widening(estimate: float, chance: float, tied: float) -> float:
+    if not tied:
+        return 1
     skill = max(estimate - chance, 0) / (1 - chance)
     return math.sqrt(1 + tied * (1 - skill))
 

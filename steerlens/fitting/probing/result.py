@@ -30,8 +30,9 @@ ProbeView = Literal["scores", "confusion"]
 
 _TOKEN_GAP_LIMIT = 0.2
 _ERASED = (
-    "The eraser was fitted on some of these texts. That makes each training fold mislead about "
-    "its test fold, so the score falls below chance. Probe other texts, as from data.split(0.5)."
+    "The eraser was fitted on some of these texts. If it erased these labels, each training fold "
+    "misleads about its test fold, and the score falls below chance. Probe other texts, as from "
+    "data.split(0.5)."
 )
 
 
@@ -145,7 +146,8 @@ class ProbeResult:
             shares = self.confusion(key)["share"]
             return confusion_figure(shares, self.describe(self._found(key)), self.note, canvas)
         if "head" in self._key_names:
-            return probe_heads_figure(self.table, self.note, canvas)
+            chance = 0 if self.classes is None else 1 / len(self.classes)
+            return probe_heads_figure(self.table, chance, self.note, canvas)
         if "k" in self._key_names:
             return probe_sizes_figure(self.table, self.note, canvas)
         return probe_figure(self.table, self.note, canvas)

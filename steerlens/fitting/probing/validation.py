@@ -46,6 +46,7 @@ class Validation:
         self.control_targets = shuffled(self.targets, self.folds, rng)
         # The last of these trains on every text, and gives the probe that is kept.
         self.training_sets = [fold.train for fold in self.folds] + [np.ones(len(data), bool)]
+        self.fit_count = 2 * len(self.folds) + 1
         choosing = len(recipe.penalties) > 1
         self.inner = [self._inner(train, rng) if choosing else [] for train in self.training_sets]
 
