@@ -111,7 +111,8 @@ def _attention(
     if attention_mask is not None or window != flight.window:
         raise Unfit("its attention uses a mask of its own")
     heads = (part[0].transpose(0, 1) for part in (q, k, v))
-    return flight.attend(flight.layer, *heads, Scoring(scale, window, cap))[None], None  # type: ignore[call-arg, arg-type]
+    read = flight.attend(flight.layer, *heads, Scoring(scale, window, cap))  # type: ignore[call-arg, arg-type]
+    return read[None].contiguous(), None  # as transformers' own attention functions return it
 
 
 def _windows(config: Any, n_layers: int) -> list[int | None]:
