@@ -1,9 +1,11 @@
 """The adapter for a HookedTransformer."""
 
 import re
+from functools import cached_property
 from typing import Any
 
 from jaxtyping import Int
+from jinja2 import TemplateError
 from torch import Tensor
 from transformer_lens import TransformerLensKeyValueCache
 
@@ -19,6 +21,28 @@ class HookedAdapter(Adapter):
         if name == "OpenAIGPTLMHeadModel":
             return "openai-gpt"
         return name and re.sub("ForCausalLM|LMHeadModel", "", name).lower()
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return super().stop_ids | self._end_of_turn
+
+    @cached_property
+    def _end_of_turn(self) -> frozenset[int]:
+        """The special token with which the chat template closes an answer, if there is one.
+
+        A bridge finds it in the generation config, which a HookedTransformer does not keep.
+        """
+        tokenizer, answer = self.tokenizer, "The answer."
+        if not getattr(tokenizer, "chat_template", None):
+            return frozenset()
+        turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
+        try:
+            ending = tokenizer.apply_chat_template(turns, tokenize=False).partition(answer)[2]
+        except (TemplateError, TypeError, ValueError):  # `chat_prompts` reports a bad template.
+            return frozenset()
+        ids = tokenizer.encode(ending, add_special_tokens=False)
+        first = [token for token in ids if tokenizer.decode([token]).strip()][:1]
+        return frozenset(() if tokenizer.decode(first, skip_special_tokens=True) else first)
 
     def new_cache(self, batch: int) -> Any:
         return TransformerLensKeyValueCache.init_cache(self.model.cfg, self.device, batch)
