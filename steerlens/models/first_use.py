@@ -1,7 +1,7 @@
 """Try a model once on a few tokens, so that no result rests on a feature that it lacks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from transformer_lens import HookedRootModule
 
+from steerlens.devices import out_of_memory
 from steerlens.errors import ModelError, SteerlensError
 from steerlens.models.adapter import Adapter, Model, Resid, TokenIds
 from steerlens.models.bridge import BridgeAdapter
 from steerlens.models.hooked import HookedAdapter
+from steerlens.models.precision import InFloat32
 from steerlens.models.user_hooks import muted
 from steerlens.sites import DEFAULT_SITE, Place, Site
 
+WRONG_CACHE = "using one changes its logits"
 _REMEDY = "Load it with steerlens.load_model, or upgrade TransformerLens."
 
 
@@ -114,8 +117,8 @@ def _trial(adapter: Adapter, action: str) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
-    except (AttributeError, TypeError, ValueError, NotImplementedError) as error:
-        if isinstance(error, SteerlensError):
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, SteerlensError) or out_of_memory(error):
             raise
         versions = " with ".join(f"{n} {version(n)}" for n in ("transformer-lens", "transformers"))
         raise ModelError(
@@ -131,11 +134,12 @@ def _adapter_for(model: Model) -> Adapter:
     if "TransformerBridge" in classes:
         return BridgeAdapter(model)
     if classes & {"PreTrainedModel", "PeftModel"}:
+        wrapped = "model.merge_and_unload()" if "PeftModel" in classes else "model"
         raise ModelError(
             f"{type(model).__name__} is a plain transformers model, which has no hook points. "
             "Load it with steerlens.load_model(name), or wrap it:\n"
             "    from transformer_lens.model_bridge import TransformerBridge\n"
-            "    model = TransformerBridge.boot_transformers(name, hf_model=model)"
+            f"    model = TransformerBridge.boot_transformers(name, hf_model={wrapped})"
         )
     raise ModelError(
         f"Expected a TransformerLens model, not {type(model).__name__}. "
@@ -159,21 +163,35 @@ def _try(adapter: Adapter) -> Abilities:
             "This model lets a position see later tokens. Use a causal language model, "
             "loaded with steerlens.load_model."
         )
-    if isinstance(adapter, BridgeAdapter) and adapter.departure() is None:
-        inner = adapter.plain_copy().root(input_ids=tokens, attention_mask=mask).logits[:, -2:]
-        with muted(adapter):
-            bridged = adapter.logits(tokens, mask, keep=2)
-        if not same_logits(bridged, inner):
-            raise ModelError(
-                "This TransformerBridge computes other logits than the transformers model inside "
-                "it, so every figure would be wrong. Upgrade TransformerLens."
-            )
+    if isinstance(adapter, BridgeAdapter) and not adapter.departure() and not _faithful(adapter):
+        raise ModelError(
+            "This TransformerBridge computes other logits than the transformers model inside "
+            "it, so every figure would be wrong. Upgrade TransformerLens."
+        )
     pad = partial(torch.nn.functional.pad, pad=(2, 0))
     pads_left = same_logits(plain, adapter.logits(pad(tokens), pad(mask), keep=2))
     no_cache = _cache_fault(adapter, tokens, plain[1:, -1:])
     return Abilities(
         no_cache, pads_left, plain.shape[-1], frozenset(adapter.points), {DEFAULT_SITE: {}}
     )
+
+
+def _faithful(adapter: Adapter) -> bool:
+    """Whether a bridge gives the logits of the transformers model inside it."""
+    tokens = trial_tokens(adapter, min(16, adapter.n_ctx))
+    mask, inner = torch.ones_like(tokens), adapter.plain_copy().root
+
+    def both() -> tuple[Tensor, Tensor]:
+        with muted(adapter):
+            bridged = adapter.logits(tokens, mask, keep=4)
+        return bridged, inner(input_ids=tokens, attention_mask=mask).logits[:, -4:]
+
+    bridged, expected = both()
+    if adapter.dtype.itemsize < 4 and not torch.equal(bridged.cpu(), expected.cpu()):
+        # Half precision's rounding is as large as a real fault. Some kernels have no float32.
+        with suppress(RuntimeError), InFloat32():
+            bridged, expected = both()
+    return same_logits(bridged, expected)
 
 
 def _cache_fault(adapter: Adapter, tokens: TokenIds, expected: Tensor) -> str | None:
@@ -186,7 +204,7 @@ def _cache_fault(adapter: Adapter, tokens: TokenIds, expected: Tensor) -> str | 
         found = adapter.logits(tokens[1:, -1:], mask[1:], keep=1, cache=cache)
     except Exception as error:  # A model without a KV cache fails here in its own way.
         return f"using one raises {type(error).__name__}"
-    return None if same_logits(expected, found) else "using one changes its logits"
+    return None if same_logits(expected, found) else WRONG_CACHE
 
 
 def _faults(adapter: Adapter, site: Site) -> dict[int, str]:
