@@ -18,6 +18,7 @@ from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models.copies import Copy, named_modules, state_of
+from steerlens.models.splices import live_points, spliced
 from steerlens.sites import Place, Site
 
 Model: TypeAlias = Any  # TransformerLens's model classes share no base but nn.Module.
@@ -122,7 +123,7 @@ class Adapter(ABC):
 
     @cached_property
     def points(self) -> dict[str, HookPoint]:
-        return self.model.hook_dict
+        return live_points(self.model.hook_dict)
 
     def point(self, place: Place) -> HookPoint:
         if place.hook not in self.points:
@@ -211,6 +212,11 @@ class Adapter(ABC):
         """Every module that a forward pass may call, with its name."""
         return named_modules(self.model)
 
+    @cached_property
+    def splices(self) -> list[str]:
+        """Where another module, such as an autoencoder, stands in for a hook point."""
+        return spliced(self.modules)
+
     def plain_copy(self, frozen: bool = False) -> Copy:
         """The model's own layers around the same weights, with no hook and no bridge."""
         return Copy(self.model, frozen)
@@ -221,6 +227,8 @@ class Adapter(ABC):
 
     def departure(self) -> str | None:
         """Why `plain_copy` would not compute what the model does, hooks apart."""
+        if self.splices:
+            return f"a module is spliced in at {self.splices[0]}"
         for module, name in self.modules.items():
             if "forward" in vars(module) and getattr(module.forward, "__self__", 0) is not module:
                 return f"the forward method of {name or 'the model'} has been replaced"

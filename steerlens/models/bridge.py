@@ -9,10 +9,12 @@ from weakref import WeakValueDictionary
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
+from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import ModelError
 from steerlens.models.adapter import Adapter, Logits, Mask, TokenIds
 from steerlens.models.copies import Copy, named_modules, unwrapped
+from steerlens.models.splices import live_points
 
 _OLD_BRIDGE = version("transformer-lens").startswith("3.")
 _UPDATE = "_update_kv_cache"
@@ -40,6 +42,13 @@ class BridgeAdapter(Adapter):
     @cached_property
     def modules(self) -> dict[nn.Module, str]:
         return named_modules(self.model, self.model.original_model)
+
+    @cached_property
+    def points(self) -> dict[str, HookPoint]:
+        from transformer_lens.model_bridge import TransformerBridge
+
+        # SAELens's subclass leaves the aliases, such as hook_resid_post, out of its hook_dict.
+        return live_points(TransformerBridge.hook_dict.fget(self.model))
 
     @property
     def rope_limit(self) -> int | None:

@@ -14,9 +14,9 @@ _WIRING = "transformer_lens.model_bridge.component_setup"
 
 
 def user_hooks(adapter: Adapter) -> list[str]:
-    """The name of the module under each of them. Attachments do not count."""
+    """The name of the module under each of them. Splices count, and attachments do not."""
     with adapter.lock:
-        return sorted(name for name, _, _ in _found(adapter))
+        return sorted([*(name for name, _, _ in _found(adapter)), *adapter.splices])
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from typing import Self
 
 from steerlens.errors import InputError
 from steerlens.models import Adapter, Model, adapt
-from steerlens.models.adapter import remove_hooks
+from steerlens.models.adapter import Resid, own_pass, remove_hooks
+from steerlens.models.own_generate import mend_generate
 from steerlens.steering.hooks import SteeringHook, hooks_for
 from steerlens.steering.intervention import Intervention, Steering, as_intervention
 from steerlens.steering.operations import Mode
@@ -144,8 +145,23 @@ def steering_hooks(
     return [(hook.place.hook, hook) for hook in hooks]
 
 
+class _SpliceWatch:
+    """Moves attachments to the live hook points, since splicing an autoencoder replaces one."""
+
+    def __init__(self, adapter: Adapter, attachments: Sequence[Attachment]) -> None:
+        self.adapter, self.attachments = adapter, attachments
+        self._modules = set(adapter.modules)
+
+    def __call__(self, embedded: Resid, hook: object) -> None:
+        if own_pass.get():
+            return
+        with self.adapter.lock:
+            if adapt(self.adapter.model).modules.keys() != self._modules:
+                _install(self.adapter, self.attachments)
+
+
 def _owners(hook: object) -> Sequence[Attachment]:
-    return hook.attachments if isinstance(hook, SteeringHook) else ()
+    return hook.attachments if isinstance(hook, SteeringHook | _SpliceWatch) else ()
 
 
 def _current(adapter: Adapter) -> list[Attachment]:
@@ -162,11 +178,21 @@ def _together(attachments: Sequence[Attachment]) -> Intervention:
 def _install(adapter: Adapter, attachments: Sequence[Attachment]) -> None:
     """Make `attachments` the only ones on the model."""
     ordered = sorted(attachments, key=lambda attachment: attachment._serial)
+    takes_splices = hasattr(type(adapter.model), "add_sae")
+    if takes_splices:  # Its hook points may have changed since the adapter listed them.
+        adapter = adapt(adapter.model)
     hooks = hooks_for(_together(ordered), adapter, ordered)
-    for point in adapter.points.values():
+    points = list(adapter.points.values())
+    if takes_splices:
+        for handle in adapter.points["hook_embed"].fwd_hooks:
+            if isinstance(handle.user_hook, _SpliceWatch):
+                points += handle.user_hook.adapter.points.values()
+    for point in points:
         if point.fwd_hooks:
             remove_hooks(point, _owners)
     for hook in hooks:  # Prepending lets caches and the user's hooks see the steered value.
         adapter.point(hook.place).add_hook(hook, prepend=True)
     if hooks:  # so that the model's own `generate` is right for as long as it is steered
-        hooks[0].mend = adapter.mend_cache()
+        hooks[0].mend = mend_generate(adapter)
+    if hooks and takes_splices:
+        adapter.points["hook_embed"].add_hook(_SpliceWatch(adapter, ordered))
