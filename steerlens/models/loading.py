@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,11 +15,14 @@ from steerlens.devices import out_of_memory
 from steerlens.errors import FileError, InputError, ModelError, SteerlensError
 from steerlens.files import PathLike, fetch
 from steerlens.models.adapter import Model
+from steerlens.models.checkpoints import language_model, with_adapter
 from steerlens.models.first_use import adapt
 from steerlens.models.gpt1 import load_gpt1
+from steerlens.models.own_generate import mend_generate
 
 HUB_NAMES = {"gpt1": "openai-community/openai-gpt", "gpt2": "openai-community/gpt2"}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_BASE = "base_model_name_or_path"
 
 _loaders: WeakKeyDictionary[Model, Callable[[], Model]] = WeakKeyDictionary()
 
@@ -28,26 +32,38 @@ def load_model(
     *,
     device: str | torch.device | None = None,
     dtype: torch.dtype | str = torch.float32,
+    revision: str | None = None,
 ) -> Model:
     """Load a causal language model as a TransformerLens model, with its weights unprocessed.
 
-    `name` is "gpt1", a Hugging Face Hub name, or a folder. `device` defaults to CUDA if present,
-    and "auto" spreads the model over every GPU.
+    `name` is "gpt1", a Hugging Face Hub name, or a folder. An adapter is merged into its base
+    model, and a multimodal checkpoint gives its language model. `device` defaults to CUDA if
+    present, and "auto" spreads the model over every GPU. `revision` is a branch, tag or commit
+    on the Hub, such as Pythia's "step1000".
     """
     source = HUB_NAMES.get(str(name)) or local_or_hub(name)
     resolved = DTYPES.get(str(dtype).removeprefix("torch."))
     if resolved is None:
         raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     target = check_device(None if device == "auto" else device)
-    if _model_type(source) == "openai-gpt":
+    if revision is not None and Path(source).is_dir():
+        raise InputError(f"{source} is a folder, which has no revisions. Leave revision out.")
+    config = _config(source, revision)
+    if config.get("model_type") == "openai-gpt":
+        files = ["*.json", "*.txt", "model.safetensors"]
+        weights = source if revision is None else str(fetch(source, files, revision))
         with loading(source, "GPT-1"):
-            model = load_gpt1(source, device=target, dtype=resolved)
+            model = load_gpt1(weights, device=target, dtype=resolved)
     else:
-        model = _load_bridge(source, "auto" if device == "auto" else target, resolved)
+        model = _load_bridge(
+            source, revision, config, "auto" if device == "auto" else target, resolved
+        )
         # Held for good, so that the model's own `generate` is right too.
-        model._steerlens_mend = adapt(model).mend_cache()
+        model._steerlens_mend = mend_generate(adapt(model))
     anywhere = str(Path(source).resolve()) if Path(source).is_dir() else source
-    _loaders[model] = partial(load_model, anywhere, device=device, dtype=resolved)
+    _loaders[model] = partial(
+        load_model, anywhere, device=device, dtype=resolved, revision=revision
+    )
     return model
 
 
@@ -91,41 +107,49 @@ def check_device(device: str | torch.device | None) -> str:
     return str(device)
 
 
-def _model_type(source: str) -> str:
-    config = fetch(source, ["config.json"]) / "config.json"
-    try:
-        return json.loads(config.read_bytes())["model_type"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise FileError(
-            f"{source} has no readable config.json. Give a model saved in transformers' layout."
-        ) from error
+def _config(source: str, revision: str | None) -> dict[str, Any]:
+    """The checkpoint's settings or, if it is only an adapter, the adapter's."""
+    folder = fetch(source, ["config.json", "adapter_config.json"], revision)
+    for name, key in (("config.json", "model_type"), ("adapter_config.json", _BASE)):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            config = json.loads((folder / name).read_bytes())
+            if config[key]:
+                return config
+    raise FileError(
+        f"{source} has no readable config.json. Give a model saved in transformers' layout, or "
+        "an adapter whose adapter_config.json names its base model."
+    )
 
 
-def _load_bridge(source: str, device: str, dtype: torch.dtype) -> Model:
+def _load_bridge(
+    source: str, revision: str | None, config: dict[str, Any], device: str, dtype: torch.dtype
+) -> Model:
     # Not `boot_transformers`, which runs `pip install torchvision` for a multimodal checkpoint.
     from transformer_lens.model_bridge.sources import build_bridge_from_module
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
+    is_adapter = "model_type" not in config
+    base, base_revision = source, revision
+    if is_adapter:
+        base, base_revision = config[_BASE], config.get("revision")
+        _config(base, base_revision)  # says plainly if it is absent, gated or out of reach
     with loading(source, "a causal language model"):
-        inner, report = AutoModelForCausalLM.from_pretrained(
-            source,
-            dtype=dtype,
-            device_map=device,
-            attn_implementation="eager",  # The bridge's attention hooks need it.
-            trust_remote_code=False,
-            use_kernels=False,  # transformers 5.27 would otherwise run kernels from the Hub.
-            output_loading_info=True,
-        )
+        inner = language_model(base, base_revision, device, dtype)
+        if is_adapter:
+            inner = with_adapter(inner, source, revision)
+            files = fetch(source, ["tokenizer_config.json"], revision)
+            if (files / "tokenizer_config.json").exists():  # It may have its own chat template.
+                base, base_revision = source, revision
         tokenizer = AutoTokenizer.from_pretrained(
-            source, add_bos_token=True, trust_remote_code=False
+            base, revision=base_revision, add_bos_token=True, trust_remote_code=False
         )
-    if missing := sorted(report["missing_keys"]):
-        raise ModelError(
-            f"{source} lacks {len(missing)} weights, such as {missing[0]}, which would be left "
-            "random. Give a complete causal language model."
-        )
+    absent = [name for name, part in vars(inner.base_model).items() if part is None]
     architecture, installed = type(inner).__name__, version("transformer-lens")
     with loading(source, f"an architecture ({architecture}) that TransformerLens {installed} has"):
-        return build_bridge_from_module(
+        bridge = build_bridge_from_module(
             inner, architecture, hf_config=inner.config, tokenizer=tokenizer, model_name=source
         )
+    # TransformerLens wraps even a part that is left out, as GraniteMoeHybrid's RoPE may be.
+    for name in inner.base_model._modules.keys() & absent:
+        setattr(inner.base_model, name, None)
+    return bridge
