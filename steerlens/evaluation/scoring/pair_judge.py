@@ -1,7 +1,6 @@
 """A judge that is learned from the user's own pairs, by a sentence encoder."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +9,10 @@ from scipy import stats
 
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
-from steerlens.engine.text_models import Outputs, TextModel
+from steerlens.engine.text_models import TextModel
 from steerlens.errors import InputError, ModelError
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
+from steerlens.evaluation.scoring.sentence_pooling import Pool, pooling_of
 from steerlens.files import PathLike
 from steerlens.stats.folds import make_folds
 
@@ -46,7 +46,10 @@ def pair_judge(
     reader = TextModel(AutoModel, encoder, "a sentence encoder", device)
     if missing := [key for key in reader.missing if "pooler" not in key]:
         raise ModelError(f"{encoder} lacks weights, such as {missing[0]}. Name a sentence encoder.")
-    embedded = _embed(reader, [text.response.strip() or text.question for text in pairs.texts])
+    pool = pooling_of(reader.name)
+    embedded = _embed(
+        reader, pool, [text.response.strip() or text.question for text in pairs.texts]
+    )
     accuracy = _held_out_accuracy(embedded, pairs)
     origin, axis = _axis(embedded, np.arange(len(embedded)) < len(pairs.positive))
     examples = (embedded - origin) @ axis
@@ -54,22 +57,20 @@ def pair_judge(
 
     def score(texts: list[str]) -> Scores:
         # A loop of one telling word lies further along the axis than any sentence does.
-        return np.clip((_embed(reader, texts) - origin) @ axis, *limits)
+        return np.clip((_embed(reader, pool, texts) - origin) @ axis, *limits)
 
     about = f"{encoder} on {len(embedded):,} texts, with a held-out accuracy of {accuracy:.2f}"
     return PairJudge(name, score, accuracy, limits, pairs, about=about, follow=reader.follow)
 
 
-def _embed(reader: TextModel, texts: list[str]) -> Embeddings:
-    """Mean-pooled, at unit length. A text past the encoder's limit is read in pieces."""
-
-    def summed(output: Any, mask: torch.Tensor) -> Outputs:
-        return (output.last_hidden_state.float() * mask[..., None]).sum(1)
-
+def _embed(reader: TextModel, pool: Pool, texts: list[str]) -> Embeddings:
+    """At unit length. A text past the encoder's limit is read in pieces, weighted by length."""
     pieces = reader.tokenizer(
         texts, truncation=True, max_length=reader.limit, return_overflowing_tokens=True
     )
-    sums = reader.run([ids or [0] for ids in pieces["input_ids"]], summed).double()
+    rows = [ids or [0] for ids in pieces["input_ids"]]
+    pooled = reader.run(rows, lambda output, mask: pool(output.last_hidden_state.float(), mask))
+    sums = pooled.double() * torch.tensor([len(ids) for ids in rows])[:, None]
     owners = torch.tensor(pieces["overflow_to_sample_mapping"])
     whole = sums.new_zeros(len(texts), sums.shape[1]).index_add_(0, owners, sums)
     return torch.nn.functional.normalize(whole).numpy()
