@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from steerlens.steering.attachments import taken_off
 from steerlens.storage.identity import ModelRecord
 
 TASK_ROWS = 256
+_PATIENCE = 10.0  # seconds without a result, after which the workers are counted
 
 
 class _ModelHolder(WorkerPlugin):
@@ -71,15 +73,21 @@ def run_on_workers(
         raise ModelError(
             "Your own hooks cannot follow the model to a worker. Remove them, or drop client=."
         )
-    if not client.nthreads():
-        message = "The Dask cluster has no workers yet, so this waits until one joins."
-        warnings.warn(message, SteerlensWarning, stacklevel=2)
+    staffed = _has_workers(client, warn=True)
     load = loader_of(adapter.model) or partial(cloudpickle.loads, _pickled(adapter))
     holder = _ModelHolder(load, record)
     client.register_plugin(holder)
     futures = [client.submit(_run, holder.name, job, batch_size, pure=False) for job in jobs]
     try:
-        for future in as_completed(futures):
+        finished = as_completed(futures, loop=client.loop)
+        while not finished.is_empty():
+            next_look = time.monotonic() + _PATIENCE
+            while not finished.has_ready() and time.monotonic() < next_look:
+                time.sleep(0.02)
+            if not finished.has_ready():
+                staffed = _has_workers(client, warn=staffed)
+                continue
+            future, staffed = next(finished), True
             yield future.result()
             future.release()
     finally:
@@ -87,6 +95,18 @@ def run_on_workers(
             with suppress(OSError):  # A cluster that is lost has released everything.
                 client.cancel(futures)
                 client.unregister_worker_plugin(holder.name)
+
+
+def _has_workers(client: Client, warn: bool) -> bool:
+    if client.nthreads():
+        return True
+    if warn:
+        message = (
+            "The Dask cluster has no workers, so this waits until one joins. "
+            "If their jobs have reached their walltime, start more."
+        )
+        warnings.warn(message, SteerlensWarning, stacklevel=3)
+    return False
 
 
 def _pickled(adapter: Adapter) -> bytes:

@@ -87,6 +87,27 @@ def test_a_wait_for_workers_is_announced_and_a_lost_cluster_keeps_the_rows(run):
     assert 0 < len(caught.value.result.rescore(len).generations) < 72
 
 
+def test_a_wait_is_announced_when_the_last_worker_ends(run, monkeypatch):
+    monkeypatch.setattr("steerlens.evaluation.dask_workers._PATIENCE", 0.2)
+    options = {"processes": False, "protocol": "inproc://", "dashboard_address": None}
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        warnings.catch_warnings(action="always", category=sl.SteerlensWarning),
+    ):
+        said, register = [], client.register_plugin
+
+        def register_and_lose_the_worker(plugin):
+            register(plugin)
+            client.retire_workers(list(client.nthreads()), close_workers=True)
+
+        monkeypatch.setattr(client, "register_plugin", register_and_lose_the_worker)
+        warnings.showwarning = lambda message, *_: said.append(str(message)) or cluster.scale(2)
+        result = run(client=client)
+    assert "no workers" in said[0]
+    assert len(result.generations) == 72
+
+
 def test_a_model_built_by_hand_is_sent_to_the_workers(run, client, tiny_model):
     pd.testing.assert_frame_equal(run(client=client).generations, run().generations, atol=1e-5)
     model = tiny_model()
