@@ -154,7 +154,8 @@ def test_a_revision_is_loaded_here_and_on_workers(tmp_path, monkeypatch):
 
 
 def test_an_adapter_loads_from_its_folder_or_by_the_errors_advice(tmp_path):
-    base = hf.AutoModelForCausalLM.from_pretrained(saved(tiny.reference("neox"), tmp_path / "base"))
+    folder = saved(tiny.reference("neox"), tmp_path / "base")
+    base = hf.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     settings = peft.LoraConfig(target_modules=["query_key_value"], init_lora_weights=False)
     tuned = peft.get_peft_model(base, settings).eval()
     tuned.save_pretrained(tmp_path / "lora")
