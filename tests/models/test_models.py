@@ -206,6 +206,7 @@ def test_a_multimodal_checkpoint_loads_and_installs_nothing(family, tmp_path, mo
         text = TEXT | {"layer_types": ["linear_attention", "full_attention"]}
         vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32}
         config = hf.Qwen3_5Config(text_config=text, vision_config=vision)
+    torch.manual_seed(0)
     hf.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     started = []
