@@ -77,7 +77,9 @@ class Controls:
 
         def control(name: str, kind: str, number: int, vec: SteeringVector) -> SteeringVector:
             # One shuffle of the labels serves a whole band, as one labelling made the real one.
-            index = 0 if kind == "shuffled" else named[name].vectors.index(vec)
+            # Vectors at one place each get their own, or else their span would collapse.
+            peers = [v for v in named[name].vectors if kind != "shuffled" or v.place == vec.place]
+            index = peers.index(vec)
             key = noise_key(seed, f"{name}:{kind}:{index}", number)
             rng = torch.Generator().manual_seed(key % 2**32)
             if kind == "shuffled":

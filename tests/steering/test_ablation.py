@@ -222,3 +222,11 @@ def test_one_call_clears_the_whole_stream(tiny_model, family):
         for block in range(3):
             left, usual = ((found[block][0][1:] @ A.unit).abs().max() for found in (after, before))
             assert left < 1e-4 * usual
+
+
+@pytest.mark.parametrize("kind", ["random", "shuffled", "random_support"])
+def test_a_spans_control_has_its_rank(run, few_pairs, kind):
+    gone = {"gone": sl.Intervention([A, B], mode="ablate", layers="all", sites="all")}
+    result = run(vectors=gone, samples=1, controls=sl.Controls(few_pairs, [kind], draws=1))
+    drawn = torch.stack([vec.values for vec in result.interventions[f"gone: {kind} #1"].vectors])
+    assert torch.linalg.matrix_rank(drawn) == 2
