@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PYTEST_ARGS ?=
 # Tiny models gain nothing from threads, so the tests run in two processes of one thread each.
-WORKERS ?= -n 2 --dist loadfile
+WORKERS ?= -n 2 --dist worksteal
 ONE_THREAD = OMP_NUM_THREADS=1
 
 .PHONY: demo test test-tl4 lint

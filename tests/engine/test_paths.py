@@ -106,7 +106,9 @@ def test_every_site_matches_transformers_by_every_route(tiny_model, family, site
 
 
 @pytest.mark.parametrize("family", ["gpt1", "gpt2", "gemma2", "bloom"])
-@pytest.mark.parametrize("how", MODES, ids=str)
+@pytest.mark.parametrize(
+    "how", MODES, ids=["add", "ablate", "clamp", "cap", "keep_norm", "function"]
+)
 def test_every_mode_at_every_site_at_once(tiny_model, family, how):
     model, plain = tiny_model(family), reference(family)
     vectors = [

@@ -1,5 +1,7 @@
 """`probe`: how well a linear model reads the labels at each block, or in each head."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections import Counter

@@ -1,5 +1,7 @@
 """`probe_transfer`: each data set's probe on every other."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import pandas as pd
