@@ -57,7 +57,8 @@ def quicken(root: nn.Module, wanted: Callable[[], bool] = lambda: True) -> None:
 
 def _enabled() -> bool:
     mkldnn = torch.backends.mkldnn
-    return mkldnn.is_available() and mkldnn.enabled and not torch.is_autocast_enabled("cpu")
+    wanted = bool(mkldnn.is_available() and mkldnn.enabled)
+    return wanted and not torch.is_autocast_enabled("cpu")
 
 
 class _OneDnn(TorchFunctionMode):
