@@ -6,6 +6,7 @@ import pytest
 import torch
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="the tests run on the real device")
 def test_the_accelerator_tests_pass_on_a_stand_in():
     options = ["-q", "-p", "tests.stand_in", "-p", "no:cacheprovider", "tests/test_accelerator.py"]

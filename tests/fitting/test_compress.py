@@ -61,6 +61,7 @@ def test_magnitudes_signs_win_where_the_search_finds_worse(tiny_model, monkeypat
     assert sl.compress(tiny_model(), vec, PAIRS, 6).cosine(vec.one_bit(6)) == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.weights
 def test_on_gpt1_12_signs_clearly_beat_the_12_largest(gpt1, monkeypatch):
     monkeypatch.setattr(samples, "_SAMPLES", 88)
