@@ -115,9 +115,7 @@ def test_a_slightly_changed_hook_is_refused_in_bfloat16(run, tmp_path):
 
 
 def test_only_storing_reads_the_weights_or_tries_the_model(run, tiny_model, tmp_path, monkeypatch):
-    costly = {
-        name: Mock(wraps=getattr(identity, name)) for name in ("_digests", "trial_log_probs")
-    }
+    costly = {name: Mock(wraps=getattr(identity, name)) for name in ("_digests", "trial_log_probs")}
     for name, spy in costly.items():
         monkeypatch.setattr(identity, name, spy)
     arguments = SMALL | {"fluency_model": tiny_model("llama")}
