@@ -283,7 +283,8 @@ def test_probe_reads_a_labelled_file_as_people_save_it(folder, tmp_path, capsys)
         (tmp_path / "labelled.csv").write_text(content)
         where = ["--model", str(folder / "tiny"), "--layer", "1"]
         status = main(["probe", str(tmp_path / "labelled.csv"), *where, *options])
-        return status, "".join(capsys.readouterr())
+        printed = capsys.readouterr()
+        return status, printed.err if status else printed.out
 
     rows = [(f"{text} .", n % 3) for n, text in enumerate(sl.builtin_prompts()[:30])]
     clean = "text,label\n" + "".join(f'"{text}",{label}\n' for text, label in rows)
