@@ -4,7 +4,7 @@ PYTEST_ARGS ?=
 WORKERS ?= -n 2 --dist worksteal
 ONE_THREAD = OMP_NUM_THREADS=1
 
-.PHONY: demo test test-tl4 lint
+.PHONY: demo test test-tl4 test-exhaustive lint
 
 demo: .venv/installed
 	.venv/bin/steerlens sweep
@@ -14,6 +14,10 @@ test: .venv/tools
 
 test-tl4: .venv-tl4/tools
 	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) $(PYTEST_ARGS)
+
+test-exhaustive: .venv/tools .venv-tl4/tools
+	$(ONE_THREAD) .venv/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
+	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
 
 lint: .venv/tools
 	.venv/bin/ruff check .

@@ -17,6 +17,14 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Leave out the exhaustive tests unless `-m` names them. Any `-m` would undo an `addopts`."""
+    if "exhaustive" not in config.option.markexpr:
+        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The reference data that sits beside the checkout."""
