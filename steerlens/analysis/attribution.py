@@ -19,7 +19,7 @@ from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import finite, with_progress
 from steerlens.engine.reading import Pool, pair_readings
 from steerlens.engine.requests import Unedited
-from steerlens.errors import InputError, ModelError
+from steerlens.errors import ModelError
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
 from steerlens.stats.intervals import Interval
@@ -73,11 +73,6 @@ def writers(
         steering: Applied on top of whatever is attached. Each block's edits get a row.
     """
     adapter = adapt(model)
-    if not isinstance(vec, SteeringVector):
-        raise InputError(
-            f"writers takes one SteeringVector, not {type(vec).__name__}. "
-            "Pick a block, as in vectors[9]."
-        )
     check_in_stream(vec, "writers")
     vec, edits = fitted(adapter, vec), as_it_stands(adapter, steering)
     if pool is None:

@@ -95,11 +95,6 @@ def logit_lens(
     and divides by the residual's typical scale on the prompts. The model's own head does the rest.
     """
     adapter = adapt(model)
-    if not isinstance(vec, SteeringVector):
-        raise InputError(
-            f"logit_lens takes one SteeringVector, not {type(vec).__name__}. "
-            "Pick a block, as in vectors[9]."
-        )
     check_in_stream(vec, "logit_lens")
     if vec.norm == 0:
         raise InputError("An all-zero vector moves no logit. Give a non-zero one.")

@@ -94,7 +94,12 @@ def check_same_space(
 
 
 def check_in_stream(vec: SteeringVector, user: str) -> None:
-    """Raise if `vec` is not a direction of the residual stream, which `user` needs."""
+    """Raise if `vec` is not one direction of the residual stream, which `user` needs."""
+    if not isinstance(vec, SteeringVector):
+        raise InputError(
+            f"{user} takes one SteeringVector, not {type(vec).__name__}. "
+            "Pick a block, as in vectors[9]."
+        )
     if vec.site == "z":
         raise InputError(
             f"{user} needs a direction in the residual stream, and this vector is for the heads' "
