@@ -17,7 +17,7 @@ from steerlens.data import Pairs
 from steerlens.engine import Batch, Read, in_order
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import finite, with_progress
-from steerlens.engine.reading import Pool, pair_readings
+from steerlens.engine.reading import Pool, pair_readings, requests_for
 from steerlens.engine.requests import Unedited
 from steerlens.errors import ModelError
 from steerlens.models import Adapter, Model, adapt
@@ -78,8 +78,7 @@ def writers(
     if pool is None:
         pool = "last" if vec.pool is None else vec.pool
     readings = pair_readings(adapter, pairs, pool)
-    each = zip(readings, edits.for_each(len(readings)), strict=True)
-    requests = [reading.request(text_edits) for reading, text_edits in each]
+    requests = requests_for(readings, edits)
     reader = _Reader(adapter, vec, edits.places, [reading.span for reading in readings])
     by_text = np.stack(in_order(with_progress(adapter, requests, reader.read, batch_size)))
     measured = _checked(adapter, _Measured(reader.components, by_text[:, :-1], by_text[:, -1]))

@@ -17,7 +17,7 @@ from steerlens.drawing import Canvas, table_html, trace_figure
 from steerlens.engine import Batch, Read
 from steerlens.engine.activations import Texts, text_readings
 from steerlens.engine.pooling import finite, span_means, with_progress
-from steerlens.engine.reading import Pool, Reading
+from steerlens.engine.reading import Pool, Reading, requests_for
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
 from steerlens.stats.intervals import UNKNOWN
@@ -82,8 +82,7 @@ def trace(
     edits = as_intervention(steering, strength, positions, mode).fitted_to(adapter)
     directions = _steered_along(adapter, edits) if along is None else _given(adapter, along)
     readings = text_readings(adapter, texts, pool)
-    each = zip(readings, edits.for_each(len(readings)), strict=True)
-    requests = [reading.request(text_edits) for reading, text_edits in each]
+    requests = requests_for(readings, edits)
     first = min(place.layer for place in edits.places)
     places = tuple(map(Place, range(first, adapter.n_layers)))
     read = Read(partial(_changes, readings), places, unsteered=True)

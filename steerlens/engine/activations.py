@@ -12,7 +12,7 @@ from steerlens.data.texts import Text, as_texts
 from steerlens.engine.engine import in_order
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import Layers, pooled_batches, resolve_places, token_batches
-from steerlens.engine.reading import Pool, Reading, pair_readings, readings
+from steerlens.engine.reading import Pool, Reading, pair_readings, readings, requests_for
 from steerlens.errors import InputError
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import DEFAULT_SITE, Site
@@ -68,9 +68,7 @@ def activations(
     read = text_readings(adapter, texts, pool)
     by_place: Iterable[Any]
     if pool is None:
-        requests = [
-            r.request(each) for r, each in zip(read, edits.for_each(len(read)), strict=True)
-        ]
+        requests = requests_for(read, edits)
         by_text = in_order(token_batches(adapter, requests, places, lambda _, x: x, batch_size))
         by_place = ([text[:, number] for text in by_text] for number in range(len(places)))
     else:

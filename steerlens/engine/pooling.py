@@ -13,7 +13,7 @@ from torch import Tensor
 from steerlens.devices import to_device
 from steerlens.engine.batch import Batch
 from steerlens.engine.engine import run
-from steerlens.engine.reading import Reading
+from steerlens.engine.reading import Reading, requests_for
 from steerlens.engine.requests import Read, Request, Result
 from steerlens.errors import InputError, ModelError, check_choice
 from steerlens.models import Adapter, check_place
@@ -70,8 +70,7 @@ def pooled_batches(
             token_norms = [text[..., 0] for text in found]
         return Pooled(list(batch.indices), finite(means), token_norms)
 
-    each = zip(readings, steering.for_each(len(readings)), strict=True)
-    requests = [reading.request(edits) for reading, edits in each]
+    requests = requests_for(readings, steering)
     streams = [place.stream for place in places if norms]
     read = Read(take, tuple(dict.fromkeys([*places, *streams])))
     return (pooled for _, pooled in with_progress(adapter, requests, read, batch_size))

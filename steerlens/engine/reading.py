@@ -59,6 +59,12 @@ class Reading:
         return Request(self.ids[:end], steering, continuation=self.ids[end:], text=self.text)
 
 
+def requests_for(read: Sequence[Reading], steering: Intervention) -> list[Request]:
+    """A request for each reading, with the edits that are meant for its text."""
+    each = zip(read, steering.for_each(len(read)), strict=True)
+    return [reading.request(edits) for reading, edits in each]
+
+
 def pair_readings(adapter: Adapter, pairs: Pairs, pool: Pool) -> list[Reading]:
     """Return the readings of the positive texts, then of the negative ones."""
     check_pairs(pairs)
