@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from steerlens.devices import to_device
 from steerlens.engine.batch import Direction, Spots
 from steerlens.engine.batching import padded_token_bytes, token_bytes
-from steerlens.engine.lanes import NO_BASE, Lanes, Levels
+from steerlens.engine.lanes import Lanes, Levels
 from steerlens.engine.products import quick_products
 from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited
 from steerlens.engine.tapping import Keeper, along, chained
@@ -122,9 +122,7 @@ class HookedPass:
         return self._width + 1 - int(ends[self._live].min())
 
     def _unsteered(self, _place: Place, x: Resid) -> Resid:
-        plain = self._live
-        for _ in range(self._lanes.levels.max()):
-            plain = np.where(self._lanes.bases[plain] == NO_BASE, plain, self._lanes.bases[plain])
+        plain = self._lanes.roots(self._live)
         by_row = x.unflatten(0, (len(self._live), -1))
         return by_row[to_device(self._rows[plain], x.device)].flatten(0, 1)
 

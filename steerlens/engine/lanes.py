@@ -104,6 +104,12 @@ class Lanes:
             self._listen(lane)
         return lanes
 
+    def roots(self, lanes: Indices) -> Indices:
+        """The lane at the bottom of each one's chain of bases."""
+        for _ in range(self.levels.max()):
+            lanes = np.where(self.bases[lanes] == NO_BASE, lanes, self.bases[lanes])
+        return lanes
+
     def partings(self, lanes: Indices) -> Indices:
         """The first position at which each of these lanes, all of one level, leaves its base."""
         if (bases := self.bases[lanes])[0] == NO_BASE:

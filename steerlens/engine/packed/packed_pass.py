@@ -13,7 +13,7 @@ from steerlens.data.tokenizing import Ids, shared_start
 from steerlens.devices import to_device
 from steerlens.engine.batch import Batch, Direction, Spots
 from steerlens.engine.batching import token_bytes
-from steerlens.engine.lanes import NO_BASE, Lanes, Levels
+from steerlens.engine.lanes import Lanes, Levels
 from steerlens.engine.packed.attention import Cache, Wave
 from steerlens.engine.packed.network import Flight, Network
 from steerlens.engine.packed.tree import Nodes, Tree
@@ -103,7 +103,7 @@ class PackedPass:
         return Picked(self._kept[place], to_device(self._rows(spots), self._device))
 
     def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]:
-        twinned = len(spots) == 2 and np.array_equal(self._roots(spots[0][0]), spots[1][0])
+        twinned = len(spots) == 2 and np.array_equal(self._lanes.roots(spots[0][0]), spots[1][0])
         if twinned and (biases := self._logit_biases()) is not None:
             (plain,) = self.logits(spots[1:], precise)
             labels = to_device(self._lanes.labels[spots[0]], self._device)
@@ -185,13 +185,8 @@ class PackedPass:
         return torch.cat([workspace.below[ids] for ids in texts])
 
     def _unsteered(self, spots: Spots, place: Place, _x: Resid) -> Resid:
-        rows = self._rows((self._roots(spots[0]), spots[1]))
+        rows = self._rows((self._lanes.roots(spots[0]), spots[1]))
         return self._lent[place].index_select(0, to_device(rows, self._device))
-
-    def _roots(self, lanes: Indices) -> Indices:
-        for _ in range(len(self._first_slots) - 1):
-            lanes = np.where(self._lanes.bases[lanes] == NO_BASE, lanes, self._lanes.bases[lanes])
-        return lanes
 
     def _rows(self, spots: Spots) -> Indices:
         """Where some of the newest nodes are in the tables."""
