@@ -71,7 +71,6 @@ class SweepResult(Result):
         Each cost is that of the sign for which it is higher.
         """
         column, contrasts = self._scorer(scorer), self._contrasts
-        baseline = contrasts.measure([(BASELINE, 1)], column).mean
 
         def figures(setting: Setting) -> dict[str, object]:
             effect, signs = contrasts.effect(setting), contrasts.signs(setting)
@@ -86,7 +85,7 @@ class SweepResult(Result):
                 row[f"{name}_score"] = contrasts.measure(contrasts.side(setting, sign), column).mean
             repetitions = [self._repetition(setting, sign) for sign in signs]
             return row | {
-                "baseline_score": baseline,
+                "baseline_score": contrasts.measure([(BASELINE, 1)], column).mean,
                 "repetition": sum(repetitions) / len(repetitions),
                 "repetitive": self._repetitive(setting, signs),
                 "samples": contrasts.count(effect, column),
@@ -257,7 +256,7 @@ class SweepResult(Result):
         )
 
     def _repr_html_(self) -> str | None:
-        if not self.settings or self.scorers[0] not in self.rows:
+        if not self.settings or not self.scorers or self.scorers[0] not in self.rows:
             return None
         summary = self.summary()
         shown = summary.drop(columns=summary.filter(regex="(cost|kl)_(low|high)|^scorer$").columns)
@@ -270,13 +269,16 @@ class SweepResult(Result):
         return ["nll", SECOND_NLL] if second else ["nll"]
 
     def _gaps(self) -> str:
-        unscored = int(self.generations[self.scorers[0]].isna().sum())
+        scored = self.generations[self.scorers[0]].count() if self.scorers else 0
+        unscored = len(self.rows) - int(scored)
         counts = {"generations": self.missing, "scores": unscored}
         return " and ".join(f"{count:,} {what}" for what, count in counts.items() if count)
 
     def _scorer(self, name: str | None) -> str:
         if name is not None:
             check_choice("scorer", name, (*self.scorers, *self._fluencies, "kl", "repetition"))
+        elif not self.scorers:
+            raise InputError("No text has a score yet. Use result.rescore(scorer).")
         if (name := name or self.scorers[0]) not in self.rows and len(self.rows):
             raise InputError(f"No text has a {name!r} score yet. Use result.rescore(scorer).")
         return name

@@ -208,6 +208,18 @@ def test_rescoring_equals_scoring_at_once(run, tiny_model):
     )
 
 
+def test_a_result_without_rows_or_scores_still_shows_itself(run):
+    whole = run()
+    empty = sl.SweepResult([], whole.manifest)
+    assert empty.summary().empty
+    assert "lacking 72 generations" in repr(empty.rescore(tiny.vowels))
+    unscored = sl.SweepResult([whole.rows.drop(columns="vowels")], whole.manifest).rescore()
+    assert "lacking 72 scores" in repr(unscored)
+    assert unscored._repr_html_() is None
+    with pytest.raises(sl.InputError, match="rescore"):
+        unscored.summary()
+
+
 def test_repetition():
     assert [repetition(ids) for ids in [(1,), (1, 2, 3), (1, 2, 1, 2, 1)]] == [0, 0, 0.5]
 
