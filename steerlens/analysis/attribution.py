@@ -38,7 +38,8 @@ _ROUNDING, _HALF_PRECISION_ROUNDING = 1e-4, 0.03
 class WritersResult(ComponentsResult):
     """`.table` has each part's `contribution` along the direction, positive less negative.
 
-    `positive` and `negative` are the two sides' means, and `share` is the part of the `gap`.
+    `positive` and `negative` are the two sides' means, and `share` is the part of the `gap`. It is
+    NaN if the gap may be zero.
 
     Attributes:
         gap: The same difference in the stream itself. The contributions add up to it.

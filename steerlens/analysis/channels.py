@@ -34,7 +34,11 @@ PerChannel = Float[np.ndarray, "replicate d_model"]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ChannelsResult:
-    """`.table` has a row per block and channel. `k` is by default an eighth of the width."""
+    """`.table` has a row per block and channel. `k` is by default an eighth of the width.
+
+    `value` is the mean difference, `std` the deviation over both sides, and `within_class_std` the
+    pooled deviation around each side's own mean. Each has a `_rank` by magnitude, from 1.
+    """
 
     table: pd.DataFrame
     _resampler: Resampler

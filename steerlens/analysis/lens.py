@@ -46,7 +46,7 @@ class LensResult:
     Attributes:
         bias: the direct path's shift of each of this model's logits.
         max_error: the largest gap between steered logits and unsteered logits plus `bias`.
-        rounding: about how much of that gap the model's dtype can account for.
+        rounding: about how much of that gap the dtype can cause: 4 epsilons of the largest logit.
         explained: 1 − the gap's sum of squares ÷ the real change's. Negative if `bias` misleads.
         correlation: of `bias` with the real change, over all tokens and positions.
     """
@@ -93,6 +93,7 @@ def logit_lens(
 
     Behind a final norm, the direct path centres the vector if the norm does, applies its gain,
     and divides by the residual's typical scale on the prompts. The model's own head does the rest.
+    The prompts are by default 12 built-in ones.
     """
     adapter = adapt(model)
     check_in_stream(vec, "logit_lens")

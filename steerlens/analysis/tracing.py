@@ -75,7 +75,8 @@ def trace(
     Attachments do not apply. `strength`, `positions` and `mode` are as for `attach`.
 
     Args:
-        along: One vector, or each block's, to take the cosine with. By default, the steering's own.
+        along: One vector, or each block's, to take the cosine with. By default, the steering's own,
+            or the latest one of a band.
         pool: The tokens to average in each text, as in `extract`.
     """
     adapter = adapt(model)
