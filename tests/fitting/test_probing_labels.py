@@ -245,7 +245,7 @@ def test_each_head_has_its_own_probe(tiny_model, by_head):
 
 def test_the_manuals_inference_time_intervention(tiny_model, few_pairs):
     """Each of the best heads moves by alpha deviations along its mean difference."""
-    manual = (Path(__file__).parents[2] / "docs/probes.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/analyses.md").read_text()
     recipe = re.search(r"### Inference-time.*?```python\n(.*?)```", manual, re.DOTALL)[1]
     model = tiny_model("llama")
     names = {"sl": sl, "model": model, "train": few_pairs}
