@@ -6,8 +6,8 @@ model = sl.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
 topics = ["day", "job", "town", "week", "family", "home", "future", "summer", "health", "school"]
 asked = [form.format(t) for t in topics for form in ("How is your {}?", "Describe your {}.")]
 cheerful, gloomy = "You are happy and love everything.", "You are miserable and hate everything."
-pairs = sl.persona_pairs(model, cheerful, gloomy, asked[:12], samples=2, max_new_tokens=32)
+pairs = sl.persona_pairs(model, cheerful, gloomy, asked[:12], max_new_tokens=20)
 vec = sl.extract(model, pairs, layers=18, pool="response")[18].with_strength(0.25)
 prompts, control = sl.chat_prompts(model, asked[12:]), sl.Controls(pairs, kinds=["prefix"])
-result = sl.sweep(model, vec, prompts, samples=3, scorers="vader", controls=control)
+result = sl.sweep(model, vec, prompts, samples=2, scorers="vader", controls=control)
 print(result.summary()[["vector", "effect", "effect_low", "effect_high", "nll_cost"]].round(2))
