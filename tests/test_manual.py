@@ -57,7 +57,7 @@ def shared_models(load_once, monkeypatch):
 @pytest.mark.weights
 @pytest.mark.examples
 @pytest.mark.usefixtures("shared_models")
-@each(filter(runs_code, manual.PAGES))
+@each([page for page in manual.PAGES if runs_code(page)])
 def test_the_code_prints_what_is_shown(page, tmp_path):
     for example, printed in manual.run(page, tmp_path):
         if example.shown is not None:
