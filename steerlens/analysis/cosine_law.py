@@ -93,7 +93,7 @@ class RetentionResult:
 def retention(result: SweepResult, scorer: str | None = None) -> RetentionResult:
     """Divide each sparse variant's effect by that of the dense vector at its block and strength."""
     _check_sweep(result)
-    summary, per_prompt = result.summary(scorer), result.per_prompt(scorer).dropna().to_numpy()
+    summary, per_prompt = result.summary(scorer), result.per_prompt(scorer).to_numpy()
     sparse = summary.index[
         summary["kind"].isin(SPARSE_KINDS) & summary["vector"].isin(result.vectors)
     ].tolist()
@@ -104,11 +104,20 @@ def retention(result: SweepResult, scorer: str | None = None) -> RetentionResult
         )
     twins = [_dense_twin(result, summary, row) for row in sparse]
     effects = np.stack([per_prompt[:, sparse], per_prompt[:, twins]], axis=-1)
+    effects = effects[~np.isnan(effects).any((1, 2))]
     rows = [
         _row(result, summary.loc[row], summary.loc[twin, "vector"], effects[:, [index]])
         for index, (row, twin) in enumerate(zip(sparse, twins, strict=True))
     ]
-    table = pd.DataFrame(rows)
+    return _fitted(pd.DataFrame(rows), effects)
+
+
+def among(law: RetentionResult, rows: list[int]) -> RetentionResult:
+    """The law fitted to only these rows of its table, which keep their index."""
+    return _fitted(law.table.iloc[rows], law._effects[:, rows])
+
+
+def _fitted(table: pd.DataFrame, effects: Effects) -> RetentionResult:
     known = table["retained"].notna().to_numpy()
     fitted = effects[:, known], table["cosine"].to_numpy()[known]
     return RetentionResult(table, _correlation(*fitted), _slope(*fitted), effects)
