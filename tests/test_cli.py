@@ -265,6 +265,7 @@ def test_the_quick_replication(tmp_path, capsys):
     assert main(["replicate", "--quick", "--out", str(tmp_path)]) == 0
     printed = capsys.readouterr().out
     assert printed.count("verdict: ") == 7
+    assert printed.count("needs: ") == printed.count("verdict: inconclusive") > 0
     assert "logit bias" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

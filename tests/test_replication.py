@@ -1,16 +1,22 @@
+import html
 import math
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import steerlens as sl
+from steerlens.analysis.cosine_law import RetentionResult
+from steerlens.cli import main
 from steerlens.files import sole_writer
 from steerlens.replication import run, stages
 from steerlens.replication.claims import judge
-from steerlens.replication.design import Design
+from steerlens.replication.design import Design, Size
+from steerlens.replication.forecast import need_of
 from steerlens.replication.outputs import write_outputs
+from steerlens.replication.variance import Parts, SampledEffects
 from steerlens.replication.verdicts import Check, verdict_of
 from steerlens.stats.intervals import Interval
 from tests import tiny
@@ -68,6 +74,49 @@ def test_resumes_without_touching_what_was_written(finished, arguments, folder):
     assert again.claims.equals(finished.claims)
 
 
+def test_a_larger_run_reuses_every_text_and_replaces_nothing(finished, arguments, folder):
+    before = contents(folder)
+    del before[folder / "sweep/manifest.json"]
+    more = {"more_prompts": sl.builtin_prompts()[20:28], "samples": {1: 2}, "supports": 2}
+    larger = sl.replicate(**arguments | more, out=folder)
+    assert before.items() <= contents(folder).items()
+    assert larger.report.parent.parent == folder
+    assert pd.read_csv(larger.report.parent / "tables/claims.csv")["ours"].equals(
+        larger.claims["ours"]
+    )
+
+    found, earlier = larger.findings, finished.findings
+    stored = pd.concat(map(pd.read_parquet, (folder / "sweep/generations").glob("*.parquet")))
+    # Stage A's 3 other settings; then the baseline and claim 1's 3 vectors, and 6 other variants.
+    assert len(stored) == len(found.sweep.rows) == 24 * 6 + 28 * (2 * (1 + 6) + 12)
+    assert found.stage_a.equals(earlier.stage_a)
+    assert found.cosine_law.table["vector"].equals(earlier.retention.table["vector"])
+    supports = [vec for vec in found.sweep.vectors.values() if vec.kind == "random_k"]
+    assert len(set(supports)) == 4
+    # Every prompt and sample counts, although stage A lacks some.
+    dense = found.sweep.rows.query("vector.str.endswith('dense') and sample == 1")[:1]
+    rows = found.sweep.rows.merge(dense[["vector", "strength"]])
+    effect = 2 * (rows["sign"] * rows["promoted"]).mean()
+    assert found.retention.table["dense_effect"][0] == pytest.approx(effect)
+
+    assert sl.replicate(**arguments, out=folder).checks.equals(finished.checks)
+
+
+def test_the_command_passes_the_size_on_and_prints_the_needs(
+    finished, arguments, monkeypatch, capsys
+):
+    given = {}
+    monkeypatch.setattr(sl, "load_model", lambda *_, **__: arguments["model"])
+    monkeypatch.setattr(sl, "replicate", lambda *_, **options: given.update(options) or finished)
+    assert main(["replicate", "--more-prompts", "--samples", "1:8,3:2", "--supports", "6"]) == 0
+    assert (given["samples"], given["supports"]) == ({1: 8, 3: 2}, 6)
+    assert given["more_prompts"] == sl.builtin_prompts()
+    printed = capsys.readouterr().out
+    assert printed.count("needs: ") == printed.count("verdict: inconclusive") > 0
+    for need in finished.checks["needs"].dropna():
+        assert need in html.unescape(finished.report.read_text("utf-8"))
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -99,7 +148,18 @@ def test_refuses_a_second_writer_a_damaged_record_and_a_foreign_folder(arguments
 
 
 @pytest.mark.parametrize(
-    "change", [{"prompts": ["one"]}, {"pairs": sl.Pairs(["a ."], ["b ."])}, {"batch_size": 0}]
+    "change",
+    [
+        {"prompts": ["one"]},
+        {"pairs": sl.Pairs(["a ."], ["b ."])},
+        {"batch_size": 0},
+        {"samples": 0},
+        {"samples": {5: 2}},
+        {"samples": {1: 2.5}},
+        {"supports": 0},
+        {"more_prompts": sl.builtin_prompts()[:3]},
+        {"more_prompts": ["long " * 2000]},
+    ],
 )
 def test_bad_input_leaves_the_folder_free(arguments, tmp_path, change):
     with pytest.raises(sl.InputError):
@@ -147,9 +207,17 @@ def test_the_full_grid_stays_within_the_studys_budget():
 
     for strength in design.strengths:
         count(map(stages.dense_name, design.blocks), strength)
-    stages.stage_b(count, vectors, [stages.Choice(11, 0.5), stages.Choice(9, 0.25)], design, 0)
+    chosen = [stages.Choice(11, 0.5), stages.Choice(9, 0.25)]
+    stages.stage_b(count, vectors, chosen, design, Size.of(design), 0)
     assert 2 * len(conditions) + 2 == 232
     assert len({name for name, *_ in conditions if "dense" not in name}) == 67 - 2
+
+    before = set(conditions)
+    stages.stage_b(count, vectors, chosen, design, Size.of(design, {1: 3}), 0)
+    kinds = "dense", "top_k 96", "top_k 12"
+    assert {name for name, *_ in conditions - before} == {
+        f"block {layer} {kind}" for layer in (9, 11) for kind in kinds
+    }
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 2), (3, 32), (12, 768), (80, 8192)])
@@ -198,8 +266,9 @@ def test_verdicts_follow_planted_effects(finished, shares, figures, verdicts):
 
     rows = sweep.generations
     rows = rows.assign(promoted=rows["sign"] * rows["vector"].map(effect))
-    law = sl.retention(sl.SweepResult([rows], sweep.manifest))
-    claims, checks = judge(replace(finished.findings, retention=law))
+    planted = sl.SweepResult([rows], sweep.manifest)
+    found = replace(finished.findings, sweep=planted, retention=sl.retention(planted))
+    claims, checks = judge(found)
     assert checks.query("claim in (1, 2, 4)")["estimate"].tolist() == pytest.approx(figures)
     assert claims["verdict"][[0, 1, 3]].tolist() == verdicts
 
@@ -209,6 +278,77 @@ def test_rounding_and_differing_tokens_decide_nothing(finished):
     lenses = {2: replace(found.lenses[2], max_error=0.05, rounding=0.1)}
     claims, _ = judge(replace(found, lenses=lenses, probe=replace(found.probe, token_gap=1)))
     assert claims["verdict"][5:].tolist() == ["inconclusive"] * 2
+    assert "no forecast" in claims["needs"][5]
+    assert "float32" in claims["needs"][6]
+
+
+def test_forecasts_rest_on_the_variance_that_the_intervals_have(finished):
+    law, effects = finished.findings.retention, finished.findings.effects
+    rows, weights = [0, 2], np.array([1, -0.5])
+    interval = law.estimate(lambda shares: shares[:, rows] @ weights)
+    error = math.sqrt(effects.of_shares(rows, weights).with_draws(24, 1))
+    unskewed = min(interval.high - interval.estimate, interval.estimate - interval.low)
+    assert unskewed == pytest.approx(2.069 * error, rel=0.03)  # Student's t, for 24 prompts
+
+
+def test_the_variance_parts_are_the_planted_ones():
+    normal = np.random.default_rng(0).normal
+    parts = Parts.of(normal(0, 1, (2000, 1)) + normal(0, 2, 500) + normal(0, 3, (2000, 500)))
+    assert [parts.prompt, parts.support, parts.pairing] == pytest.approx([1, 4, 9], rel=0.15)
+
+
+def simulated(rng, figure, prompts=40, samples=4, supports=6):
+    """A run's interval and variance, for a figure whose true value is 0.5."""
+    tops = np.array([0.8, 0.5, 0.3])
+    twins = np.tile(range(3), supports).tolist()
+    drawn = tops[twins] / 2 + rng.normal(0, 0.2, len(twins))
+    means = np.array([1, *tops, *drawn]) if figure == "ratio" else np.array([1, *tops])
+    by_prompt = means * rng.normal(1, 0.2, (prompts, 1))
+    by_prompt += rng.normal(0, 0.05, by_prompt.shape)
+    shared = rng.normal(0, 0.3, (samples, prompts, 1))
+    texts = by_prompt + shared + rng.normal(0, 0.5, (samples, *by_prompt.shape))
+    sparse, dense = np.broadcast_arrays(texts[..., 1:], texts[..., :1])
+    table = pd.DataFrame({"retained": np.ones(sparse.shape[-1])})
+    law = RetentionResult(table, None, None, np.stack([sparse, dense], -1).mean(0))
+    effects, rows = SampledEffects(sparse, dense), [*range(3, len(table))]
+    if figure == "ratio":
+        return law.ratio_of_draws(rows, twins), effects.of_ratio(rows, twins)
+    return law.estimate(lambda shares: shares[:, 1]), effects.of_shares([1], np.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("figure", "option", "distance"),
+    [
+        ("share", "prompts", 0.06),
+        ("share", "samples", 0.075),
+        ("ratio", "supports", 0.16),
+    ],
+)
+def test_a_run_of_the_forecast_size_decides_four_times_in_five(figure, option, distance):
+    rng, decided = np.random.default_rng(0), []
+    for _ in range(250):
+        pilot, variance = simulated(rng, figure)
+        check = Check("", "", pilot, (-9, pilot.estimate + distance), "", variance)
+        if math.isfinite(enough := getattr(need_of(check), option)):
+            larger, _ = simulated(rng, figure, **{option: int(enough)})
+            decided.append(larger.high <= 0.5 + distance)
+    assert len(decided) > 125
+    assert np.mean(decided) == pytest.approx(0.8, abs=0.1)
+
+
+def test_a_need_names_only_what_would_do():
+    pilot, variance = simulated(np.random.default_rng(0), "ratio")
+
+    def need(distance, limited_by=variance):
+        return need_of(Check("", "", pilot, (-9, pilot.estimate + distance), "", limited_by))
+
+    assert need(1).words is None
+    assert "times both the prompts and the supports" in need(0.04).words
+    assert need(0.04).samples == need(0.04).prompts == need(0.04).supports == math.inf
+    assert "no practical number" in need(0.001).words
+    assert "no practical number" in need(-0.001, "pairs").words
+    # Half the reach takes four times the data, and four chances in five take twice that.
+    assert "about 9 times the pairs" in need((pilot.high - pilot.estimate) / 2, "pairs").words
 
 
 def test_the_report_in_a_browser_keeps_text_as_text_and_loads_nothing(finished, tmp_path):

@@ -128,6 +128,7 @@ def parser() -> ArgumentParser:
     )
     command.add_argument("--quick", action="store_true", help="a small grid")
     command.add_argument("--seed", type=int, default=0)
+    _larger_study(command)
     _scorers(command)
 
     command = add_command("inspect", "Show what a vector file holds.")
@@ -294,6 +295,34 @@ def _prompts(command: ArgumentParser) -> None:
     group.add_argument("--prompts", metavar="FILE", help="a text file or table; default: built-in")
     group.add_argument("--prompt-column", metavar="COLUMN")
     group.add_argument("--prompt-key", metavar="KEY", help="as --key; default: the same")
+
+
+def _larger_study(command: ArgumentParser) -> None:
+    group = command.add_argument_group("a larger stage B, which reuses the texts in --out")
+    group.add_argument(
+        "--more-prompts",
+        metavar="FILE",
+        nargs="?",
+        const=True,
+        help="further prompts; without a file, the built-in ones",
+    )
+    group.add_argument(
+        "--samples",
+        type=_samples_by_claim,
+        default=1,
+        help="the least per prompt; 1:8,3:2 gives 8 to claim 1's vectors and 2 to claim 3's",
+    )
+    group.add_argument("--supports", type=int, help="random ones for each k; default: 3, quick 1")
+
+
+def _samples_by_claim(text: str) -> int | dict[int, int]:
+    try:
+        if ":" not in text:
+            return int(text)
+        entries = (entry.split(":") for entry in text.split(","))
+        return {int(claim): int(samples) for claim, samples in entries}
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is neither a number nor like 1:8,3:2") from None
 
 
 def _sampling(command: ArgumentParser) -> None:

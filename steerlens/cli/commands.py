@@ -172,7 +172,11 @@ def probe(args: Namespace) -> None:
 
 
 def replicate(args: Namespace) -> None:
+    built_in = args.more_prompts is True
+    more = sl.builtin_prompts() if built_in else inputs.prompts(args, args.more_prompts)
     work = Workspace(args)
+    if more and args.chat:
+        more = sl.chat_prompts(work.model, more, system=args.system)
     scorer, *others = work.scorers
     if others:
         raise sl.InputError("The claims are judged by one scorer. Give only one.")
@@ -183,13 +187,16 @@ def replicate(args: Namespace) -> None:
             work.prompts(24),
             out=args.out,
             quick=args.quick,
+            more_prompts=more,
+            samples=args.samples,
+            supports=args.supports,
             scorer=scorer,
             seed=args.seed,
             batch_size=args.batch_size,
             client=client,
         )
-    for claim in result.claims.to_dict("records"):
-        say(*(f"{name}: {value}" for name, value in claim.items()), "")
+    for _, claim in result.claims.iterrows():
+        say(*(f"{name}: {value}" for name, value in claim.dropna().items()), "")
     say(f"Report: {result.report}")
 
 

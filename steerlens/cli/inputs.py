@@ -54,15 +54,15 @@ def labelled(args: Namespace) -> sl.Labelled | None:
     return sl.Labelled.read(args.labelled, prompt=args.pair_prompt, **options)
 
 
-def prompts(args: Namespace) -> list[str] | None:
-    if args.prompts is None:
+def prompts(args: Namespace, file: str | None) -> list[str] | None:
+    if file is None:
         return None
     options = {
         "key": args.prompt_key or args.key,
         "encoding": args.encoding,
         "escapes": args.escapes,
     }
-    return sl.read_prompts(args.prompts, column=args.prompt_column, **options)
+    return sl.read_prompts(file, column=args.prompt_column, **options)
 
 
 def stored_vectors(args: Namespace) -> sl.VectorSet | None:
@@ -126,7 +126,7 @@ class Workspace:
         self._args = args
         self.stored = stored_vectors(args) if "vectors" in args else None
         self._pairs = pairs(args, self.stored)
-        self._prompts = prompts(args) if "prompts" in args else None
+        self._prompts = prompts(args, args.prompts) if "prompts" in args else None
         if args.system is not None and not args.chat:
             raise sl.InputError("--system is part of a chat template. Add --chat.")
         self.scorers = self._scorers() if "scorer" in args else []

@@ -1,10 +1,16 @@
 """The study's grids, scaled from GPT-1's 12 blocks of width 768 to any model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+from steerlens.errors import InputError, check_count
+
 PROMPTS = 24
 MAX_NLL_COST = 0.6
+CLAIMED_KS = (96, 12)
+SAMPLED_CLAIMS = (1, 2, 3, 4)
+"""The claims that rest on generated texts."""
 
 _STUDY_BLOCKS, _STUDY_WIDTH = 12, 768
 
@@ -41,6 +47,35 @@ class Design:
             full_signs=not quick,
             supports=1 if quick else 3,
             max_new_tokens=12 if quick else 24,
+        )
+
+
+@dataclass(frozen=True)
+class Size:
+    """How much stage B draws, which is at least what its design asks for.
+
+    Attributes:
+        samples: for each claim, the least samples a prompt of the vectors that it rests on.
+        supports: the random supports for each k.
+    """
+
+    samples: Mapping[int, int]
+    supports: int
+
+    @classmethod
+    def of(
+        cls, design: Design, samples: int | Mapping[int, int] = 1, supports: int | None = None
+    ) -> Self:
+        asked = samples if isinstance(samples, Mapping) else dict.fromkeys(SAMPLED_CLAIMS, samples)
+        if others := [claim for claim in asked if claim not in SAMPLED_CLAIMS]:
+            raise InputError(
+                f"Only claims 1 to 4 rest on samples, not {others[0]!r}. Leave that one out."
+            )
+        return cls(
+            {claim: check_count("samples", asked.get(claim, 1)) for claim in SAMPLED_CLAIMS},
+            design.supports
+            if supports is None
+            else check_count("supports", supports, design.supports),
         )
 
 

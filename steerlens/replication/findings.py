@@ -1,15 +1,18 @@
 """Everything that a replication measured."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import pandas as pd
 
 from steerlens.analysis.channels import ChannelsResult
-from steerlens.analysis.cosine_law import RetentionResult
+from steerlens.analysis.cosine_law import RetentionResult, among
 from steerlens.analysis.lens import LensResult
 from steerlens.evaluation import SweepResult
 from steerlens.fitting.probing import ProbeResult
-from steerlens.replication.stages import Choice
+from steerlens.replication.design import Design
+from steerlens.replication.stages import Choice, support_number
+from steerlens.replication.variance import SampledEffects
 from steerlens.vectors import VectorSet
 
 
@@ -20,6 +23,7 @@ class Findings:
     `lenses` maps blocks to their logit lens, and has the last block unless its vector is zero.
     """
 
+    design: Design
     vectors: VectorSet
     sweep: SweepResult
     stage_a: pd.DataFrame
@@ -29,3 +33,17 @@ class Findings:
     probe: ProbeResult
     channels: ChannelsResult
     lenses: dict[int, LensResult]
+
+    @cached_property
+    def cosine_law(self) -> RetentionResult | None:
+        """`retention` over the study's variants. More supports would change what is fitted."""
+        if self.retention is None:
+            return None
+        numbers = self.retention.table["vector"].map(support_number)
+        return among(self.retention, numbers.index[numbers <= self.design.supports].tolist())
+
+    @cached_property
+    def effects(self) -> SampledEffects:
+        """Every text's effect, for the rows of `retention`."""
+        assert self.retention is not None
+        return SampledEffects.of(self.sweep, self.retention.table)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from steerlens.errors import FileError
 from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
+from steerlens.replication.design import Design, Size
 from steerlens.storage.identity import ModelRecord
 
 # Version 1 did not record the model's weights, nor version 2 its config.
@@ -34,6 +35,18 @@ def claimed(out: PathLike, model: ModelRecord, settings: Mapping[str, object]) -
                 "Use another folder, or the same settings."
             )
         yield folder
+
+
+def folder_of_size(folder: Path, design: Design, size: Size, more_prompts: list[str]) -> Path:
+    """Where a run's tables and report go. A larger run has its own place, and replaces nothing."""
+    least, names = Size.of(design), []
+    if more_prompts:
+        names.append(f"more-prompts-{len(more_prompts)}-{digest(more_prompts)[:8]}")
+    if size.samples != least.samples:
+        names.append("samples-" + "-".join(map(str, size.samples.values())))
+    if size.supports != least.supports:
+        names.append(f"supports-{size.supports}")
+    return folder / "_".join(names)
 
 
 def digest(*parts: object) -> str:

@@ -11,6 +11,7 @@ from steerlens.files import write_csv
 from steerlens.replication.design import MAX_NLL_COST
 from steerlens.replication.findings import Findings
 from steerlens.replication.folder import write_bytes, write_once
+from steerlens.replication.forecast import FORECAST
 from steerlens.replication.stages import dense_name
 from steerlens.replication.verdicts import RULE
 
@@ -46,7 +47,7 @@ def write_outputs(
     run = pd.DataFrame({"setting": list(facts), "value": [str(v) for v in facts.values()]})
     sections = [
         Section("The seven claims", tables=[table_html(claims.replace("; ", "\n", regex=True))]),
-        Section("How they were judged", RULE, tables=[_checks_html(checks)]),
+        Section("How they were judged", f"{RULE} {FORECAST}", tables=[_checks_html(checks)]),
         _stage_a(found),
         *_stage_b(found),
         *_analyses(found),
@@ -76,7 +77,7 @@ def _checks_html(checks: pd.DataFrame) -> str:
         None if pd.isna(row.accepted_low) else f"{row.accepted_low:g} to {row.accepted_high:g}"
         for row in checks.itertuples()
     ]
-    shown = ["claim", "measure", "study", "ours", "range", "verdict"]
+    shown = ["claim", "measure", "study", "ours", "range", "verdict", "needs"]
     return table_html(checks.assign(range=ranges)[shown])
 
 
@@ -99,7 +100,7 @@ def _stage_a(found: Findings) -> Section:
 
 
 def _stage_b(found: Findings) -> list[Section]:
-    if (law := found.retention) is None:
+    if (law := found.cosine_law) is None:
         return []
     by_k = sweep_figure(found.stage_b, "k")
     shares = law.table[["vector", "cosine", "retained", "retained_low", "retained_high", "scorer"]]

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
-from steerlens.evaluation.sweep_result import summary_at_mean_cost
-from steerlens.replication.design import MAX_NLL_COST, Design
+from steerlens.replication.design import CLAIMED_KS, MAX_NLL_COST, Design, Size, scaled_k
 from steerlens.vectors import SteeringVector, VectorSet
 
 Sweeper = Callable[..., SweepResult]
@@ -26,12 +26,12 @@ def dense_name(layer: int) -> str:
     return f"block {layer} dense"
 
 
-def stage_a(run: Sweeper, vectors: VectorSet, design: Design) -> pd.DataFrame:
-    """Sweep blocks × strengths, and return the summary."""
+def stage_a(run: Sweeper, vectors: VectorSet, design: Design) -> SweepResult:
+    """Sweep blocks × strengths."""
     dense = {dense_name(layer): vectors[layer] for layer in design.blocks if vectors[layer].norm}
     if not dense:
         raise InputError("The two sides have the same mean. Check that their texts differ.")
-    return summary_at_mean_cost(run(dense, strengths=design.strengths))
+    return run(dense, strengths=design.strengths)
 
 
 def choose(summary: pd.DataFrame, count: int) -> list[Choice]:
@@ -42,11 +42,12 @@ def choose(summary: pd.DataFrame, count: int) -> list[Choice]:
 
 
 def stage_b(
-    run: Sweeper, vectors: VectorSet, chosen: list[Choice], design: Design, seed: int
-) -> None:
+    run: Sweeper, vectors: VectorSet, chosen: list[Choice], design: Design, size: Size, seed: int
+) -> list[SweepResult]:
     """Sweep the sparse variants of the chosen blocks, and random supports at the best one."""
+    results = []
     for rank, ((layer, strength), samples) in enumerate(zip(chosen, design.samples, strict=False)):
-        dense = vectors[layer]
+        dense, best = vectors[layer], rank == 0
         available = int(dense.values.count_nonzero())
         ks = [k for k in design.ks if k < available]
         variants = [dense.top_k(k) for k in ks]
@@ -54,19 +55,51 @@ def stage_b(
             variants.append(dense.one_bit(available))
         variants += [dense.one_bit(k) for k in ks]
         named = {dense_name(layer): dense} | {_name(vec): vec for vec in variants}
-        run(named, strengths=strength, samples=samples)
-        if rank == 0 and ks:
-            run(_random_supports(dense, ks, design.supports, seed), strengths=strength)
+        groups = [(named, samples)]
+        if best and ks:
+            groups.append((_random_supports(dense, ks, design.supports, size.supports, seed), 1))
+        for group, least in groups:
+            wanted = {
+                name: _samples(vec, best, support_number(name) <= design.supports, size)
+                for name, vec in group.items()
+            }
+            results.append(run(group, strengths=strength, samples=least))
+            for count in sorted({count for count in wanted.values() if count > least}):
+                raised = {name: vec for name, vec in group.items() if wanted[name] == count}
+                results.append(run(raised, strengths=strength, samples=count))
+    return results
+
+
+def support_number(name: str) -> int:
+    """Which of its k's random supports a vector is, or 0 if it is of another kind."""
+    return int(name.partition(" #")[2] or 0)
+
+
+def _samples(vec: SteeringVector, at_best_block: bool, in_design: bool, size: Size) -> int:
+    """The most samples that any claim which rests on this vector asks for."""
+    claimed_ks = [scaled_k(k, vec.d_model) for k in CLAIMED_KS]
+    rests_on_it = {
+        1: vec.kind == "dense" or (vec.kind == "top_k" and vec.k in claimed_ks),
+        2: vec.kind != "random_k",
+        3: in_design,
+        4: at_best_block and vec.kind in ("top_k", "random_k"),
+    }
+    return max(count for claim, count in size.samples.items() if rests_on_it[claim])
 
 
 def _random_supports(
-    dense: SteeringVector, ks: list[int], supports: int, seed: int
+    dense: SteeringVector, ks: list[int], designed: int, supports: int, seed: int
 ) -> dict[str, SteeringVector]:
-    # Under one seed, supports are nested. Each gets its own, so that they are independent.
-    wanted = [(k, number) for k in ks for number in range(1, supports + 1)]
+    # Under one seed, supports are nested. Each gets its own, so that they are independent, and
+    # keeps it however many more are drawn.
+    first = [(k, number) for k in ks for number in range(1, designed + 1)]
+    seeds = {key: (seed * len(first) + index) % 2**32 for index, key in enumerate(first)}
+    for number in range(designed + 1, supports + 1):
+        for k in ks:
+            seeds[k, number] = int(np.random.SeedSequence([seed, k, number]).generate_state(1)[0])
     named = {}
-    for index, (k, number) in enumerate(wanted):
-        vec = dense.random_k(k, seed=(seed * len(wanted) + index) % 2**32)
+    for (k, number), support_seed in seeds.items():
+        vec = dense.random_k(k, seed=support_seed)
         named[f"{_name(vec)} #{number}"] = vec
     return named
 

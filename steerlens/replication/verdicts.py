@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
+from steerlens.replication.variance import Variance
 from steerlens.stats.intervals import Interval
 
 SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
@@ -20,7 +22,10 @@ RULE = (
 class Check:
     """One figure of ours beside the study's. Without an `accepted` range it is only context.
 
-    `label` names it briefly, in its claim's row.
+    Attributes:
+        label: names it briefly, in its claim's row.
+        limited_by: what gives the interval its width.
+        biased: whether noise shifts the estimate, and the interval allows for that.
     """
 
     measure: str
@@ -28,6 +33,13 @@ class Check:
     ours: Interval
     accepted: tuple[float, float] | None = None
     label: str = ""
+    limited_by: Variance | Literal["pairs", "rounding"] | None = None
+    biased: bool = False
+
+    @property
+    def centre(self) -> float:
+        """Where a larger run would be expected to land."""
+        return (self.ours.low + self.ours.high) / 2 if self.biased else self.ours.estimate
 
     @property
     def verdict(self) -> str | None:
