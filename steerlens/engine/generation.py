@@ -63,10 +63,7 @@ def stream(
     if len(texts) > 1:
         raise InputError(f"stream takes one prompt, not {len(texts)}. Use generate for several.")
     steering = as_it_stands(adapter, vec, strength, positions, mode)
-    requests, read = _requests(adapter, texts, steering, how, seed), growing(how)
-    check_reached(adapter, requests, read)
-    ((_, continuations),) = run(adapter, requests, read)
-    return _pieces(adapter, continuations)
+    return (piece for _, piece in streamed(adapter, texts[0], steering, how, seed) if piece)
 
 
 def nll(
@@ -108,6 +105,16 @@ def continued(
         check_reached(adapter, requests, read)
         found = in_order(run(adapter, requests, read, batch_size))
     return [decode(adapter, completion.tokens) for completion in found]
+
+
+def streamed(
+    adapter: Adapter, prompt: str, steering: Intervention, how: Sampling, seed: int
+) -> Iterator[tuple[Ids, str]]:
+    """`stream`, under exactly this fitted intervention: the tokens so far, and any new text."""
+    requests, read = _requests(adapter, [prompt], steering, how, seed), growing(how)
+    check_reached(adapter, requests, read)
+    ((_, continuations),) = run(adapter, requests, read)
+    return _pieces(adapter, continuations)
 
 
 def as_it_stands(
@@ -154,14 +161,13 @@ def _requests(
     return requests
 
 
-def _pieces(adapter: Adapter, continuations: Iterator[Ids]) -> Iterator[str]:
+def _pieces(adapter: Adapter, continuations: Iterator[Ids]) -> Iterator[tuple[Ids, str]]:
     """Hold back what may be the first bytes of a character."""
     said = text = ""
     for tokens in continuations:
         text = decode(adapter, tokens)
         whole = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        if len(whole) > len(said):
-            yield whole[len(said) :]
-            said = whole
+        yield tokens, whole[len(said) :]
+        said = max(said, whole, key=len)
     if len(text) > len(said):
-        yield text[len(said) :]
+        yield tokens, text[len(said) :]

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from jaxtyping import Float
 
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
 from steerlens.engine.batch import Batch
+from steerlens.engine.completions import Completion
 from steerlens.engine.engine import in_order, run
 from steerlens.engine.requests import Read, Request
 from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
@@ -29,8 +31,13 @@ class Likelihood(NamedTuple):
 
 def likelihoods(*, divergence: bool = False, precise: bool = False) -> Read[list[Likelihood]]:
     """`precise` is for differences between log-probabilities, as in `Batch.logits`."""
-    take = partial(_measure, divergence, precise)
+    take = partial(_likelihoods, precise)
     return Read(take, logits=True, unsteered=divergence, last_token=False)
+
+
+def costs() -> Read[list[Completion]]:
+    """What `completions` would have reported, had it drawn each request's continuation."""
+    return Read(_costs, logits=True, unsteered=True, last_token=False)
 
 
 def mean_nll(adapter: Adapter, prompts: Sequence[Ids], continuations: Sequence[Ids]) -> list[float]:
@@ -40,7 +47,24 @@ def mean_nll(adapter: Adapter, prompts: Sequence[Ids], continuations: Sequence[I
     return [found.nll for found in in_order(run(adapter, requests, likelihoods()))]
 
 
-def _measure(divergence: bool, precise: bool, batch: Batch) -> list[Likelihood]:
+def _likelihoods(precise: bool, batch: Batch) -> list[Likelihood]:
+    return [
+        Likelihood(
+            (-each[:, 0]).tolist(), float(each[:, 1].mean()) if batch.read.unsteered else None
+        )
+        for each in _measure(batch, precise=precise)
+    ]
+
+
+def _costs(batch: Batch) -> list[Completion]:
+    both = zip(batch.requests, _measure(batch, by_unsteered=True), strict=True)
+    return [Completion(request.continuation, *each.mean(0).tolist()) for request, each in both]
+
+
+def _measure(
+    batch: Batch, *, precise: bool = False, by_unsteered: bool = False
+) -> list[Float[np.ndarray, "token 2"]]:
+    """Each continuation's `surprise_and_kl`, as the steered model scores it, or the unsteered."""
     device, d_vocab = batch.adapter.device, abilities(batch.adapter).d_vocab
     rows, positions = batch.spots(
         [range(len(r.prompt) - 1, len(r.ids) - 1) for r in batch.requests]
@@ -52,13 +76,11 @@ def _measure(divergence: bool, precise: bool, batch: Batch) -> list[Likelihood]:
     parts = []
     for tile in tiles(len(order), d_vocab, device, HELD):
         chosen = order[tile]
-        steered, *plain = batch.logits((rows[chosen], positions[chosen]), precise=precise)
+        logits = batch.logits((rows[chosen], positions[chosen]), precise=precise)
+        scorer, *other = reversed(logits) if by_unsteered else logits
         tokens = to_device(targets[chosen], device)
-        parts.append(surprise_and_kl(tokens, steered, plain[0] if plain else None))
+        parts.append(surprise_and_kl(tokens, scorer, other[0] if other else None))
     found = torch.cat(parts).cpu().numpy()[order.argsort()]
     if not np.isfinite(found).all():
         raise not_finite()
-    return [
-        Likelihood((-each[:, 0]).tolist(), float(each[:, 1].mean()) if divergence else None)
-        for each in np.split(found, np.flatnonzero(np.diff(rows)) + 1)
-    ]
+    return np.split(found, np.flatnonzero(np.diff(rows)) + 1)
