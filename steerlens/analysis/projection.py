@@ -17,7 +17,7 @@ from steerlens.data.texts import Text, as_texts
 from steerlens.data.tokenizing import encode_continuations, spell_each
 from steerlens.drawing import Canvas, contexts_html, projection_figure, tokens_html
 from steerlens.drawing.projections import MAX_TEXTS, MAX_TOKENS
-from steerlens.engine import in_order
+from steerlens.engine import Request, in_order
 from steerlens.engine.activations import Texts, listed_texts
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import Layers, resolve_places, token_batches
@@ -180,11 +180,8 @@ class Projection:
 
     @cached_property
     def _scales(self) -> pd.DataFrame:
-        """For colours: each block's median, and how far from it 98 % of the tokens stay."""
-        centres = self.quantile(0.5)
-        both = zip(self._ordinary_values(), centres, strict=True)
-        reaches = [np.quantile(np.abs(values - centre), 0.98) or 1 for values, centre in both]
-        return pd.DataFrame({"centre": centres, "reach": reaches})
+        scales = [colour_scale(values) for values in self._ordinary_values()]
+        return pd.DataFrame(scales, pd.Index(self._layers, name="layer"), ["centre", "reach"])
 
 
 def project(
@@ -207,17 +204,12 @@ def project(
     units, listed = _units(adapter, vec, layers), listed_texts(texts)
     endings = None if continuations is None else _endings(continuations, len(listed))
     steerings = as_it_stands(adapter, steering).for_each(len(listed))
-
-    def measure(place: Place, x: Tensor) -> Tensor:
-        return torch.stack([x @ units[place].to(x.device), x.norm(dim=-1)], 1)
-
     spellings: dict[str, int] = {}
     measured, codes, spaced, lengths = [], [], [], []
     for part in _parts(listed):
         read = _readings(adapter, listed[part], endings and endings[part])
         requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
-        found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
-        measured.append(torch.cat(found).numpy())
+        measured.append(projections_and_norms(adapter, requests, units, batch_size))
         spelled = (token for text in read for token in spell_each(adapter, text.ids))
         numbered = (spellings.setdefault(token, len(spellings)) for token in spelled)
         codes.append(np.fromiter(numbered, np.int32))
@@ -231,8 +223,29 @@ def project(
         np.concatenate(spaced),
         [place.layer for place in units],
         np.concatenate([part[..., 0] for part in measured]),
-        _ordinary(np.concatenate([part[..., 1] for part in measured]), starts),
+        ordinary_tokens(np.concatenate([part[..., 1] for part in measured]), starts),
     )
+
+
+def projections_and_norms(
+    adapter: Adapter,
+    requests: Sequence[Request],
+    units: dict[Place, Tensor],
+    batch_size: int | None = None,
+) -> Float[np.ndarray, "token block 2"]:
+    """For the tokens of one request after another."""
+
+    def measure(place: Place, x: Tensor) -> Tensor:
+        return torch.stack([x @ units[place].to(x.device), x.norm(dim=-1)], 1)
+
+    found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
+    return torch.cat(found).numpy()
+
+
+def colour_scale(projections: Float[np.ndarray, " token"]) -> tuple[float, float]:
+    """Their median, and how far from it 98 % of them stay."""
+    centre = float(np.quantile(projections, 0.5))
+    return centre, float(np.quantile(np.abs(projections - centre), 0.98)) or 1.0
 
 
 def _parts(texts: Sequence[str]) -> Iterator[slice]:
@@ -251,7 +264,7 @@ def _spaced(adapter: Adapter, ids: list[int]) -> Bool[np.ndarray, " token"]:
     return np.array([piece.endswith(_END_OF_WORD) for piece in pieces])[where]
 
 
-def _ordinary(
+def ordinary_tokens(
     norms: Float[np.ndarray, "token block"], starts: Indices
 ) -> Bool[np.ndarray, "token block"]:
     """The tokens that are neither a text's first nor an attention sink."""

@@ -92,10 +92,9 @@ def projection_figure(
 def _coloured(lines: Sequence[pd.DataFrame], scales: pd.DataFrame, note: str) -> str:
     blocks = []
     for layer, (centre, reach) in scales[["centre", "reach"]].iterrows():
-        marks = centre + reach * np.linspace(-1, 1, 5)
-        legend = [(f"{mark:.3g}", _colour((mark - centre) / reach)) for mark in marks]
+        marks = legend(centre, reach)
         in_block = [_line(line, centre, reach) for line in lines if line["layer"].iat[0] == layer]
-        blocks.append({"title": f"Block {layer}", "legend": legend, "lines": in_block})
+        blocks.append({"title": f"Block {layer}", "legend": marks, "lines": in_block})
     return _TOKENS.render(blocks=blocks, note=note)
 
 
@@ -104,15 +103,22 @@ def _line(rows: pd.DataFrame, centre: float, reach: float) -> tuple[str, list[tu
     label = "".join(f"{value:+.3g}" for value in rows.loc[rows["chosen"], "projection"])
     tokens = rows[["token", "projection", "chosen"]].itertuples(index=False)
     return label, [
-        (_visible(token), f"{value:.3g}", _colour((value - centre) / reach), chosen)
+        (visible(token), f"{value:.3g}", colour(value, centre, reach), chosen)
         for token, value, chosen in tokens
     ]
 
 
-def _colour(scaled: float) -> str:
+def legend(centre: float, reach: float) -> list[tuple[str, str]]:
+    """Five projections across the scale, each with its colour."""
+    marks = centre + reach * np.linspace(-1, 1, 5)
+    return [(f"{mark:.3g}", colour(mark, centre, reach)) for mark in marks]
+
+
+def colour(projection: float, centre: float, reach: float) -> str:
+    scaled = (projection - centre) / reach
     opacity = round(255 * _STRONGEST * min(abs(scaled), 1))
     return f"{style.POSITIVE if scaled > 0 else style.NEGATIVE}{opacity:02x}"
 
 
-def _visible(token: str) -> str:
+def visible(token: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in token)
