@@ -16,6 +16,7 @@ test-tl4: .venv-tl4/tools
 	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) $(PYTEST_ARGS)
 
 test-exhaustive: .venv/tools .venv-tl4/tools
+	.venv/bin/pip install -q -c constraints.txt jupyterlab
 	$(ONE_THREAD) .venv/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
 	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
 

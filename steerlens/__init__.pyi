@@ -47,6 +47,7 @@ from .evaluation.scoring import judge as judge
 from .evaluation.scoring import pair_judge as pair_judge
 from .evaluation.scoring import vader as vader
 from .evaluation.scoring import word_list as word_list
+from .exploring import explore as explore
 from .fitting.erasing import eraser as eraser
 from .fitting.extraction import calibrate as calibrate
 from .fitting.extraction import extract as extract

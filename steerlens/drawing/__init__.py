@@ -8,6 +8,7 @@ from steerlens.drawing.analyses import (
     tokens_figure,
 )
 from steerlens.drawing.canvas import Canvas
+from steerlens.drawing.columns import Column, columns_html, error_html
 from steerlens.drawing.explanations import components_figure, similarity_figure, trace_figure
 from steerlens.drawing.html import samples_html, table_html
 from steerlens.drawing.probes import (
@@ -24,11 +25,13 @@ from steerlens.drawing.vectors import contrast_figure, coordinates_figure
 
 __all__ = [
     "Canvas",
+    "Column",
     "Picture",
     "Section",
     "SweepView",
     "channels_figure",
     "claims_figure",
+    "columns_html",
     "components_figure",
     "confusion_figure",
     "contexts_html",
@@ -36,6 +39,7 @@ __all__ = [
     "coordinates_figure",
     "dose_figure",
     "energy_figure",
+    "error_html",
     "probe_figure",
     "probe_heads_figure",
     "probe_sizes_figure",
