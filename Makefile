@@ -34,7 +34,8 @@ lint: .venv/tools
 	touch $@
 
 # repeng checks our GGUF files. Its own requirements would downgrade NumPy.
+# Of lm-eval's, our tasks need only sacrebleu, and some of the others must be built.
 .venv/tools .venv-tl4/tools: %/tools: %/installed
 	$(@D)/bin/pip install -q -c constraints.txt -e ".[test,lint]"
-	$(@D)/bin/pip install -q --no-deps repeng==0.4.0
+	$(@D)/bin/pip install -q --no-deps repeng==0.4.0 lm-eval==0.4.13
 	touch $@

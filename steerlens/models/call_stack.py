@@ -15,6 +15,7 @@ from transformers import Cache
 
 from steerlens.errors import InputError
 from steerlens.models.adapter import Mask, Model, TokenIds
+from steerlens.models.harness import SCORING, SIZING, scored_masks
 
 _GENERATORS = ("generate", "generate_stream", "hf_generate")
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -25,6 +26,8 @@ class Pass:
     tokens: TokenIds | None = None
     mask: Mask | None = None
     """It covers the cached positions too."""
+    prompt_mask: Mask | None = None
+    """The prompts alone, if the caller is scoring continuations and says where they begin."""
     cache: Any = None
     resumed: bool = False
     """Whether the caller brought the cache, which may then hold earlier positions."""
@@ -49,6 +52,10 @@ def current_pass(model: Model) -> Pass:
             variables = frame.f_locals
             found.tokens, found.mask = variables.get("tokens"), variables.get("attention_mask")
             found.cache = variables.get("past_kv_cache")
+        elif code.co_name == SIZING:  # Its dummy batches are no part of the scoring around it.
+            break
+        elif code.co_name == SCORING:
+            found.mask, found.prompt_mask = scored_masks(frame.f_locals)
         elif code.co_name == "_beam_search":
             found.reorders = True
         elif code.co_name in _GENERATORS:

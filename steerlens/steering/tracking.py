@@ -73,7 +73,8 @@ def locate(model: Model, hook: Hashable, place: Place, resid: Resid) -> Located:
         mask, notes = _mask(model, now, place, resid), {} if now.cache is None else vars(now.cache)
         first = mask.shape[1] == resid.shape[1]
         if _NOTE not in notes or (first and notes[_NOTE].tokens is not now.tokens):
-            notes[_NOTE] = Prompts(now.tokens, mask, alone=now.cache is None)
+            asked = mask if now.prompt_mask is None else now.prompt_mask
+            notes[_NOTE] = Prompts(now.tokens, asked, alone=now.cache is None)
         prompts = notes[_NOTE]
     prompts.history = None if now.reorders else _history(prompts.history, now.tokens, mask)
     return Located(prompts, mask, prompts.history)
