@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import xxhash
+from transformer_lens.hook_points import HookPoint
 
 from steerlens.data.tokenizing import encode
 from steerlens.models.adapter import Adapter
@@ -173,9 +174,13 @@ def _plain(value: Any) -> Any:
 def _digests(adapter: Adapter) -> tuple[str, str]:
     """Hashes of every weight by its name: without and with a bias of zeros on the head."""
     plain = adapter.plain_copy().root
-    weights = dict(plain.named_parameters())
+    weights: dict[str, torch.Tensor] = dict(plain.named_parameters())
     if adapter.departure():  # The model then has weights beside these.
         weights |= {f"+{name}": weight for name, weight in adapter.model.named_parameters()}
+    spliced = _spliced_modules(adapter)
+    for place, module in spliced.items():
+        tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        weights |= {f"{place}:{name}": tensor for name, tensor in tensors}
     zero_bias = _zero_head_bias(plain) if isinstance(adapter, BridgeAdapter) else {}
     without_bias, with_bias = xxhash.xxh3_128(), xxhash.xxh3_128()
     for name, weight in sorted((weights | zero_bias).items()):
@@ -191,7 +196,31 @@ def _digests(adapter: Adapter) -> tuple[str, str]:
             switches = json.dumps([vars(module).get(name) for name in names], default=str)
             without_bias.update(switches.encode())
             with_bias.update(switches.encode())
+    for module in spliced.values():
+        without_bias.update(settings := _settings(module).encode())
+        with_bias.update(settings)
     return without_bias.hexdigest(), with_bias.hexdigest()
+
+
+def _spliced_modules(adapter: Adapter) -> dict[str, torch.nn.Module]:
+    """The autoencoders that are spliced in, and their parts, by name."""
+    return {
+        name: module
+        for module, name in adapter.modules.items()
+        if not isinstance(module, HookPoint)
+        and any(f"{name}.".startswith(f"{splice}.") for splice in adapter.splices)
+    }
+
+
+def _settings(module: torch.nn.Module) -> str:
+    """Its switches and numbers, such as an autoencoder's k or whether it adds its error back."""
+    attributes = vars(module) | getattr(vars(module).get("cfg"), "__dict__", {})
+    plain = {
+        name.lstrip("_"): value
+        for name, value in attributes.items()
+        if isinstance(value, int | float | str) and name != "training"
+    }
+    return json.dumps(dict(_entries(plain)), sort_keys=True)
 
 
 def _zero_head_bias(plain: Any) -> dict[str, torch.Tensor]:

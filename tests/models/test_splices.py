@@ -1,11 +1,14 @@
 """A stand-in splices an autoencoder in the way that SAELens 6 does."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from transformer_lens.hook_points import HookPoint
 
 import steerlens as sl
+from steerlens.models import adapt
 from tests import tiny
 
 TEXTS = ["the room was"], [" very warm"]
@@ -18,6 +21,10 @@ class Autoencoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.hook_sae_output = HookPoint()
+        # They stand for a feature that no trial pass makes fire.
+        self.rare_feature = nn.Parameter(torch.ones(tiny.WIDTH))
+        self.register_buffer("threshold", torch.ones(1))
+        self.cfg = SimpleNamespace(k=4, device="cpu")
 
     def forward(self, x):
         return self.hook_sae_output(lossy(x))
@@ -92,3 +99,20 @@ def test_an_attachment_outlasts_splicing_and_unsplicing(family):
     torch.testing.assert_close(model(TOKENS), by_hand(lossy))
     model.reset_saes()
     torch.testing.assert_close(model(TOKENS), twin(TOKENS))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt1"])
+def test_another_autoencoder_does_not_continue_a_stored_run(family, run, tmp_path):
+    model = spliceable(family)
+    model.add_sae()
+    small = {"vectors": {"a": tiny.vector(0)}, "strengths": 0.5, "samples": 1, "max_new_tokens": 2}
+    first = run(model=model, out=tmp_path, **small)
+    (sae,) = (module for module in adapt(model).modules if isinstance(module, Autoencoder))
+    for owner, name in ((sae.rare_feature, "data"), (sae, "threshold"), (sae.cfg, "k")):
+        before = getattr(owner, name)
+        setattr(owner, name, 2 * before)
+        with pytest.raises(sl.InputError, match="weights"):
+            run(model=model, out=tmp_path, **small)
+        setattr(owner, name, before)
+    sae.cfg.device = "elsewhere"
+    assert run(model=model, out=tmp_path, **small).generations.equals(first.generations)
