@@ -1,6 +1,7 @@
 """Tiny random models of several families, each with its plain transformers twin."""
 
 import copy
+import string
 import warnings
 from functools import cache
 from importlib.metadata import version
@@ -108,6 +109,14 @@ def tokenizer(**special):
     # Without these, TransformerLens 3 would try to load the tokenizer again by name.
     made.init_kwargs |= {"name_or_path": "tiny", "add_bos_token": True}
     return made
+
+
+def gpt1_tokenizer():
+    """transformers' tokenizer for GPT-1, with letters and a few merges."""
+    merges = [("t", "h"), ("th", "e</w>"), ("w", "a"), ("o", "o"), ("e", "r")]
+    letters = [letter + end for letter in string.ascii_lowercase + ",." for end in ("", "</w>")]
+    entries = ["<unk>", "⠔", *letters, *map("".join, merges)]
+    return hf.OpenAIGPTTokenizer(vocab={entry: n for n, entry in enumerate(entries)}, merges=merges)
 
 
 def reference(family):

@@ -1,5 +1,6 @@
 """The tokenizer that GPT-1 was trained with, as a transformers tokenizer."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from steerlens.files import readable_file
 from steerlens.models.gpt1.words import split_words
 
 TOKENIZER_FILES = ("vocab.json", "merges.txt")
+WHOLE_TOKENIZER = "tokenizer.json"
+"""What transformers 5 saves in the place of those two."""
 _MAX_FILE_BYTES = 2**26
 
 _UNK = "<unk>"
@@ -48,21 +51,23 @@ def _respace(text: Any) -> Any:
 
 def read_tokenizer(folder: Path, n_ctx: int) -> GPT1Tokenizer:
     """Build the tokenizer from the vocabulary and merges in `folder`."""
-    paths = [str(readable_file(folder / name, _MAX_FILE_BYTES)) for name in TOKENIZER_FILES]
+    whole = (folder / WHOLE_TOKENIZER).exists() and not (folder / TOKENIZER_FILES[0]).exists()
+    names = [WHOLE_TOKENIZER] if whole else TOKENIZER_FILES
+    paths = [str(readable_file(folder / name, _MAX_FILE_BYTES)) for name in names]
     try:
-        vocab, merges = models.BPE.read_file(*paths)
+        vocab, merges = _read_whole(*paths) if whole else models.BPE.read_file(*paths)
         vocab[_PAD] = vocab.pop(_SPARE_ENTRY)
         bpe = models.BPE(vocab, merges, unk_token=_UNK, end_of_word_suffix="</w>")
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise FileError(
-            f"vocab.json and merges.txt in {folder} are damaged or are not GPT-1's ({error}). "
-            "Download them again."
+            f"The tokenizer's files in {folder} ({', '.join(names)}) are damaged or are not "
+            f"GPT-1's ({error}). Download them again."
         ) from error
     # A merges file that was cut short still parses, and would split words differently.
     unmade = {token for token in vocab if len(token.removesuffix("</w>")) > 1} - {_UNK, _PAD}
     if unmade := unmade - {left + right for left, right in merges}:
         raise FileError(
-            f"{paths[1]} lacks the merges for {len(unmade):,} tokens. Download it again."
+            f"{paths[-1]} lacks the merges for {len(unmade):,} tokens. Download it again."
         )
     backend = Tokenizer(bpe)
     backend.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
@@ -74,3 +79,9 @@ def read_tokenizer(folder: Path, n_ctx: int) -> GPT1Tokenizer:
         model_max_length=n_ctx,
         clean_up_tokenization_spaces=False,
     )
+
+
+def _read_whole(path: str) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    # Through the library, which brings an older file's merges into one form.
+    bpe = json.loads(Tokenizer.from_file(path).to_str())["model"]
+    return bpe["vocab"], [(left, right) for left, right in bpe["merges"]]

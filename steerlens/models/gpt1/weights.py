@@ -18,7 +18,7 @@ from steerlens.errors import FileError, InputError, ModelError, SteerlensWarning
 from steerlens.files import PathLike, fetch, readable_file
 from steerlens.models.gpt1.base import GPT1Config
 from steerlens.models.gpt1.model import GPT1
-from steerlens.models.gpt1.tokenizer import TOKENIZER_FILES, read_tokenizer
+from steerlens.models.gpt1.tokenizer import TOKENIZER_FILES, WHOLE_TOKENIZER, read_tokenizer
 
 _MAX_CONFIG_BYTES = 2**20
 _MAX_WEIGHT_BYTES = 2**35
@@ -50,6 +50,8 @@ def load_gpt1(
     """Load GPT-1 and its original tokenizer from a Hub repository or a folder."""
     _check_placement(device, dtype)
     folder = fetch(source, ["config.json", "model.safetensors", *TOKENIZER_FILES])
+    if not (folder / TOKENIZER_FILES[0]).exists():
+        folder = fetch(source, [WHOLE_TOKENIZER])
     settings = _read_settings(folder / "config.json")
     cfg = _config(settings, device, dtype)
     weights = readable_file(folder / "model.safetensors", _MAX_WEIGHT_BYTES)
