@@ -4,7 +4,7 @@ PYTEST_ARGS ?=
 WORKERS ?= -n 2 --dist worksteal
 ONE_THREAD = OMP_NUM_THREADS=1
 
-.PHONY: demo test test-tl4 test-exhaustive lint
+.PHONY: demo test test-tl4 test-exhaustive newest-transformers lint
 
 demo: .venv/installed
 	.venv/bin/steerlens sweep
@@ -12,10 +12,10 @@ demo: .venv/installed
 test: .venv/tools
 	$(ONE_THREAD) .venv/bin/pytest $(WORKERS) $(PYTEST_ARGS)
 
-test-tl4: .venv-tl4/tools
+test-tl4: newest-transformers
 	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) $(PYTEST_ARGS)
 
-test-exhaustive: .venv/tools .venv-tl4/tools
+test-exhaustive: .venv/tools newest-transformers
 	.venv/bin/pip install -q -c constraints.txt jupyterlab
 	$(ONE_THREAD) .venv/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
 	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
@@ -25,6 +25,11 @@ lint: .venv/tools
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Unpinned, and even past the cap that TransformerLens declares, about which pip complains.
+newest-transformers: .venv-tl4/tools
+	.venv-tl4/bin/pip install -q --upgrade transformers
+	@.venv-tl4/bin/pip list 2>/dev/null | grep '^transformers '
 
 .venv/installed: TRANSFORMER_LENS = 3.9.0
 .venv-tl4/installed: TRANSFORMER_LENS = 4.5.0
