@@ -1,3 +1,4 @@
+from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
@@ -23,6 +24,16 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in items if item.get_closest_marker("exhaustive")]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_terminal_summary(terminalreporter):
+    """List the tests by the `outcome` that they recorded, if any did."""
+    names = defaultdict(list)
+    for report in terminalreporter.getreports("passed"):
+        if outcome := dict(report.user_properties).get("outcome"):
+            names[outcome].append(report.nodeid.partition("[")[2].removesuffix("]"))
+    for outcome, found in sorted(names.items()):
+        terminalreporter.write_line(f"{len(found)} {outcome}: {' '.join(sorted(found))}")
 
 
 @pytest.fixture(scope="session")

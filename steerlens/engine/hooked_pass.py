@@ -24,13 +24,13 @@ class HookedBackend:
     def __init__(self, adapter: Adapter, read: Read) -> None:
         self.adapter, self.read, self.levels = adapter, read, Levels(twins=read.unsteered)
         self._pads = abilities(adapter).pads_left or not read.new_tokens
-        self._rope_limit = adapter.rope_limit
+        self._batch_limit = adapter.batch_limit
 
     def kind(self, request: Request) -> int:
         """Keep very unequal lengths apart, and all unequal ones where padding would show."""
         length = len(self.read.given(request))
-        changes_rope = self._rope_limit and length + self.read.new_tokens > self._rope_limit
-        return 64 + length if changes_rope or not self._pads else (length // 32).bit_length()
+        past_limit = self._batch_limit and length + self.read.new_tokens > self._batch_limit
+        return 64 + length if past_limit or not self._pads else (length // 32).bit_length()
 
     def size(self, requests: Sequence[Request]) -> int:
         adapter, read, cfg = self.adapter, self.read, self.adapter.model.cfg

@@ -111,8 +111,8 @@ class Adapter(ABC):
         return None if self.post_norm else getattr(self.model, "ln_final", None)
 
     @property
-    def rope_limit(self) -> int | None:
-        """Past this length, the rotary embedding depends on the length of the whole batch."""
+    def batch_limit(self) -> int | None:
+        """Past this length, a text's results depend on how long the others in its batch are."""
         return None
 
     @cached_property
@@ -232,10 +232,6 @@ class Adapter(ABC):
         for module, name in self.modules.items():
             if "forward" in vars(module) and getattr(module.forward, "__self__", 0) is not module:
                 return f"the forward method of {name or 'the model'} has been replaced"
-        return None
-
-    def mend_cache(self) -> object:
-        """Keep the KV cache working for as long as the result is held."""
         return None
 
     @property

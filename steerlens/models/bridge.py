@@ -51,8 +51,10 @@ class BridgeAdapter(Adapter):
         return live_points(TransformerBridge.hook_dict.fget(self.model))
 
     @property
-    def rope_limit(self) -> int | None:
+    def batch_limit(self) -> int | None:
         config = self.model.original_model.config.get_text_config()
+        if getattr(config, "attn_temperature_tuning", False):
+            return config.floor_scale - 1  # Queries then grow with their column, padding included.
         rope = getattr(config, "rope_parameters", None) or {}
         for settings in (rope, *(part for part in rope.values() if isinstance(part, dict))):
             if settings.get("rope_type") in ("dynamic", "longrope"):
@@ -80,7 +82,17 @@ class BridgeAdapter(Adapter):
     def keep_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         cache.reorder_cache(rows)
 
+    def generate(self, tokens: TokenIds, mask: Mask | None, count: int) -> tuple[TokenIds, Logits]:
+        """The prompt with the bridge's own greedy continuation, and the logits behind that."""
+        options = {"do_sample": False, "stop_at_eos": False, "verbose": False}
+        with self._running():
+            found = self.model.generate(
+                tokens, count, attention_mask=mask, output_logits=True, **options
+            )
+        return found.sequences.to(tokens.device), torch.stack(found.logits, 1)
+
     def mend_cache(self) -> object:
+        """Keep the KV cache working for as long as the result is held."""
         if not (_OLD_BRIDGE and "cache" in self._accepted):
             return None
         return _mends.get(id(self.model)) or _mends.setdefault(id(self.model), _CacheMend(self))

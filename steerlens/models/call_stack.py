@@ -33,6 +33,8 @@ class Pass:
     """Whether the caller brought the cache, which may then hold earlier positions."""
     generation: MutableMapping[str, Any] | None = None
     """The variables of the enclosing `generate` call, where notes last as long as it does."""
+    by_transformers: bool = False
+    """Whether transformers' loop is generating, and not TransformerLens's."""
     reorders: bool = False
     """Whether that call is a beam search, whose rows change places between passes."""
 
@@ -62,6 +64,7 @@ def current_pass(model: Model) -> Pass:
             owner = frame.f_locals.get("self")
             if owner is model or (owner is inner and inner is not None):
                 found.generation = frame.f_locals
+                found.by_transformers |= owner is inner
     return found
 
 

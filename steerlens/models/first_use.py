@@ -1,6 +1,6 @@
 """Try a model once on a few tokens, so that no result rests on a feature that it lacks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,6 +100,16 @@ def same_logits(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool((a - b).norm() <= tolerance * a.norm())
 
 
+def agree(adapter: Adapter, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+    """Whether two ways to compute logits give the same ones. `both` may be called twice."""
+    first, second = both()
+    if adapter.dtype.itemsize < 4 and not torch.equal(first.cpu(), second.cpu()):
+        # Half precision's rounding is as large as a real fault. Some kernels have no float32.
+        with suppress(RuntimeError), InFloat32():
+            first, second = both()
+    return same_logits(first, second)
+
+
 def nudged(resid: Resid) -> Resid:
     """A change that any layer notices, of the activation's own size."""
     return resid + resid.flip(-1)
@@ -154,8 +164,12 @@ def _try(adapter: Adapter) -> Abilities:
     plain = adapter.logits(tokens, mask, keep=2)
     if not plain.isfinite().all():
         raise ModelError("This model's logits are NaN or infinite. Load it in float32.")
-    for layer in range(adapter.n_layers):
-        adapter.point(Place(layer))
+    for place in map(Place, range(adapter.n_layers)):
+        if place.hook not in adapter.points:
+            raise ModelError(
+                f"This model ({adapter.architecture}) has no {place.hook}. steerlens needs a "
+                "decoder-only language model with one stack of blocks and one residual stream."
+            )
     if faults := _faults(adapter, DEFAULT_SITE):
         raise ModelError(f"{faults[min(faults)]} {_REMEDY}")
     if not same_logits(plain[0, 0], plain[1, 0]):
@@ -168,9 +182,7 @@ def _try(adapter: Adapter) -> Abilities:
             "This TransformerBridge computes other logits than the transformers model inside "
             "it, so every figure would be wrong. Upgrade TransformerLens."
         )
-    pad = partial(torch.nn.functional.pad, pad=(2, 0))
-    pads_left = same_logits(plain, adapter.logits(pad(tokens), pad(mask), keep=2))
-    no_cache = _cache_fault(adapter, tokens, plain[1:, -1:])
+    no_cache, pads_left = _cache_fault(adapter, tokens), _pads_left(adapter, tokens)
     return Abilities(
         no_cache, pads_left, plain.shape[-1], frozenset(adapter.points), {DEFAULT_SITE: {}}
     )
@@ -186,25 +198,30 @@ def _faithful(adapter: Adapter) -> bool:
             bridged = adapter.logits(tokens, mask, keep=4)
         return bridged, inner(input_ids=tokens, attention_mask=mask).logits[:, -4:]
 
-    bridged, expected = both()
-    if adapter.dtype.itemsize < 4 and not torch.equal(bridged.cpu(), expected.cpu()):
-        # Half precision's rounding is as large as a real fault. Some kernels have no float32.
-        with suppress(RuntimeError), InFloat32():
-            bridged, expected = both()
-    return same_logits(bridged, expected)
+    return agree(adapter, both)
 
 
-def _cache_fault(adapter: Adapter, tokens: TokenIds, expected: Tensor) -> str | None:
+def _pads_left(adapter: Adapter, tokens: TokenIds) -> bool:
+    mask, pad = torch.ones_like(tokens), partial(torch.nn.functional.pad, pad=(2, 0))
+    run = partial(adapter.logits, keep=2)
+    return agree(adapter, lambda: (run(tokens, mask), run(pad(tokens), pad(mask))))
+
+
+def _cache_fault(adapter: Adapter, tokens: TokenIds) -> str | None:
     """Fill a cache with two rows, drop the first, and go on with the second."""
     mask = torch.ones_like(tokens)
-    try:
+
+    def both() -> tuple[Tensor, Tensor]:
         cache = adapter.new_cache(2)
         adapter.logits(tokens[:, :-1], mask[:, :-1], keep=1, cache=cache)
         adapter.keep_rows(cache, tokens.new_ones(1))
         found = adapter.logits(tokens[1:, -1:], mask[1:], keep=1, cache=cache)
+        return adapter.logits(tokens[1:], mask[1:], keep=1), found
+
+    try:
+        return None if agree(adapter, both) else WRONG_CACHE
     except Exception as error:  # A model without a KV cache fails here in its own way.
         return f"using one raises {type(error).__name__}"
-    return None if same_logits(expected, found) else WRONG_CACHE
 
 
 def _faults(adapter: Adapter, site: Site) -> dict[int, str]:

@@ -86,15 +86,23 @@ def loading(source: str, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         if out_of_memory(error):
-            raise ModelError(
-                f"There is not enough memory to load {source}. Free some, or use dtype='bfloat16' "
-                "or a larger device."
-            ) from error
-        reason = str(error).strip().partition("\n")[0][:300]
+            raise _no_memory(source) from error
         raise ModelError(
-            f"Cannot load {source} ({type(error).__name__}: {reason}). Check that it is {kind}, "
-            "and that its files are complete."
+            f"Cannot load {source} ({_reason(error)}). Check that it is {kind}, and that its "
+            "files are complete."
         ) from error
+
+
+def _no_memory(source: str) -> ModelError:
+    return ModelError(
+        f"There is not enough memory to load {source}. Free some, or use dtype='bfloat16' or a "
+        "larger device."
+    )
+
+
+def _reason(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
 
 
 def check_device(device: str | torch.device | None) -> str:
@@ -144,12 +152,30 @@ def _load_bridge(
             base, revision=base_revision, add_bos_token=True, trust_remote_code=False
         )
     absent = [name for name, part in vars(inner.base_model).items() if part is None]
-    architecture, installed = type(inner).__name__, version("transformer-lens")
-    with loading(source, f"an architecture ({architecture}) that TransformerLens {installed} has"):
+    architecture, installed = _architecture(inner), version("transformer-lens")
+    try:
         bridge = build_bridge_from_module(
             inner, architecture, hf_config=inner.config, tokenizer=tokenizer, model_name=source
         )
+    except Exception as error:  # Each of its adapters fails in its own way.
+        if out_of_memory(error):
+            raise _no_memory(source) from error
+        unknown = str(error).startswith("Unsupported architecture")
+        cause = "has no support for" if unknown else f"fails ({_reason(error)}) on"
+        raise ModelError(
+            f"Cannot load {source}: TransformerLens {installed} {cause} its architecture, "
+            f"{architecture}. Upgrade TransformerLens, or use a model of another family."
+        ) from error
     # TransformerLens wraps even a part that is left out, as GraniteMoeHybrid's RoPE may be.
     for name in inner.base_model._modules.keys() & absent:
         setattr(inner.base_model, name, None)
     return bridge
+
+
+def _architecture(inner: Any) -> str:
+    """The name of its class as TransformerLens spells it, which has `PhiMoE` for `Phimoe`."""
+    from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
+
+    name = type(inner).__name__
+    spellings = [known for known in SUPPORTED_ARCHITECTURES if known.lower() == name.lower()]
+    return spellings[0] if spellings and name not in spellings else name

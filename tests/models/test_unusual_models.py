@@ -11,9 +11,10 @@ import transformers as hf
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
+from steerlens.engine import Request, Sampling, completions, in_order, run
 from steerlens.models import adapt
 from steerlens.models.loading import loader_of
-from tests import naive, tiny
+from tests import naive, shrinking, tiny
 
 SIZES = tiny._COMMON | tiny._MODERN
 GROUPED = tiny._COMMON | tiny._GROUPED
@@ -78,6 +79,70 @@ def test_the_models_own_generate_is_right_under_attach(family):
     torch.testing.assert_close(torch.cat(got.logits), expected, atol=1e-4, rtol=0)
     gc.collect()
     assert model.adapter.supports_kv_cache
+
+
+def shrunk(model_type, folder, dtype="float32"):
+    plain = shrinking.random_model(model_type).eval()
+    return plain, sl.load_model(saved(plain, folder), device="cpu", dtype=dtype)
+
+
+@pytest.mark.parametrize("model_type", ["bamba", "olmo_hybrid"])
+def test_a_hybrids_own_generate_is_right(model_type, tmp_path):
+    """TransformerLens 3 loses the first one's positions, and cannot make the second's cache."""
+    plain, model = shrunk(model_type, tmp_path)
+    options = {"do_sample": False, "stop_at_eos": False, "output_logits": True, "verbose": False}
+    got = model.generate(torch.tensor([IDS]), 3, **options)
+    expected = plain(got.sequences).logits[0, len(IDS) - 1 : -1]
+    torch.testing.assert_close(torch.cat(got.logits), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype"),
+    [("mamba", "float32"), ("mamba", "bfloat16"), ("recurrent_gemma", "float32")],
+)
+def test_a_batch_that_padding_would_change_is_refused(model_type, dtype, tmp_path):
+    _, model = shrunk(model_type, tmp_path, dtype)
+    with pytest.raises(sl.ModelError, match="Padding changes"):
+        model.generate(["it", "the room was"], 2, stop_at_eos=False, verbose=False)
+    assert len(model.generate(["it", "it"], 2, verbose=False)) == 2
+    if model_type == "mamba":  # transformers' own loop gets it right.
+        assert len(model.hf_generate(["it", "the room was"], max_new_tokens=2)) == 2
+
+
+def test_padding_does_not_count_towards_the_attentions_temperature(tmp_path):
+    """Llama 4 scales its queries by their column, from `floor_scale` on."""
+    plain, model = shrunk("llama4_text", tmp_path)
+    prompts = [tuple(range(5, 5 + length)) for length in (shrinking.WINDOW + 5, 12)]
+    read = completions(Sampling.of({"temperature": 0, "max_new_tokens": 2}), costs=True)
+    found = in_order(run(adapt(model), [Request(ids) for ids in prompts], read))
+    for ids, got in zip(prompts, found, strict=True):
+        assert got.nll == pytest.approx(naive.nll(plain, ids, got.tokens), abs=1e-4)
+    assert len(model.generate(["it", "the room was"], 2, verbose=False)) == 2
+    with pytest.raises(sl.ModelError, match="Padding changes"):
+        model.generate(["it", "the room was " * shrinking.WINDOW], 2, verbose=False)
+
+
+def test_a_name_that_transformer_lens_spells_otherwise_loads(tmp_path):
+    plain, model = shrunk("phimoe", tmp_path)
+    assert_same_model(model, plain)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [("biogpt", "has no support for its architecture, BioGpt"), ("hrm_text", "one stack of")],
+)
+def test_a_refused_architecture_is_told_the_cause(model_type, cause, tmp_path):
+    with pytest.raises(sl.ModelError, match=cause):
+        shrunk(model_type, tmp_path)
+
+
+def test_gpt1_loads_as_transformers_saves_it(tmp_path):
+    plain, tokenizer = tiny.reference("gpt1"), tiny.gpt1_tokenizer()
+    plain.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    model = sl.load_model(tmp_path, device="cpu")
+    assert model.to_tokens("the room was").tolist() == [tokenizer("the room was").input_ids]
+    assert_same_model(model, plain)
 
 
 @pytest.mark.skipif(not tiny.TL3, reason="TransformerLens 4 gets MPT's cache right")

@@ -46,8 +46,8 @@ def choose_network(
     adapter: Adapter, places: Collection[Place], length: int, read: Read | None = None
 ) -> Network:
     """The network for taps at `places` in sequences up to `length`. Raises `Unfit` if none is."""
-    if (limit := adapter.rope_limit) is not None and length > limit:
-        raise Unfit(f"its rotary embedding changes past {limit:,} tokens")
+    if (limit := adapter.batch_limit) is not None and length > limit:
+        raise Unfit(f"its results depend on the batch past {limit:,} tokens")
     workspace = read and read.workspace
     if workspace and workspace.network and workspace.network.hears(places):
         return workspace.network
