@@ -17,6 +17,11 @@ class QuietBar(tqdm):
         if self.format_dict["elapsed"] >= 2:
             super().refresh(*args, **options)
 
+    def close(self) -> None:
+        # With ipywidgets, a notebook keeps a bar that is at all short of its total, in red.
+        self.n = getattr(self, "total", None) or 0
+        super().close()
+
 
 def progress(total: int, description: str) -> QuietBar:
     return QuietBar(
