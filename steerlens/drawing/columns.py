@@ -31,7 +31,7 @@ padding-bottom:.2em;border-bottom:2px solid {{ rule }}"><b>{{ column.title }}</b
 <span style="padding:.1em .6em;background:{{ colour }}">{{ label }}</span>
 {%- endfor %} <span style="opacity:.75;margin-left:.6em">{{ note }}</span></footer>
 <pre style="margin:0;padding:.5em .7em;background:#80808020;white-space:pre-wrap;\
-overflow-wrap:anywhere;user-select:all;font-family:monospace">{{ code }}</pre>
+word-break:normal;overflow-wrap:anywhere;user-select:all;font-family:monospace">{{ code }}</pre>
 </div>"""
 )
 _ERROR = _PAGES.from_string(
