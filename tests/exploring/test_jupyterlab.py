@@ -17,11 +17,15 @@ pytestmark = pytest.mark.exhaustive
 MARKUP = "<img src=x onerror=window.ran=1>$x$"
 # The tiny model writes the markup in place of each "e".
 SETUP = f"""
-import json
+import json, time
 from tokenizers import decoders
 import steerlens as lens
+from steerlens.progress import progress
 from tests import tiny
 
+with progress(1, "Waiting") as bar:  # long enough to be shown
+    time.sleep(2.1)
+    bar.update(1)
 lm = tiny.build("gpt1")
 spelling = [decoders.ByteLevel(), decoders.Replace("e", {MARKUP!r})]
 lm.tokenizer.backend_tokenizer.decoder = decoders.Sequence(spelling)
@@ -30,6 +34,7 @@ named = {{"mood": mood, {MARKUP!r}: mood[:2]}}
 explorer = lens.explore(lm, named, chat=False, max_new_tokens=30)
 explorer
 """
+DARK = "() => { jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'}) }"
 COUNT_FRAMES = """() => new MutationObserver(() => {
     const text = document.querySelector('[aria-busy="true"] section p');
     if (text) (window.frames_seen ??= new Set()).add(text.textContent);
@@ -61,8 +66,8 @@ def jupyterlab(folder):
 
 
 @contextmanager
-def notebook(folder, cells):
-    """Yield a browser page with these cells in it, once their kernel is ready."""
+def notebook(folder):
+    """Yield a browser page with an empty notebook in it, once its kernel is ready."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("chromium is not on PATH")
     pytest.importorskip("jupyterlab")
@@ -70,19 +75,24 @@ def notebook(folder, cells):
     from playwright.sync_api import sync_playwright
 
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    cells = [nbformat.v4.new_code_cell(cell.strip()) for cell in cells]
+    cells = [nbformat.v4.new_code_cell()]
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "page.ipynb")
     with jupyterlab(folder) as address, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
         page = browser.new_page(viewport={"width": 1100, "height": 1400}, reduced_motion="reduce")
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(120_000)
         page.goto(address)
-        page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]").wait_for()
+        # JupyterLab drops a cell that is run any sooner.
+        page.get_by_text("Python 3 (ipykernel) | Idle").wait_for()
         yield page
 
 
-def command(page, name, **arguments):
-    page.evaluate("async c => { await jupyterapp.commands.execute(...c) }", [name, arguments])
+def run(page, source):
+    """Type into the last cell, and run it."""
+    editor = page.locator(".jp-Cell .cm-content").last
+    editor.click()
+    editor.fill(source.strip())
+    page.keyboard.press("Shift+Enter")
 
 
 def finished(page, code):
@@ -93,10 +103,9 @@ def finished(page, code):
 
 def evaluated(page, expression):
     """The value of an expression in a new cell."""
-    command(page, "notebook:insert-cell-below")
-    page.locator(".jp-Cell.jp-mod-active .cm-content").fill(f"print(json.dumps({expression}))")
-    command(page, "notebook:run-cell")
-    return json.loads(page.locator(".jp-Cell.jp-mod-active .jp-OutputArea-output").inner_text())
+    run(page, f"print('value:', json.dumps({expression}))")
+    output = page.locator(".jp-OutputArea-output", has_text="value:")
+    return json.loads(output.inner_text().removeprefix("value:"))
 
 
 def brightness(page, selector):
@@ -107,11 +116,12 @@ def brightness(page, selector):
 def test_the_explorer_in_jupyterlab(tmp_path):
     from tests.exploring.test_explore import as_shown
 
-    with notebook(tmp_path, [SETUP]) as page:
+    with notebook(tmp_path) as page:
         page.evaluate(COUNT_FRAMES)
-        command(page, "notebook:run-all-cells")
+        run(page, SETUP)
         first = finished(page, "named['mood'][2]")
         assert page.evaluate("frames_seen.size") > 3
+        assert not page.locator(".widget-hprogress").count()
 
         page.get_by_label("Prompt").fill("")
         page.get_by_role("button", name="Generate", exact=True).click()
@@ -135,6 +145,6 @@ def test_the_explorer_in_jupyterlab(tmp_path):
 
         parts = [f"[aria-busy] {part}" for part in ("section p span", "header b", "pre")]
         assert all(brightness(page, part) < 60 for part in parts)
-        command(page, "apputils:change-theme", theme="JupyterLab Dark")
-        page.locator("body[data-jp-theme-light=false]").wait_for()
+        page.evaluate(DARK)
+        page.locator("body[data-jp-theme-light=false]").wait_for(state="attached")
         assert all(brightness(page, part) > 200 for part in parts)
