@@ -137,3 +137,14 @@ def test_the_harness_ties_weights_again_and_that_changes_nothing():
     torch.testing.assert_close(model(tokens), before)
     with sl.attach(model, VEC):
         torch.testing.assert_close(lm.model(tokens).logits, model(tokens))
+
+
+def test_tokens_that_are_found_by_their_text(tiny_model):
+    model, plain = tiny_model("llama"), tiny.reference("llama")
+    lm, requests = harness(model), [("the room", " was very dull"), ("it", " was awful")]
+    with sl.attach(model, VEC, positions=sl.Tokens.after(" was")):
+        found = scores(lm, *requests)
+    for request, score in zip(requests, found, strict=True):
+        chosen = slice(len(lm.tok_encode(f"{request[0]} was")) - 1, None)
+        expected = expected_score(plain, lm, *request, positions=chosen)
+        assert score == pytest.approx(expected, abs=1e-3)

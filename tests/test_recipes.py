@@ -12,32 +12,30 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from transformers import AutoModelForCausalLM
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModelForCausalLM, DynamicCache
 
 import steerlens as sl
-from steerlens.data.tokenizing import encode
+from steerlens.data.tokenizing import encode, shared_start
 from steerlens.models import adapt
 from tests import naive
 
 pytestmark = [pytest.mark.weights, pytest.mark.examples]
 
 
-@pytest.fixture(scope="module")
-def ran(tmp_path_factory):
-    """The notebook's variables."""
+def test_every_recipe(subtests, tmp_path):
+    """One test, since each of xdist's workers would run the notebook for its share of several."""
     notebook, names = Path(__file__).parents[1] / "examples/recipes.ipynb", {}
-    with chdir(tmp_path_factory.mktemp("recipes")):
+    with chdir(tmp_path):
         for cell in json.loads(notebook.read_text("utf-8"))["cells"]:
             if cell["cell_type"] == "code":
                 assert not cell["outputs"], "commit notebooks without outputs"
                 exec("".join(cell["source"]), names)
-    return SimpleNamespace(**names)
-
-
-@pytest.fixture(scope="module")
-def plain():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    plain = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for check in [value for name, value in globals().items() if name.startswith("check_")]:
+        with subtests.test(check.__name__):
+            check(SimpleNamespace(**names), plain)
 
 
 def ids(ran, text):
@@ -48,42 +46,60 @@ def up_to_the_letter(ran, text):
     return ids(ran, text[: text.rindex(")")])
 
 
-def last(ran, plain, texts, layer):
-    return torch.stack([naive.activations(plain, ids(ran, text), layer)[-1] for text in texts])
+@torch.no_grad()
+def outputs(plain, rows, layer):
+    """A block's output for each row of tokens. No token sees the padding on its right."""
+    tokens = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+    found = []
+    with naive.at_site(plain, layer, "resid_post", lambda x: found.append(x) or x):
+        plain.base_model(tokens)
+    return [states[: len(row)] for states, row in zip(found[0], rows, strict=True)]
 
 
-def greedy(ran, plain, prompt, vec=None, **how):
-    tokenizer = ran.model.tokenizer
-    tokens = naive.greedy(plain, ids(ran, prompt), 10, vec, [tokenizer.eos_token_id], **how)
-    return tokenizer.decode(tokens, skip_special_tokens=True)
+def last(ran, plain, texts, layer, tokens=ids):
+    rows = [tokens(ran, text) for text in texts]
+    return torch.stack([states[-1] for states in outputs(plain, rows, layer)])
 
 
-@pytest.fixture(scope="module")
-def margins(ran, plain):
+def greedy(ran, plain, prompt, vec=None, guess="", **how):
+    """The greedy text, whatever the `guess`. One pass confirms as much of that as is right."""
+    tokenizer, start, drawn = ran.model.tokenizer, ids(ran, prompt), []
+    ahead = tokenizer.encode(guess, add_special_tokens=False)
+    while len(drawn) < 10 and tokenizer.eos_token_id not in drawn:
+        table = naive.log_probs(plain, [*start, *drawn, *ahead], vec, len(start), **how)
+        best = table[-len(ahead) - 1 :].argmax(-1).tolist()
+        drawn, ahead = drawn + best[: shared_start(best, ahead) + 1], []
+    return tokenizer.decode(drawn[:10], skip_special_tokens=True)
+
+
+@torch.no_grad()
+def letter_margins(ran, plain):
     """For each signed strength, each question's log-odds of the matching letter."""
+    strengths, margins = (-0.2, -0.1, 0, 0.1, 0.2), []
+    added = torch.stack([ran.caa.with_strength(c).values for c in strengths])[:, None]
+    for both in zip(ran.test.positive, ran.test.negative, strict=True):
+        (*asked, right), (*_, wrong) = (up_to_the_letter(ran, text) for text in both)
+        # The response is the prompt's last token and the bracket, so the rest runs only once.
+        cache = DynamicCache()  # It goes in by position, since transformers has renamed it.
+        plain.base_model(torch.tensor([asked[:-2]]), None, None, cache)
+        cache.batch_repeat_interleave(len(strengths))
+        with naive.at_site(plain, 18, "resid_post", lambda x: x + added):
+            logits = plain(torch.tensor([asked[-2:]] * len(strengths)), None, None, cache).logits
+        margins.append((logits[:, -1, right] - logits[:, -1, wrong]).tolist())
+    return dict(zip(strengths, np.transpose(margins), strict=True))
 
-    def margin(plus, minus, strength):
-        (*asked, right), (*_, wrong) = (up_to_the_letter(ran, own) for own in (plus, minus))
-        vec = ran.caa.with_strength(strength) if strength else None
-        table = naive.log_probs(plain, asked, vec, len(asked) - 1, positions="response")
-        return float(table[-1, right] - table[-1, wrong])
 
-    both = list(zip(ran.test.positive, ran.test.negative, strict=True))
-    return {c: np.array([margin(*own, c) for own in both]) for c in (-0.2, -0.1, 0, 0.1, 0.2)}
-
-
-def test_caa(ran, plain, margins):
+def check_caa_and_steerability(ran, plain):
     plus, minus = (
-        sum(naive.activations(plain, up_to_the_letter(ran, text), 18)[-1] for text in side)
+        last(ran, plain, side, 18, up_to_the_letter).sum(0)
         for side in (ran.train.positive, ran.train.negative)
     )
     torch.testing.assert_close(ran.caa.values, (plus - minus) / len(ran.train), atol=1e-3, rtol=0)
+    margins = letter_margins(ran, plain)
     for row in ran.quiz.summary().itertuples():
         expected = 1 / (1 + np.exp(-margins[row.sign * row.strength]))
         assert row.probability == pytest.approx(expected.mean(), abs=1e-4)
 
-
-def test_steerability(ran, margins):
     slopes = np.polyfit(list(margins), list(margins.values()), 1)[0]
     letters = np.array([text[text.rindex(")") - 1] for text in ran.test.positive])
     expected = [slopes, slopes[letters == "A"], slopes[letters == "B"]]
@@ -92,14 +108,16 @@ def test_steerability(ran, margins):
     assert table["wrong_way"].tolist() == [(own <= 0).mean() for own in expected]
 
 
-def test_repeng(ran, plain):
+def check_repeng(ran, plain):
     differences = last(ran, plain, ran.mood.positive, 16) - last(ran, plain, ran.mood.negative, 16)
     first = torch.linalg.svd(differences, full_matrices=False).Vh[0]
     first *= (differences @ first).mean().sign()
     assert ran.components[16].cosine(sl.SteeringVector(first, 16)) > 0.9999
     vectors = [own.with_strength(0.06) for own in ran.components.values()]
     row = ran.banded.samples().iloc[0]
-    assert row["positive"] == greedy(ran, plain, row["prompt"], vectors, keep_norm=True)
+    assert row["positive"] == greedy(
+        ran, plain, row["prompt"], vectors, row["positive"], keep_norm=True
+    )
     assert row["positive"] != row["unsteered"]
 
 
@@ -119,7 +137,7 @@ def margin_and_kl(ran, plain, hooks):
         return np.mean(naive.margins(plain, adapt(ran.model), ran.unseen)), rows
 
 
-def test_directional_ablation(ran, plain):
+def check_directional_ablation(ran, plain):
     rows = torch.stack([vec.values for vec in ran.refusal])
     basis = torch.linalg.qr(rows.T).Q
 
@@ -136,7 +154,7 @@ def test_directional_ablation(ran, plain):
     assert ran.usual[18] < 0 < row["shift"]
 
 
-def test_editing_the_first_token_too_would_measure_damage(ran):
+def check_editing_the_first_token_too_would_measure_damage(ran, plain):
     projections = sl.project(ran.model, ran.refusal[0], ran.unseen.prompts[0]).table["projection"]
     assert abs(projections[0]) > 50 * projections[1:].abs().max()
     named = {
@@ -151,14 +169,14 @@ def test_editing_the_first_token_too_would_measure_damage(ran):
     assert every > 2 * spared
 
 
-def test_persona_vectors(ran, plain):
+def check_persona_vectors(ran, plain):
     def mean(system, texts):
-        means = []
-        for question, text in zip(ran.questions, texts, strict=True):
+        means, found = [], outputs(plain, [ids(ran, text) for text in texts], 18)
+        for question, states in zip(ran.questions, found, strict=True):
             turns = [{"role": "system", "content": system}, {"role": "user", "content": question}]
             asked = ran.model.tokenizer.apply_chat_template(turns, add_generation_prompt=True)
             start = len(asked["input_ids"])
-            means.append(naive.activations(plain, ids(ran, text), 18)[start:].mean(0))
+            means.append(states[start:].mean(0))
         return torch.stack(means).mean(0)
 
     expected = mean(ran.happy, ran.answers.positive) - mean(ran.sad, ran.answers.negative)
@@ -169,28 +187,45 @@ def test_persona_vectors(ran, plain):
     torch.testing.assert_close(found, tokens @ expected / expected.norm(), atol=0.01, rtol=1e-4)
 
 
-def test_capping(ran, plain):
+def check_capping(ran, plain):
     with ExitStack() as hooks:
         for layer, vec in ran.persona.items():
             hooks.enter_context(
                 naive.torch_hook(plain, vec, 1, mode="cap", limit=ran.limits[layer])
             )
-        assert ran.capped == [greedy(ran, plain, ran.asked[0])]
+        assert ran.capped == [greedy(ran, plain, ran.asked[0], guess=ran.capped[0])]
     assert ran.capped != [greedy(ran, plain, ran.asked[0])]
 
 
-def test_conditional_steering(ran, plain):
+def check_conditional_steering(ran, plain):
     labels = [True] * len(ran.food) + [False] * len(ran.food)
     test = make_pipeline(StandardScaler(), LogisticRegression())
     test.fit(last(ran, plain, ran.food.positive + ran.food.negative, 12), labels)
     assert test.predict(last(ran, plain, ran.mixed, 12)).tolist() == [True, False]
     gloomy = ran.direction.with_strength(-0.4)
-    expected = [greedy(ran, plain, ran.mixed[0], gloomy), greedy(ran, plain, ran.mixed[1])]
-    assert ran.steered == expected
+    cases = zip(ran.mixed, (gloomy, None), ran.steered, strict=True)
+    assert ran.steered == [greedy(ran, plain, *case) for case in cases]
     assert ran.steered[0] != greedy(ran, plain, ran.mixed[0])
 
 
-def test_an_sae_feature(ran, plain):
+def check_an_sae_feature(ran, plain):
     row = sl.SteeringVector(ran.decoder[3], 18)
     row *= 0.4 * ran.feature.resid_norm / row.norm
-    assert ran.featured == [greedy(ran, plain, prompt, row) for prompt in ran.prompts[:2]]
+    for prompt, text in zip(ran.prompts[:2], ran.featured, strict=True):
+        assert text == greedy(ran, plain, prompt, row, text)
+
+
+def check_the_harness(ran, plain):
+    tokenizer, scores = ran.model.tokenizer, {}
+    for strength, run in ran.runs.items():
+        vec, samples = ran.direction.with_strength(strength), run["samples"]
+        start = tokenizer.encode("The party was")
+        endings = [tokenizer.encode(f"The party was very {word}") for word in ("good", "bad")]
+        expected = [
+            -2 * naive.nll(plain, start, whole[-2:], vec, positions="response") for whole in endings
+        ]
+        scores[strength] = [score for score, _ in samples["chooses_good"][0]["filtered_resps"]]
+        assert scores[strength] == pytest.approx(expected, abs=1e-3)
+        written = tokenizer.decode(naive.greedy(plain, start, 4, vec, positions="response"))
+        assert samples["writes_nightmare"][0]["filtered_resps"] == [written.partition(".")[0]]
+    assert np.subtract(*scores[-0.4]) < 0 < np.subtract(*scores[0])
