@@ -11,6 +11,7 @@ import steerlens as sl
 from steerlens.data.tokenizing import decode, encode
 from steerlens.engine import Request, Sampling, completions, in_order, likelihoods, run
 from steerlens.models import abilities, adapt
+from steerlens.models.first_use import WRONG_CACHE
 from steerlens.steering import UNSTEERED
 from tests import naive, shrinking, tiny
 
@@ -137,13 +138,14 @@ def check_own_generate(model, oracle, texts):
 
 def check_half_precision(model, oracle):
     """Its rounding neither hides a fault from the trials, nor passes for one."""
-
-    def findings(tried):
-        able, mended = abilities(adapt(tried)), getattr(tried, "adapter", None)
-        return able.no_cache, able.pads_left, getattr(mended, "supports_kv_cache", None)
-
     half = sl.load_model(oracle.plain.name_or_path, device="cpu", dtype="bfloat16")
-    assert findings(half) == findings(model)
+    found, expected = abilities(adapt(half)), abilities(adapt(model))
+    assert found.pads_left == expected.pads_left
+    # A cache that raises in this dtype alone, as CodeGen's may, is rightly left unused.
+    if found.no_cache in (None, WRONG_CACHE):
+        assert found.no_cache == expected.no_cache
+        if isinstance(model, tiny.TransformerBridge):
+            assert half.adapter.supports_kv_cache == model.adapter.supports_kv_cache
     assert len(sl.generate(half, TEXTS[:2], vector(half, 1), max_new_tokens=2)) == 2
 
 

@@ -14,6 +14,7 @@ from steerlens.data.tokenizing import encode
 from steerlens.engine import Request, Sampling, completions, in_order, run
 from steerlens.models import adapt
 from steerlens.models.loading import loader_of
+from steerlens.storage.identity import ModelRecord
 from tests import naive, shrinking, tiny
 
 SIZES = tiny._COMMON | tiny._MODERN
@@ -214,6 +215,8 @@ def test_a_revision_is_loaded_here_and_on_workers(tmp_path, monkeypatch):
     model = sl.load_model("owner/steps", revision="step1", device="cpu")
     assert_same_model(model, plain)
     assert_same_model(loader_of(model)(), plain)
+    records = [ModelRecord.of(adapt(each)) for each in (model, sl.load_model("owner/steps"))]
+    assert ModelRecord.differences(*records) == ["weights"]
     with pytest.raises(sl.InputError, match="no revisions"):
         sl.load_model(repository, revision="step1")
 
