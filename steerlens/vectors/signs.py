@@ -64,20 +64,32 @@ def from_text(text: str) -> tuple[Float[Tensor, "d_model"], Place]:
     return values, Place(int(form["block"]), cast(Site, form["site"] or DEFAULT_SITE))
 
 
-def bits(values: Float[Tensor, "d_model"]) -> int:
-    """⌈log₂ C(d_model, k)⌉ to name the coordinates, k for their signs and 32 for the scale."""
-    _check_one_bit(values)
-    k = int(values.count_nonzero())
-    return (math.comb(len(values), k) - 1).bit_length() + k + 32
+def each_block(text: str) -> list[str]:
+    """Split what a set printed into the texts of its vectors."""
+    return re.split(r"(?<=.)(?=steerlens/)", _compact(text))
 
 
-def _match(text: str) -> re.Match[str]:
+def bits(values: Float[Tensor, "block d_model"]) -> int:
+    """⌈log₂ C(coordinates, k)⌉ to name k of them, k for their signs, and 32 for each scale."""
+    for block in values:
+        _check_one_bit(block)
+    k, scales = int(values.count_nonzero()), values.abs().amax(1).unique()
+    return (math.comb(values.numel(), k) - 1).bit_length() + k + 32 * len(scales)
+
+
+def _compact(text: str) -> str:
     if not isinstance(text, str) or len(text) > MAX_CHARACTERS:
         raise InputError(f"Give a string of at most {MAX_CHARACTERS:,} characters, like {EXAMPLE}")
     # A line can break anywhere, so spaces carry no meaning; k and the bracket reveal any loss.
-    compact = "".join(text.translate(_UNDO_TYPESETTING).split())
+    return "".join(text.translate(_UNDO_TYPESETTING).split())
+
+
+def _match(text: str) -> re.Match[str]:
+    compact = _compact(text)
     if header := _HEADER.match(compact):
         check_version("The text", int(header[1]), VERSION)
+    if compact.count("steerlens/") > 1:
+        raise InputError("The text has signs for several blocks. Use VectorSet.from_text.")
     if not (form := _FORM.fullmatch(compact)):
         raise InputError(
             "The text is not a complete one-bit vector. Copy all of it, from the first word to "

@@ -176,7 +176,7 @@ class SteeringVector:
     @property
     def bits(self) -> int:
         """The size of a one-bit vector: ⌈log₂ C(d_model, k)⌉ + k signs + 32 for the scale."""
-        return signs.bits(self.values)
+        return signs.bits(self.values[None])
 
     def replace(self, **fields: Any) -> "SteeringVector":
         """A copy with only these constructor arguments changed, except that `k` is recounted.

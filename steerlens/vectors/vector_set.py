@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, overload
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import DTypeLike
 
 from steerlens.drawing import Canvas, contrast_figure, table_html
 from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
-from steerlens.vectors import checks, formats
+from steerlens.vectors import checks, formats, signs
 from steerlens.vectors.combining import check_shared
 from steerlens.vectors.summing_guard import FirstBlock, calling_instruction
 from steerlens.vectors.vector import SteeringVector, describe_blocks, summarise
@@ -70,6 +71,20 @@ class VectorSet(Mapping[int, SteeringVector]):
             for vector in self.values()
         ]
         return pd.DataFrame(rows).astype({"resid_norm": float, "split_half": float})
+
+    @property
+    def bits(self) -> int:
+        """The size of k signs: ⌈log₂ C(blocks × d_model, k)⌉ + k, + 32 for each distinct scale."""
+        return signs.bits(torch.stack([vector.values for vector in self.values()]))
+
+    def to_text(self) -> str:
+        """A line for each one-bit vector, as `SteeringVector.to_text` prints it."""
+        return "\n".join(vector.to_text() for vector in self.values())
+
+    @classmethod
+    def from_text(cls, text: str) -> "VectorSet":
+        """Read `to_text`'s form back, exactly."""
+        return cls(map(SteeringVector.from_text, signs.each_block(text)))
 
     def with_strength(self, strength: float) -> "VectorSet":
         """Rescale every vector to this strength at its own block."""

@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from steerlens.errors import InputError
-from steerlens.vectors import SteeringVector
+from steerlens.vectors import SteeringVector, VectorSet
 
 TEXT = "steerlens/1 block=9 width=768 scale=1.25 k=3 [-0 +45 -301]"
 
@@ -51,7 +51,7 @@ def test_pasting_changes_nothing(pasted):
     ("text", "message"),
     [
         (TEXT[:-2], "not a complete"),
-        (TEXT + TEXT, "not a complete"),
+        (TEXT + TEXT, "VectorSet.from_text"),
         (TEXT.replace(" +45", ""), "lists 2"),
         (TEXT.replace("+45", "45"), "lists 2"),
         (TEXT.replace("+45", "+301"), "2 of them different"),
@@ -82,3 +82,20 @@ def test_only_signs_have_a_printed_form(vec):
         _ = vec.bits
     with pytest.raises(InputError, match="all zeros"):
         (vec * 0).to_text()
+
+
+def test_signs_in_several_blocks_print_a_line_each_and_read_back():
+    text = f"{TEXT}\nsteerlens/1 block=11 width=768 scale=1.25 k=1 [+7]"
+    vectors = VectorSet.from_text(text.replace("-", "−").replace("lens", "\nlens"))
+    assert list(vectors) == [9, 11]
+    assert vectors[11].values[7] == 1.25
+    assert vectors.to_text() == text
+    with pytest.raises(InputError, match="not a complete"):
+        VectorSet.from_text(text[:-1])
+
+
+def test_the_bits_of_a_set_name_coordinates_in_all_its_blocks_and_each_distinct_scale():
+    first, second = SteeringVector([1, 0, -1, 0], 2), SteeringVector([0, 0, 0, 1], 5)
+    assert VectorSet([first]).bits == first.bits
+    assert VectorSet([first, second]).bits == 6 + 3 + 32  # There are 56 ways to choose 3 of 8.
+    assert VectorSet([first, 2 * second]).bits == 6 + 3 + 64
