@@ -81,6 +81,11 @@ class Read(Generic[Result]):
     unedited: tuple[Place, ...] = ()
     """Those of `places` that are also read before the edits there."""
 
+    @property
+    def gradients_by_token(self) -> bool:
+        """Whether each text needs its own gradients, so that no two may share a token."""
+        return self.gradients and bool(self.places)
+
     def given(self, request: Request) -> Ids:
         """The tokens that run before any is appended."""
         return request.ids if self.last_token else request.prompt + request.continuation[:-1]

@@ -41,17 +41,17 @@ class PackedBackend:
     def size(self, requests: Sequence[Request]) -> int:
         """Each lane is taken to share its start with the last one that had the same edits."""
         adapter, read, network = self.adapter, self.read, self.network
-        apart = read.gradients or read.workspace is not None
+        searches = read.gradients or read.workspace is not None
         lowest = read.workspace.first_block if read.workspace else 0
         kept = (2 + len(read.places)) * network.d_model * network.dtype.itemsize
-        if apart:
+        if searches:
             kept = token_bytes(adapter, read, blocks=network.n_layers - lowest)
             kept += 12 * abilities(adapter).d_vocab
         total, before = 0, dict[int, Ids]()
         for request in requests:
             given, text = read.given(request), request.tokenized(adapter)
             for depth, (steering, first_block) in enumerate(self.levels.of(request)):
-                shared = 0 if apart else shared_start(given, before.get(id(steering), ()))
+                shared = 0 if searches else shared_start(given, before.get(id(steering), ()))
                 before[id(steering)] = given
                 if depth == 1:
                     labels = self._schedule.labels(steering, text, len(given))
@@ -74,10 +74,8 @@ class PackedPass:
         self._backend, self._lanes = backend, lanes
         self._read, self._network = read, network = backend.read, backend.network
         self._device = network.device
-        self._apart = read.gradients or read.workspace is not None
-        """Whether every token is a node of its own, and all run in one wave."""
         self._settle_first_blocks()
-        self._tree = Tree(lanes, read.new_tokens, shares=not self._apart)
+        self._tree = Tree(lanes, read.new_tokens, shares=not read.gradients_by_token)
         self._cache = Cache(partial(_slots_needed, self._tree.ends, _lowest_blocks(lanes)))
         self._inputs = {Place(block - 1) for block in lanes.first_blocks[lanes.levels > 0] if block}
         self._biases: Tensor | None = None
@@ -134,11 +132,11 @@ class PackedPass:
             np.minimum(blocks, min(place.first_block for place in read.places), out=blocks)
 
     def _waves(self, nodes: Nodes) -> Iterator[Nodes]:
-        """Even runs of the nodes that start at one block."""
+        """Even runs of the nodes that start at one block. A backward pass needs them in one."""
         most = _CPU_WAVE if self._device.type == "cpu" else _DEVICE_WAVE
         blocks = self._lanes.first_blocks[nodes.lanes]
         for start, stop in pairwise(np.flatnonzero(np.diff(blocks, prepend=-1, append=-1))):
-            count = 1 if self._apart else -(-(stop - start) // most)
+            count = 1 if self._read.gradients else -(-(stop - start) // most)
             for first, last in pairwise(np.linspace(start, stop, count + 1).astype(int).tolist()):
                 yield nodes.part(first, last)
 
@@ -166,11 +164,11 @@ class PackedPass:
     def _input(self, spots: Spots, block: int) -> Resid:
         """What the block below gave, before any edit there."""
         if self._read.workspace is not None:
-            return self._remembered(self._read.workspace, block)
+            return self._remembered(self._read.workspace, spots, block)
         rows = self._rows((self._lanes.bases[spots[0]], spots[1]))
         return self._lent[Place(block - 1)].index_select(0, to_device(rows, self._device))
 
-    def _remembered(self, workspace: Workspace, block: int) -> Resid:
+    def _remembered(self, workspace: Workspace, spots: Spots, block: int) -> Resid:
         lanes, place = self._lanes, Place(block - 1)
         texts = [
             tuple(row[:n]) for row, n in zip(lanes.tokens.tolist(), lanes.lengths, strict=True)
@@ -182,7 +180,9 @@ class PackedPass:
             with torch.no_grad():
                 found = batch.activations(place, batch.spots([range(len(ids)) for ids in new]))
             workspace.below.update(zip(new, found.values().split([*map(len, new)]), strict=True))
-        return torch.cat([workspace.below[ids] for ids in texts])
+        every_token = torch.cat([workspace.below[ids] for ids in texts])
+        first_rows = lanes.lengths.cumsum() - lanes.lengths
+        return every_token.index_select(0, to_device(first_rows[spots[0]] + spots[1], self._device))
 
     def _unsteered(self, spots: Spots, place: Place, _x: Resid) -> Resid:
         rows = self._rows((self._lanes.roots(spots[0]), spots[1]))
