@@ -148,7 +148,15 @@ def turn_span(adapter: Adapter, text: Text, role: str) -> tuple[int, int] | None
     return None if start < 0 else (start, start + len(content))
 
 
-def instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
+def prefixed(adapter: Adapter, text: str, prefix: str) -> Text:
+    """`text` with `prefix` in its system prompt or, if it has no template, in front of it."""
+    bare = Text.of(text)
+    if bare.chat is not None:
+        return _instructed(adapter, bare, prefix)
+    return Text(f"{prefix} {bare}", f"{prefix} {bare.prompt}" if bare.prompt else "")
+
+
+def _instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
     """A templated text again, with `instruction` added to its system prompt."""
     turns = list(text.messages)
     if turns[0]["role"] == "system":

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from steerlens.data import Pairs
+from steerlens.data.chat import prefixed
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths, shared_start
 from steerlens.engine import Request, Tick, check_reached, likelihoods, run
 from steerlens.errors import InputError, SteerlensWarning, brief
-from steerlens.evaluation.controls import prefixed
 from steerlens.evaluation.pair_facts import pair_facts
 from steerlens.models import Adapter
 from steerlens.steering import Intervention

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.data import CONCEPTS, Pairs, builtin_prefixes, check_pairs
-from steerlens.data.chat import chat_pairs, instructed
+from steerlens.data.chat import chat_pairs
 from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.engine import in_order, noise_key
 from steerlens.engine.pooling import pooled_batches
@@ -137,14 +137,6 @@ class Controls:
                 "Pass controls=steerlens.Controls(pairs)."
             )
         return Pairs.builtin(concept)
-
-
-def prefixed(adapter: Adapter, text: str, prefix: str) -> Text:
-    """`text` under the prompting control."""
-    bare = Text.of(text)
-    if bare.chat is not None:
-        return instructed(adapter, bare, prefix)
-    return Text(f"{prefix} {bare}", f"{prefix} {bare.prompt}" if bare.prompt else "")
 
 
 def _shuffled_difference(features: Features, pairs: Pairs, rng: torch.Generator) -> Tensor:

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from steerlens.data.chat import prefixed
 from steerlens.data.tokenizing import Ids, decode, encode
 from steerlens.engine import Request, Sampling, Tick, check_reached, completions, noise_key, run
 from steerlens.errors import InputError, brief
-from steerlens.evaluation.controls import prefixed
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in

@@ -8,7 +8,7 @@ import torch
 from tokenizers import pre_tokenizers
 
 import steerlens as sl
-from steerlens.data.chat import instructed
+from steerlens.data.chat import prefixed
 from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
 from tests import naive, tiny
@@ -218,7 +218,7 @@ def test_the_start_of_an_answer_is_continued(model):
     assert (prompt.question, prompt.response) == ("how was it?", "")
     assert sl.chat_prompts(model, HISTORY, prefill=start) == [prompt]
     assert (
-        instructed(adapt(model), prompt, "be sad")
+        prefixed(adapt(model), prompt, "be sad")
         == sl.chat_prompts(model, turns, system="be sad")[0]
     )
 
