@@ -41,17 +41,19 @@ class PackedBackend:
     def size(self, requests: Sequence[Request]) -> int:
         """Each lane is taken to share its start with the last one that had the same edits."""
         adapter, read, network = self.adapter, self.read, self.network
-        searches = read.gradients or read.workspace is not None
         lowest = read.workspace.first_block if read.workspace else 0
         kept = (2 + len(read.places)) * network.d_model * network.dtype.itemsize
-        if searches:
+        logits = 0  # Other reads take them a few rows at a time.
+        if read.gradients or read.workspace is not None:
             kept = token_bytes(adapter, read, blocks=network.n_layers - lowest)
-            kept += 12 * abilities(adapter).d_vocab
+            logits = 12 * abilities(adapter).d_vocab
         total, before = 0, dict[int, Ids]()
         for request in requests:
             given, text = read.given(request), request.tokenized(adapter)
+            total += logits * (len(given) + 1 - len(request.prompt))
             for depth, (steering, first_block) in enumerate(self.levels.of(request)):
-                shared = 0 if searches else shared_start(given, before.get(id(steering), ()))
+                last = () if read.gradients_by_token else before.get(id(steering), ())
+                shared = shared_start(given, last)
                 before[id(steering)] = given
                 if depth == 1:
                     labels = self._schedule.labels(steering, text, len(given))
