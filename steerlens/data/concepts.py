@@ -15,6 +15,11 @@ def builtin_prompts() -> list[str]:
     return list(_load("prompts")["prompts"])
 
 
+def builtin_questions(chat: bool) -> list[str]:
+    """Varied things to say to a chat model, or else openers that are not among the prompts."""
+    return list(_load("questions")["questions" if chat else "openers"])
+
+
 def builtin_words(name: str) -> tuple[frozenset[str], frozenset[str]]:
     """The words that count for and against a concept. A topic has none against it."""
     words = _concept(name).get("words")
