@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
+from steerlens.engine import Request
 from steerlens.engine.products import quicken
-from steerlens.fitting.search.objective import Objective
-from steerlens.fitting.search.samples import Sample
+from steerlens.fitting.search.objective import Objective, Teacher
 from steerlens.fitting.search.trials import Trials
 from steerlens.models import adapt
 
@@ -217,15 +217,15 @@ def evaluate(bench, count, positions):
 
 
 def search_step(bench, count):
-    """One gradient of the objective, which is what `train` and `compress` spend their time on."""
-    vec, rows = bench.vec, bench.rows(list(bench.passages(count, 29)))
-    vocabulary = torch.arange(6144)
-    trials = Trials.at(adapt(bench.model), vec.place).narrowed(vocabulary)
-    objective = Objective(trials, torch.randn(len(vocabulary), device=bench.device))
-    ours = partial(objective.outcome, [Sample(ids, 5) for ids in rows], vec.values, price=1)
-    ours()  # The first step also runs the lower blocks, which the later ones reuse.
+    """One gradient of the objective, which is what the search spends its time on."""
+    vec, rows = bench.vec, bench.rows(list(bench.passages(count, 30)))
+    samples = [Request(ids[:5], continuation=ids[5:]) for ids in rows]
+    trials = Trials.at(adapt(bench.model), [vec.place]).narrowed(torch.arange(6144))
+    objective = Objective(trials, Teacher.steered(trials, vec.values[None]), samples)
+    ours = partial(objective.outcome, samples, vec.values[None] / 2, pull=1)
     head, shift = bench.plain.get_output_embeddings().weight[:6144], vec.values.to(bench.device)
-    return ours, partial(baselines.hand_search_step, bench.plain, rows, vec.layer, shift, head)
+    given = [ids[:-1] for ids in rows]
+    return ours, partial(baselines.hand_search_step, bench.plain, given, vec.layer, shift, head)
 
 
 def case(model, function, *arguments, **options):
@@ -283,6 +283,6 @@ CASES = {
     "evaluate: 2 questions": case("gpt2", evaluate, 2, "all"),
     "evaluate: 32 questions, all": case("gpt2", evaluate, 32, "all"),
     "evaluate: 32 questions, response": case("gpt2", evaluate, 32, "response"),
-    "train, compress: a step on 4 samples": case("gpt2", search_step, 4),
-    "train, compress: a step on 48 samples": case("gpt2", search_step, 48),
+    "search: a step on 4 samples": case("gpt2", search_step, 4),
+    "search: a step on 48 samples": case("gpt2", search_step, 48),
 }

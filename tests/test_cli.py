@@ -8,7 +8,6 @@ import torch
 
 import steerlens as sl
 from steerlens.cli import main
-from steerlens.fitting.search import samples
 from tests import tiny
 
 SHORT = ["--max-new-tokens", "4"]
@@ -197,14 +196,12 @@ def test_a_bare_tensor_is_calibrated_and_swept(run, tmp_path):
     )
 
 
-def test_compress_prints_the_vector_that_it_saves(run, monkeypatch):
-    monkeypatch.setattr(samples, "_SAMPLES", 8)
+def test_compress_prints_the_vector_that_it_saves(run):
     printed = run("compress", "-k", "3", "--chat", "-o", "signs.safetensors")[1]
     assert sl.load_vectors("signs.safetensors")[2].to_text() in printed
 
 
-def test_train_prints_the_vector_that_it_saves(run, monkeypatch):
-    monkeypatch.setattr(samples, "_SAMPLES", 24)
+def test_train_prints_the_vector_that_it_saves(run):
     status, printed = run("train", "-k", "8", "--layer", "1", "-o", "trained.safetensors")
     assert status == 0, printed
     assert sl.load_vectors("trained.safetensors")[1].to_text() in printed

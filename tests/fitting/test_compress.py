@@ -3,18 +3,12 @@ import torch
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.fitting.search import samples
 from steerlens.fitting.search.search import Search
 from steerlens.models import adapt
 from tests import naive, tiny
 
 BUILTIN = sl.Pairs.builtin()
 PAIRS = sl.Pairs(BUILTIN.positive[::17], BUILTIN.negative[::17])
-
-
-@pytest.fixture(autouse=True)
-def few_samples(monkeypatch):
-    monkeypatch.setattr(samples, "_SAMPLES", 24)
 
 
 def signed_log_probs(model, family, vec):
@@ -26,13 +20,8 @@ def signed_log_probs(model, family, vec):
     ]
 
 
-def nll_rise(plus, plain, minus):
-    up, usual, down = (-((side / 0.8).softmax(-1) * plain).sum() for side in (plus, plain, minus))
-    return float(max(up, down) - usual)
-
-
-def divergence(plus, plain, minus):
-    return sum(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
+def worse_kl(plus, plain, minus):
+    return max(float((side.exp() * (side - plain)).sum()) for side in (plus, minus))
 
 
 def likeness(found, dense):
@@ -44,33 +33,31 @@ def likeness(found, dense):
 @pytest.mark.parametrize("family", ["gpt1", "llama", tiny.FAMILIES[-1]])
 def test_k_equal_signs_that_act_more_like_the_vector_than_its_largest_do(tiny_model, family):
     model, vec = tiny_model(family), tiny.vector(norm=1.5)
-    found = sl.compress(model, vec, PAIRS, 6, steps=3)
+    found = sl.compress(model, vec, PAIRS, 6)
     assert (found.k, found.kind, found.layer) == (6, "compressed", 1)
     assert torch.equal(sl.SteeringVector.from_text(found.to_text()).values, found.values)
     dense, sparse, largest = (
         signed_log_probs(model, family, own) for own in (vec, found, vec.one_bit(6))
     )
-    assert nll_rise(*sparse) == pytest.approx(nll_rise(*dense), rel=0.25)
-    assert 0.5 < divergence(*sparse) / divergence(*dense) < 2
+    assert worse_kl(*sparse) == pytest.approx(worse_kl(*dense), rel=0.25)
     assert likeness(sparse, dense) > likeness(largest, dense)
 
 
 def test_magnitudes_signs_win_where_the_search_finds_worse(tiny_model, monkeypatch):
     vec = tiny.vector(norm=1.5)
-    monkeypatch.setattr(Search, "_finalists", lambda *_: [-vec.one_bit(6).values])
+    monkeypatch.setattr(Search, "_choices", lambda *_: [-vec.one_bit(6).values[None]])
     assert sl.compress(tiny_model(), vec, PAIRS, 6).cosine(vec.one_bit(6)) == pytest.approx(1)
 
 
 @pytest.mark.slow
 @pytest.mark.weights
-def test_on_gpt1_12_signs_clearly_beat_the_12_largest(gpt1, monkeypatch):
-    monkeypatch.setattr(samples, "_SAMPLES", 88)
+def test_on_gpt1_12_signs_clearly_beat_the_12_largest(gpt1):
     dense = sl.extract(gpt1, BUILTIN, layers=9)[9].with_strength(0.25)
-    named = {"found": sl.compress(gpt1, dense, BUILTIN, 12, steps=3), "largest": dense.one_bit(12)}
+    named = {"found": sl.compress(gpt1, dense, BUILTIN, 12, steps=1), "largest": dense.one_bit(12)}
     result = sl.sweep(gpt1, named, sl.builtin_prompts()[:48])
     assert result.compare("found", "largest").low > 0
-    found, largest = result.summary()["nll_cost"]
-    assert found < largest + 0.1
+    found, largest = result.summary()["kl"]
+    assert found < 1.2 * largest
 
 
 def test_it_skips_large_coordinates_that_the_model_never_reads():
@@ -81,6 +68,25 @@ def test_it_skips_large_coordinates_that_the_model_never_reads():
     vec = sl.SteeringVector(values, 2)
     assert vec.one_bit(4).values[:4].all()
     assert not sl.compress(model, vec, PAIRS, 4, steps=2).values[:4].any()
+
+
+def test_signs_may_lie_in_other_blocks_and_stand_for_a_set(tiny_model):
+    model, dense = tiny_model("llama"), sl.VectorSet([tiny.vector(1, 0, 1), tiny.vector(2, 1, 1)])
+    signs = sl.compress(model, dense, PAIRS, 10, layers=[0, 1], steps=1)
+    assert set(signs) <= {0, 1}
+    assert sum(vec.k for vec in signs.values()) == 10
+    named = {"dense": dense, "signs": signs}
+    wanted, found = sl.sweep(model, named, scorers=tiny.vowels).summary()["kl"]
+    assert found == pytest.approx(wanted, rel=0.25)
+    assert sl.compress(model, dense, PAIRS, 4, layers=0, steps=0).layer == 0
+
+
+def test_signs_remember_the_pairs_of_every_vector_that_they_stand_for(tiny_model):
+    model, parts = tiny_model(), [BUILTIN[n::23] for n in range(3)]
+    dense = sl.VectorSet(sl.extract(model, parts[n])[n].with_strength(0.3) for n in range(2))
+    signs = sl.compress(model, dense, parts[2], 1, steps=0)
+    for pairs in parts:
+        assert not sl.evaluate(model, signs, pairs, neutral=False).summary()["held_out"].any()
 
 
 def test_real_values_and_prompted_pairs(tiny_model):

@@ -1,107 +1,144 @@
+from contextlib import ExitStack
+
 import pytest
 import torch
 
 import steerlens as sl
-from steerlens.fitting.search import objective, samples, token_scores
-from steerlens.fitting.search.optimiser import ascend, chooser
+from steerlens.engine import Request
+from steerlens.fitting.search.agreement import pairs_direction
+from steerlens.fitting.search.fisher import Fisher
+from steerlens.fitting.search.objective import Objective, Teacher
+from steerlens.fitting.search.samples import Examples, Samples, own_samples
+from steerlens.fitting.search.search import Search
+from steerlens.fitting.search.settings import Settings
 from steerlens.fitting.search.trials import Trials
 from steerlens.models import adapt
+from steerlens.sites import Place
 from tests import naive, tiny
 
-BUILTIN = sl.Pairs.builtin()
-PAIRS = sl.Pairs(BUILTIN.positive[::17], BUILTIN.negative[::17])
-DENSE = tiny.vector(norm=1.5)
-SCORES = torch.randn(tiny.VOCAB, generator=torch.Generator().manual_seed(0))
+PAIRS = sl.Pairs.builtin()[::17]
+LAYERS = (0, 1)
 
 
-class Trial:
+def values(seed, norm):
+    return torch.stack([tiny.vector(seed=seed + layer, norm=norm).values for layer in LAYERS])
+
+
+TAUGHT, TRIED = values(0, 1), values(5, 0.7)
+
+
+class Bench:
     """An objective on a tiny model, beside transformers' own log-probabilities."""
 
     def __init__(self, model, family):
-        self.adapter, self.plain = adapt(model), tiny.reference(family)
-        self.texts = samples.own_samples(self.adapter, PAIRS, seed=0)
-        self.model = Trials.at(self.adapter, DENSE.place)
-        self.objective = objective.Objective(self.model, SCORES)
+        self.plain = tiny.reference(family)
+        self.trials = Trials.at(adapt(model), [*map(Place, LAYERS)])
+        # Many begin alike, so the engine shares their first tokens.
+        self.texts = own_samples(adapt(model), PAIRS.texts, Settings(0, 0, samples=15)).searched
+        self.teacher = Teacher.steered(self.trials, TAUGHT)
+        self.objective = Objective(self.trials, self.teacher, self.texts)
 
-    def outcome(self, values, price=None, count=None):
-        return self.objective.outcome(self.texts[:count], values, price)
-
-    def table(self, vec, count=None):
-        texts = self.texts[:count]
-        return torch.cat([naive.log_probs(self.plain, ids, vec)[n - 1 :] for ids, n in texts])
-
-    def fisher(self):
-        return objective.fisher_matrix(self.model, self.texts, seed=0)
+    def table(self, added, texts=None):
+        with ExitStack() as hooks:
+            for layer, row in zip(LAYERS, added, strict=True):
+                shift = lambda x, row=row: x + row  # noqa: E731
+                hooks.enter_context(naive.at_site(self.plain, layer, "resid_post", shift))
+            return torch.cat(
+                [
+                    naive.log_probs(self.plain, t.ids)[len(t.prompt) - 1 : -1]
+                    for t in texts or self.texts
+                ]
+            )
 
 
 @pytest.fixture(params=["gpt1", "llama"])
-def trial(request, tiny_model, monkeypatch):
-    monkeypatch.setattr(samples, "_SAMPLES", 12)
-    return Trial(tiny_model(request.param), request.param)
+def bench(request, tiny_model):
+    return Bench(tiny_model(request.param), request.param)
 
 
-def divergence(steered, plain):
-    return float((steered.exp() * (steered - plain)).sum(-1).mean())
+def kl(first, second):
+    return float((first.exp() * (first - second)).sum(-1).mean())
 
 
-def test_gain_and_cost_match_transformers(trial):
-    vec = DENSE.one_bit(5)
-    plain, sides = trial.table(None, 1), [trial.table(vec, 1), trial.table(-vec, 1)]
-    usual, up, down = ((side / 0.8).softmax(-1) for side in (plain, *sides))
-    rise = float(-(((up + down) / 2 - usual) * plain).sum(-1).mean())
-    plus, minus = (0.005 * (1 + own.mean(0) / 0.005).log() @ SCORES for own in (up, down))
-    kl = sum(divergence(side, plain) for side in sides) / 2
-    outcome = trial.outcome(vec.values, count=1)
-    assert outcome.gain == pytest.approx(float(plus - minus) / 2, rel=1e-3)
-    worse = max(float(-((side - usual) * plain).sum(-1).mean()) for side in (up, down))
-    assert outcome.worse_rise == pytest.approx(worse, rel=1e-3)
-    assert outcome.rise == pytest.approx(rise, rel=1e-3)
-    assert outcome.cost == pytest.approx((kl + max(rise, kl / 2)) / 2, rel=1e-3)
+def test_the_loss_and_cost_under_two_poles_match_transformers(bench):
+    plain, half = bench.table(0 * TRIED), (bench.table(TAUGHT) - bench.table(-TAUGHT)) / 2
+    steered = {sign: bench.table(sign * TRIED) for sign in (1, -1)}
+    loss = sum(kl((plain + sign * half).log_softmax(-1), steered[sign]) for sign in steered) / 2
+    worse = max(kl(side, plain) for side in steered.values())
+    outcome = bench.objective.outcome(bench.texts, TRIED)
+    assert (outcome.loss, outcome.kl) == pytest.approx((loss, worse), rel=1e-3)
+    assert sum(bench.objective.losses(bench.texts, TRIED)) / len(plain) == pytest.approx(loss, 1e-3)
+    assert bench.trials.kl(bench.texts, TRIED, (1, -1)) == pytest.approx(worse, rel=1e-3)
 
 
-def test_the_gradient_matches_finite_differences(trial):
-    step = tiny.vector(seed=1, norm=0.03).values
-    above, below = trial.outcome(DENSE.values + step), trial.outcome(DENSE.values - step)
-    change = (above.gain - 3 * above.cost) - (below.gain - 3 * below.cost)
-    slope = trial.outcome(DENSE.values, price=3).gradient
-    assert float(2 * slope @ step) == pytest.approx(change, rel=0.02)
+def test_the_loss_under_a_prompt_matches_transformers(bench):
+    instead = {text.prompt: (*text.prompt[:1], 9, 8, 7, *text.prompt[1:]) for text in bench.texts}
+    objective = Objective(bench.trials, Teacher.prompted(bench.trials, [instead]), bench.texts)
+    prompted = [Request(instead[t.prompt], continuation=t.continuation) for t in bench.texts]
+    expected = kl(bench.table(0 * TRIED, prompted), bench.table(TRIED))
+    assert objective.outcome(bench.texts, TRIED).loss == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_quadratic_model_predicts_a_small_vector(trial, monkeypatch):
-    monkeypatch.setattr(objective, "_DRAWS", 100)
-    monkeypatch.setattr(objective, "_RIDGE", 0)
-    gradient, fisher = trial.objective.slope(trial.texts), trial.fisher()
-    for vec in (0.1 * DENSE, tiny.vector(seed=2, norm=0.15).one_bit(3)):
-        values, plain = vec.values, trial.table(None)
-        assert float(gradient @ values) == pytest.approx(trial.outcome(values).gain, rel=0.03)
-        exact = (divergence(trial.table(vec), plain) + divergence(trial.table(-vec), plain)) / 2
-        assert float(values @ fisher @ values) / 2 == pytest.approx(exact, rel=0.12)
+def test_a_teacher_of_words_keeps_the_tokens_that_move_most_and_has_the_kl_asked_for(bench):
+    plain = bench.table(0 * TAUGHT)
+    moves = (bench.table(TAUGHT) - bench.table(-TAUGHT)).mean(0)
+    target = bench.objective.by_words(2, 0.1)._target
+    bias = (target(bench.texts, 1) - plain)[0]
+    moved = (bias - bias.median()).abs() > 1e-3
+    assert 5 < moved.sum() < 50
+    assert moved[moves.argmax()] and moved[moves.argmin()]
+    # It is sized at every fourth position of each text.
+    sized = torch.cat([bench.table(0 * TAUGHT, [text])[::4] for text in bench.texts])
+    costs = [kl((sized + sign * bias).log_softmax(-1), sized) for sign in (1, -1)]
+    assert max(costs) == pytest.approx(0.1, rel=0.15)
 
 
-def test_the_ascent_ends_where_more_gain_needs_more_cost(trial):
-    fisher, batches = trial.fisher(), [trial.texts[::2], trial.texts[1::2]]
-    steps = ascend(trial.objective, batches, fisher, chooser(fisher, None, False), 0.3)
-    first, *_, last = (next(steps) for _ in range(24))
-
-    def angle(values):
-        """Between the gradients of gain and of cost, which are parallel at the optimum."""
-        of_gain, of_both = (trial.outcome(values, price).gradient for price in (0, 1))
-        return float(torch.cosine_similarity(of_gain, of_gain - of_both, 0).acos())
-
-    assert trial.outcome(last).cost == pytest.approx(0.3, rel=0.1)
-    assert angle(last) < angle(first) / 2
+def test_the_gradients_match_finite_differences(bench):
+    step, outcome = values(9, 0.02), bench.objective.outcome
+    change = outcome(bench.texts, TRIED + step).loss - outcome(bench.texts, TRIED - step).loss
+    slope = outcome(bench.texts, TRIED, pull=1).gradient
+    assert float(2 * (slope * step).sum()) == pytest.approx(change, rel=0.02)
+    at_zero = outcome(bench.texts, 0 * TRIED, pull=1).gradient
+    torch.testing.assert_close(bench.objective.slope(bench.texts), -at_zero, atol=1e-5, rtol=1e-3)
 
 
-def test_each_texts_likelihood_slope_matches_transformers(trial):
-    texts, step = samples.examples(trial.adapter, PAIRS, 0), tiny.vector(norm=0.02)
-    slopes = trial.model.likelihood_slopes(texts.positive + texts.negative)
-    for (ids, n), slope in zip(texts.positive + texts.negative, slopes, strict=True):
-        down, up = (naive.nll(trial.plain, ids[:n], ids[n:], own) for own in (-step, step))
-        expected = (down - up) * (len(ids) - n) / 2
-        assert float(slope @ step.values) == pytest.approx(expected, abs=2e-4)
+def test_the_fisher_matrix_predicts_the_kl_of_small_vectors_in_two_blocks(bench):
+    fisher = Fisher.measured(bench.trials, bench.texts, Settings(0, 0, draws=100, ridge=0))
+    plain = bench.table(0 * TRIED)
+    for small in (0.1 * TAUGHT, 0.1 * TRIED * (TRIED.abs() > 0.2)):
+        exact = (kl(bench.table(small), plain) + kl(bench.table(-small), plain)) / 2
+        predicted = small.flatten() @ (fisher @ small.flatten()) / 2
+        assert float(predicted) == pytest.approx(exact, rel=0.12)
 
 
-def test_the_pairs_count_by_how_far_they_agree_with_the_vector():
-    other = torch.randn(tiny.VOCAB, generator=torch.Generator().manual_seed(1))
-    found = [token_scores.relatedness(SCORES, own) for own in (SCORES + other, -SCORES, other)]
-    assert found == [1, -1, 0]
+@pytest.mark.parametrize("k", [None, 5])
+def test_the_search_recovers_the_vectors_that_teach_it(bench, k):
+    planted = 0.3 * TAUGHT  # Small, so that its two signs do opposite things, as a teacher's do.
+    if k:
+        planted = 0.1 * TAUGHT.sign() * (TAUGHT.abs() >= TAUGHT.abs().flatten().topk(k).values[-1])
+    teacher = Teacher.steered(bench.trials, planted)
+    samples = Samples(bench.texts[2:], bench.texts[:2])
+    search = Search(bench.trials, samples, None, Settings(12, 0), lambda _: None)
+    found = search.find(search.objective(teacher), torch.full((2,), 5.0), k)
+    plain, wanted = bench.table(0 * planted), bench.table(planted)
+    assert kl(wanted, bench.table(found)) < 0.1 * kl(wanted, plain)
+    assert found.count_nonzero() == planted.count_nonzero()
+
+
+def test_the_pairs_direction_raises_their_margin_by_one_nat(bench):
+    rows = torch.randint(4, (2, 12, 6), generator=torch.Generator().manual_seed(0))
+    sides = [
+        [Request((3,), continuation=tuple(row)) for row in (side + first).tolist()]
+        for side, first in zip(rows, (10, 40), strict=True)
+    ]
+    direction = pairs_direction(bench.trials, Examples(*sides, paired=True), seed=0)
+
+    def margin(added):
+        targets = [torch.tensor([t for text in side for t in text.continuation]) for side in sides]
+        each = [bench.table(added, side) for side in sides]
+        plus, minus = (
+            t.gather(1, ids[:, None]).sum() for t, ids in zip(each, targets, strict=True)
+        )
+        return float(plus - minus) / 12
+
+    assert (margin(0.05 * direction) - margin(-0.05 * direction)) / 0.1 == pytest.approx(1, 0.02)

@@ -5,19 +5,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steerlens.fitting.search.signs import fitted_values, greedy_signs, swap_signs
+from steerlens.fitting.search.fisher import Fisher
+from steerlens.fitting.search.signs import fitted_values, greedy_signs, largest, swap_signs
 
 WIDTH = 7
 
 
 def problem(seed):
     rng = torch.Generator().manual_seed(seed)
-    root = torch.randn(WIDTH, 3 * WIDTH, generator=rng)
-    return torch.randn(WIDTH, generator=rng), root @ root.T / (3 * WIDTH)
+    rows = torch.randn(3 * WIDTH, WIDTH, generator=rng) / (3 * WIDTH) ** 0.5
+    fisher = Fisher(rows, torch.full((WIDTH,), 0.1))
+    fisher.whole = rows.T @ rows + 0.1 * torch.eye(WIDTH)
+    return torch.randn(WIDTH, generator=rng), fisher
 
 
 def merit(values, gradient, fisher):
-    return float(gradient @ values / (values @ fisher @ values).sqrt())
+    return float(gradient @ values / (values @ fisher.whole @ values).sqrt())
 
 
 def with_one_more(signs):
@@ -28,7 +31,12 @@ def with_one_more(signs):
 
 def test_with_an_identity_fisher_greedy_is_magnitude():
     gradient = torch.tensor([0.1, -3, 2, 0.5])
-    assert greedy_signs(gradient, torch.eye(4), 2).tolist() == [0, -1, 1, 0]
+    assert greedy_signs(gradient, Fisher(torch.eye(4), torch.zeros(4)), 2).tolist() == [0, -1, 1, 0]
+
+
+def test_the_largest_coordinates_are_not_all_in_the_block_with_the_largest_norm():
+    values = torch.tensor([[0.1, -3, 0.2], [50, 40, 90]])
+    assert largest(values, 2, one_bit=False).tolist() == [[0, -3, 0], [0, 0, 90]]
 
 
 @given(seed=st.integers(0, 500), k=st.integers(1, WIDTH))

@@ -1,12 +1,14 @@
+import math
+
 import pytest
 import torch
 
-from steerlens.fitting.search.samples import Sample
-from steerlens.fitting.search.trials import Trials
+from steerlens.engine import Request
+from steerlens.fitting.search.trials import Trials, scale_for
 from steerlens.models import adapt
 from tests import naive, tiny
 
-SAMPLES = [Sample((3, 1), 1), Sample(tuple(range(5, 17)), 3)]
+SAMPLES = [Request((3,), continuation=(1,)), Request((3, 6, 7), continuation=tuple(range(8, 17)))]
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "granite", *["cohere"] * (not tiny.TL3)])
@@ -23,10 +25,27 @@ def test_shifted_logits_are_the_models_own_with_their_scale_and_cap(
     if hooked:
         model.add_hook("blocks.0.hook_resid_pre", lambda resid, hook: resid)
     kept, found = torch.arange(0, tiny.VOCAB, 3), []
-    trials = Trials.at(adapt(model), vec.place).narrowed(kept)
-    trials.mean(SAMPLES, lambda batch: found.append(trials.log_probs(batch, vec.values)) or kept)
+    trials = Trials.at(adapt(model), [vec.place]).narrowed(kept)
+    trials.mean(
+        SAMPLES, lambda batch: found.append(trials.log_probs(batch, vec.values[None])) or kept
+    )
     got = torch.cat(found)
     expected = torch.cat(
-        [naive.log_probs(plain, ids, vec)[start - 1 :, kept] for ids, start in SAMPLES]
+        [naive.log_probs(plain, s.ids, vec)[len(s.prompt) - 1 : -1, kept] for s in SAMPLES]
     )
     torch.testing.assert_close(got.log_softmax(-1), expected.log_softmax(-1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "kl_at",
+    [
+        lambda scale: 1e-6 * scale**2,
+        lambda scale: 3 * scale**5,
+        lambda scale: 0.01 * scale**7,
+        lambda scale: 0.001 * math.expm1(min(scale**2, 50)),
+        lambda scale: 4 * math.tanh(9 * scale**2),
+        lambda scale: math.nan if scale > 0.3 else 20 * scale**2,
+    ],
+)
+def test_a_scale_is_found_however_steeply_the_kl_grows(kl_at):
+    assert kl_at(scale_for(0.1, kl_at)) == pytest.approx(0.1, rel=0.05)

@@ -1,4 +1,4 @@
-"""Find the vector, or the few signs, that steer most for a cost."""
+"""One search, for vectors that act as a teacher does: a prompt, a vector, or some pairs."""
 
 from steerlens.fitting.search.compression import compress
 from steerlens.fitting.search.training import train

@@ -1,73 +1,104 @@
-"""`compress`: the k signs that do most of what a vector does, for the same disturbance."""
+"""`compress`: the k signs that do most of what a vector does, for the same KL."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
+from typing import Any
 
 import torch
 
 from steerlens.data import Pairs, check_pairs
+from steerlens.data.fingerprints import Fingerprint
+from steerlens.engine.pooling import resolve_places
 from steerlens.errors import InputError, check_count
-from steerlens.fitting.search.objective import Outcome
+from steerlens.fitting.extraction import calibrate
+from steerlens.fitting.search import blocks
+from steerlens.fitting.search.objective import Teacher
+from steerlens.fitting.search.samples import impartial, own_samples
 from steerlens.fitting.search.search import PREPARATION, Search
-from steerlens.models import Model, adapt
+from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.signs import largest
+from steerlens.fitting.search.trials import BOTH_SIGNS, Trials
+from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
-from steerlens.vectors import SteeringVector
-from steerlens.vectors.fitting import fitted
+from steerlens.sites import Place
+from steerlens.vectors import SteeringVector, VectorSet
+from steerlens.vectors.fitting import as_vectors, fitted
 
-_LEEWAY = 1.3  # the factor by which the result's cost may differ from the dense vector's
+_LEAST_KL = 1e-5
 
 
 @torch.inference_mode(False)
 def compress(
     model: Model,
-    vec: SteeringVector,
+    vec: SteeringVector | VectorSet,
     pairs: Pairs,
     k: int,
     *,
+    layers: int | Iterable[int] | None = None,
     one_bit: bool = True,
-    steps: int = 6,
+    steps: int = 2,
     seed: int = 0,
-) -> SteeringVector:
-    """Return a vector with exactly `k` non-zero coordinates that steers as `vec` does.
+) -> Any:
+    """Return exactly `k` non-zero coordinates that steer as `vec` does: a vector, or a set.
 
-    It is scaled so that its worse sign disturbs the model as much as `vec`'s, so give `vec` at
-    the strength you mean to use.
+    Their worse sign has the KL that `vec`'s has, so give `vec` at the strength you mean to use.
     Only `pairs` and the model's own samples are used: no scorer, and no prompts of yours.
 
     Args:
+        layers: The blocks in which the coordinates may lie. By default, those of `vec`.
         one_bit: Give the coordinates equal magnitudes. If False, their values are fitted too.
         steps: How many times the search goes over its samples.
     """
-    adapter = adapt(model)
-    if not isinstance(vec, SteeringVector) or vec.norm == 0:
-        raise InputError("compress takes one non-zero SteeringVector, such as vectors[9].")
-    check_pairs(pairs)
-    if vec.concept and pairs.concept and vec.concept != pairs.concept:
-        raise InputError(
-            f"The vector is for {vec.concept}, not {pairs.concept}. Give its own pairs."
-        )
-    vec, k = fitted(adapter, vec), check_count("k", k, 1, vec.d_model)
-    steps, seed = check_count("steps", steps, 0), check_count("seed", seed, 0)
-    with progress(PREPARATION + steps + 1, "Compressing") as bar:
-        search = Search(adapter, pairs, vec, seed, bar.update, follow=True)
-        target = search.objective.outcome(search.samples, vec.values)
-        if not (target.gain > 0 and 1e-5 < target.cost < math.inf):
+    adapter, settings = adapt(model), Settings(steps, seed)
+    dense = _checked(adapter, vec, pairs)
+    site = blocks.places_of(dense)[0].site
+    places = resolve_places(adapter, list(dense) if layers is None else layers, site)
+    teaching, trials = Trials.at(adapter, blocks.places_of(dense)), Trials.at(adapter, places)
+    k = check_count("k", k, 1, trials.zeros().numel())
+
+    with progress(1 + PREPARATION + steps, "Compressing") as bar:
+        samples = own_samples(adapter, impartial(adapter, pairs), settings)
+        budget = teaching.kl(samples.held_out, blocks.values_of(dense), BOTH_SIGNS)
+        if not _LEAST_KL < budget < math.inf:
             raise InputError(
                 "This vector has no measurable effect to keep. Give it at a strength that steers, "
                 "as in vec.with_strength(0.25)."
             )
-        values = search.best(target.worse_cost, k, one_bit, steps)
-        values, _ = search.scaled(
-            values, search.samples, lambda found: _excess(found, target), 0.03
-        )
         bar.update()
-    return vec.replace(values=values, kind="compressed", split_half=None).having_seen(pairs)
+        like = _at(adapter, places, dense, pairs)
+        own = blocks.values_of(like)
+        rivals = [largest(own, k, one_bit)] if k <= own.count_nonzero() else []
+        rivals = [trials.scaled(samples.few, rival, budget) for rival in rivals]
+        teacher = Teacher.steered(teaching, blocks.values_of(dense))
+        search = Search(trials, samples, budget, settings, bar.update)
+        values = search.sparse(search.objective(teacher), k, one_bit, rivals)
+
+    records = [Fingerprint.parse(vector.fingerprint) for vector in dense.values()]
+    seen = reduce(or_, records, Fingerprint.of(pairs.texts)).stored()
+    found = blocks.filled(like, values, kind="compressed", split_half=None, fingerprint=seen)
+    return blocks.as_asked(found, vec if layers is None else layers)
 
 
-def _excess(outcome: Outcome, target: Outcome) -> float:
-    """Aim at the worse sign's rise in NLL, which a sweep reports, but stay near its cost."""
-    excess = outcome.worse_cost / target.worse_cost
-    if target.worse_rise <= 0:
-        return excess
-    return min(max(outcome.worse_rise / target.worse_rise, excess / _LEEWAY), excess * _LEEWAY)
+def _checked(adapter: Adapter, vec: SteeringVector | VectorSet, pairs: Pairs) -> VectorSet:
+    if not isinstance(vec, SteeringVector | VectorSet) or not any(v.norm for v in as_vectors(vec)):
+        raise InputError("compress takes a non-zero SteeringVector, such as vectors[9], or a set.")
+    check_pairs(pairs)
+    for vector in as_vectors(vec):
+        if vector.concept and pairs.concept and vector.concept != pairs.concept:
+            raise InputError(
+                f"The vector is for {vector.concept}, not {pairs.concept}. Give its own pairs."
+            )
+    return VectorSet((fitted(adapter, vector) for vector in as_vectors(vec)), adapter.n_layers)
+
+
+def _at(adapter: Adapter, places: Sequence[Place], dense: VectorSet, pairs: Pairs) -> VectorSet:
+    """For each place, the vector that `dense` has there, or else zeros with that block's norm."""
+    vectors = [dense[layer] for layer, _ in places if layer in dense]
+    blank = 0 * next(iter(dense.values()))
+    if others := [blank.replace(layer=layer) for layer, _ in places if layer not in dense]:
+        vectors += calibrate(adapter.model, VectorSet(others), pairs).values()
+    return VectorSet(vectors, adapter.n_layers)

@@ -1,137 +1,182 @@
-"""What a vector gains and costs on fixed samples: exact, differentiable, and without sampling."""
+"""How well vectors make the model act as a teacher does: exact, differentiable, and unsampled."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.engine import Batch, Request, Sampling
-from steerlens.fitting.search.samples import Sample
-from steerlens.fitting.search.signs import Matrix, Vector
-from steerlens.fitting.search.trials import PerToken, Trials
+from steerlens.data.tokenizing import Ids
+from steerlens.engine import Batch, Request, Workspace
+from steerlens.fitting.search.trials import (
+    BOTH_SIGNS,
+    PerToken,
+    Trials,
+    Values,
+    difference,
+    divergence,
+    scale_for,
+)
 
-Shares = Float[Tensor, " token"]
-
-PLENTY = 0.005
-"""At this share of all text, more of a token is worth half as much. Common tokens say little of
-any concept, and a vector should not win by stuffing one word in."""
-_DRAWS = 8  # next tokens drawn at each position, for the Fisher matrix
-_RIDGE = 0.05  # of its median diagonal entry
+Pole = Callable[[Request], Request]
+"""From a sample to the same continuation under a prompt, or under a vector."""
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """What a vector does per position, as a mean over both signs."""
+class Teacher:
+    """One pole, which +v should match, or two opposite ones, for +v and −v.
 
+    Of two poles only the difference counts, because no vector and its negative can do what both
+    have in common. Half of it goes to each sign, on top of the unsteered log-probabilities.
+    """
+
+    poles: Sequence[Pole]
+    trials: Trials
+    """In which the poles run."""
+
+    @classmethod
+    def steered(cls, trials: Trials, values: Values) -> Self:
+        def pole(sign: int) -> Pole:
+            steering = trials.steering(sign * values)
+            return lambda sample: replace(sample, steering=steering)
+
+        return cls([pole(sign) for sign in BOTH_SIGNS], trials)
+
+    @classmethod
+    def prompted(cls, trials: Trials, prompts: Sequence[Mapping[Ids, Ids]]) -> Self:
+        """For each pole, what it reads in the place of each sample's prompt."""
+
+        def pole(instead: Mapping[Ids, Ids]) -> Pole:
+            return lambda sample: replace(sample, prompt=instead[sample.prompt])
+
+        return cls([pole(instead) for instead in prompts], replace(trials, workspace=Workspace(0)))
+
+    @property
+    def signs(self) -> Sequence[int]:
+        return BOTH_SIGNS[: len(self.poles)]
+
+    def likeliest(self, samples: Sequence[Request], count: int) -> Int[Tensor, " token"]:
+        """The samples' own tokens, and those to which the poles give most on a third of them."""
+
+        def mass(batch: Batch) -> Float[Tensor, " token"]:
+            return self.trials.log_probs(batch).exp_().sum(0)
+
+        shares = self.trials.mean(
+            [pole(s) for pole in self.poles for s in samples[::3]], mass
+        ).cpu()
+        shares[[token for sample in samples for token in sample.continuation]] += 1
+        return shares.topk(min(count, len(shares))).indices
+
+    def narrowed(self, vocabulary: Int[Tensor, " token"]) -> Self:
+        return replace(self, trials=self.trials.narrowed(vocabulary))
+
+    def tilts(self, samples: Sequence[Request], plain: Sequence[PerToken]) -> list[PerToken]:
+        """What +v should add to each sample's log-probabilities."""
+        first, *other = (self.trials.log_probs_of_each(list(map(p, samples))) for p in self.poles)
+        each = zip(first, other[0] if other else plain, strict=True)
+        return [difference(more, less) / len(self.poles) for more, less in each]
+
+
+class Outcome(NamedTuple):
+    """What some vectors do at one position, as a mean over the teacher's signs."""
+
+    loss: float
+    """KL(teacher ‖ steered)."""
     gain: float
-    """How far each sign moves the worth of the sampled tokens in its own direction."""
-    cost: float
-    """The mean of `rise` and the KL divergence from the unsteered model. A rise below half the
-    divergence counts as half, or else sharpening the model into loops would pay for any change."""
-    rise: float
-    """The rise in the sampled token's expected NLL under the unsteered model."""
-    worse_cost: float
-    worse_rise: float
-    """These two are the worse sign's, for which a budget must hold too."""
-    gradient: Vector
-    """That of gain − price × cost, or zero if no price was given."""
+    """The part of its fall that comes from agreeing with the teacher, before any cost."""
+    kl: float
+    """KL(steered ‖ unsteered), of the worse sign."""
+    gradient: Values
 
 
 class Objective:
-    """Measures vectors by a score for each of the tokens to which `trials` have been narrowed."""
+    """A teacher's log-probabilities on some samples, against which vectors are measured."""
 
-    def __init__(self, trials: Trials, scores: Shares) -> None:
-        self._trials, self._scores = trials, scores
-        self._plain: dict[tuple[Request, ...], PerToken] = {}
+    def __init__(self, trials: Trials, teacher: Teacher, samples: Sequence[Request]) -> None:
+        self.trials, self.signs = trials, teacher.signs
+        plain = trials.log_probs_of_each(samples)
+        self._plain = dict(zip(samples, plain, strict=True))
+        self._tilts = dict(zip(samples, teacher.tilts(samples, plain), strict=True))
+
+    def by_words(self, cut: float, kl: float) -> Self:
+        """The same teacher, reduced to a bias for the tokens that it moves most in any context.
+
+        Those lie more than `cut` deviations from the median. The bias's worse sign has this KL.
+        """
+        shifts = torch.stack([tilt.mean(0) for tilt in self._tilts.values()]).mean(0)
+        standard = (shifts - shifts.median()) / shifts.std().clamp(min=1e-30)
+        bias = F.softshrink(standard, cut)
+        plain = torch.cat([table[::4] for table in self._plain.values()])
+
+        def kl_at(scale: float) -> float:
+            biased = [(plain + sign * scale * bias).log_softmax(-1) for sign in self.signs]
+            return max(float(divergence(table, plain)) for table in biased) / len(plain)
+
+        reduced = copy(self)
+        reduced._tilts = dict.fromkeys(self._tilts, scale_for(kl, kl_at) * bias)
+        return reduced
 
     def outcome(
-        self, samples: Sequence[Sample], values: Vector, price: float | None = None
+        self, samples: Sequence[Request], values: Values, pull: float | None = None
     ) -> Outcome:
+        """With a `pull`, the gradient is that of KL(unsteered ‖ steered) − pull × gain.
+
+        At a pull of 1, that is the loss's own gradient.
+        """
+
         def measure(batch: Batch) -> Tensor:
-            plain, shift = self._unsteered(batch), values.clone().requires_grad_()
-            usual, by_sign = _sampled(plain), []
-            for sign in (1, -1):
-                steered = self._trials.log_probs(batch, sign * shift)
-                probs = _sampled(steered)
-                gain = sign * len(plain) * self._worth(probs.mean(0))
-                divergence = (steered.exp() * (steered - plain)).sum()
-                by_sign.append(torch.stack([gain, divergence, ((usual - probs) * plain).sum()]))
-            sums, gradient = torch.stack(by_sign).cpu(), torch.zeros_like(values)
-            if price is not None:
-                gain, divergence, rise = sums.mean(0)
-                (gradient,) = torch.autograd.grad(gain - price * _cost(divergence, rise), shift)
-            return torch.cat([sums.detach().flatten(), gradient])
+            plain = torch.cat([self._plain[sample] for sample in batch.requests])
+            live, sums = values.clone().requires_grad_(), []
+            gradient = torch.zeros_like(values)
+            for sign in self.signs:
+                target = self._target(batch.requests, sign)
+                steered = self.trials.log_probs(batch, sign * live)
+                change, usual = difference(steered, plain), plain.exp()
+                gain = ((target.exp() - usual) * change).sum()
+                if pull is not None:
+                    gradient -= torch.autograd.grad((usual * change).sum() + pull * gain, live)[0]
+                steered = steered.detach()
+                sums += [divergence(target, steered), gain.detach(), divergence(steered, plain)]
+            return torch.cat([torch.stack(sums).cpu(), gradient.flatten() / len(self.signs)])
 
-        means = self._trials.mean(samples, measure, gradients=price is not None)
-        gains, divergences, rises = means[:6].view(2, 3).T
-        return Outcome(
-            gain=float(gains.mean()),
-            cost=float(_cost(divergences.mean(), rises.mean())),
-            rise=float(rises.mean()),
-            worse_cost=float(_cost(divergences, rises).max()),
-            worse_rise=float(rises.max()),
-            gradient=means[6:],
-        )
+        means = self.trials.mean(samples, measure, gradients=pull is not None)
+        figures, gradient = means.split([3 * len(self.signs), values.numel()])
+        losses, gains, kls = figures.view(-1, 3).T
+        loss, gain, kl = float(losses.mean()), float(gains.mean()), float(kls.max())
+        return Outcome(loss, gain, kl, gradient.view_as(values))
 
-    def slope(self, samples: Sequence[Sample]) -> Vector:
+    def losses(self, samples: Sequence[Request], values: Values | None) -> list[float]:
+        """Each sample's loss, summed over its positions. With None, that of the unsteered model."""
+        totals = [0.0] * len(samples)
+        for sign in self.signs:
+            found = [self._plain[sample] for sample in samples]
+            if values is not None:
+                steering = self.trials.steering(sign * values)
+                found = self.trials.log_probs_of_each(
+                    [replace(s, steering=steering) for s in samples]
+                )
+            for number, sample in enumerate(samples):
+                loss = divergence(self._target([sample], sign), found[number])
+                totals[number] += float(loss) / len(self.signs)
+        return totals
+
+    def slope(self, samples: Sequence[Request]) -> Values:
         """The gradient of the gain at zero."""
 
-        def measure(batch: Batch) -> Vector:
-            shift = torch.zeros(self._trials.width, dtype=torch.float32, requires_grad=True)
-            probs = _sampled(self._trials.log_probs(batch, shift))
-            return torch.autograd.grad(len(probs) * self._worth(probs.mean(0)), shift)[0]
+        def measure(batch: Batch) -> Values:
+            zeros = self.trials.zeros().requires_grad_()
+            steered = self.trials.log_probs(batch, zeros)
+            # At zero both signs have the same pass, and the unsteered part has no gradient.
+            wanted = sum(sign * self._target(batch.requests, sign).exp() for sign in self.signs)
+            gain = (wanted * difference(steered, steered.detach())).sum() / len(self.signs)
+            return torch.autograd.grad(gain, zeros)[0]
 
-        return self._trials.mean(samples, measure, gradients=True)
+        return self.trials.mean(samples, measure, gradients=True)
 
-    @torch.no_grad()
-    def _unsteered(self, batch: Batch) -> PerToken:
-        if (key := tuple(batch.requests)) not in self._plain:
-            self._plain[key] = self._trials.log_probs(batch, None)
-        return self._plain[key]
-
-    def _worth(self, shares: Shares) -> Float[Tensor, ""]:
-        return PLENTY * ((shares / PLENTY).log1p() * self._scores).sum()
-
-
-def fisher_matrix(trials: Trials, samples: Sequence[Sample], seed: int) -> Matrix:
-    """F, such that a small vector v costs about vᵀFv / 2, from the gradients of drawn tokens.
-
-    Gradients summed over a whole sample give F without bias, but are few. Each position's own
-    are many, but leave out what positions do together. Half of each does better than either.
-    """
-    rng = torch.Generator().manual_seed(seed)
-
-    def measure(batch: Batch) -> Float[Tensor, "2 width width"]:
-        found, lengths = trials.log_probs(batch, None), [len(r.ids) for r in batch.requests]
-        every_token = batch.spots([range(length) for length in lengths])
-        texts = torch.from_numpy(every_token[0]).to(found.device)
-        luck = torch.rand(len(found), _DRAWS, generator=rng, dtype=found.dtype).to(found.device)
-        draws = torch.searchsorted(found.detach().exp().cumsum(-1)[:, :-1].contiguous(), luck)
-        sums = found.new_zeros(2, trials.width, trials.width)
-        for chosen in found.gather(1, draws).sum(0):
-            by_token = batch.gradients(chosen, every_token)[:, 0].float()
-            by_text = by_token.new_zeros(len(lengths), trials.width).index_add_(0, texts, by_token)
-            for total, rows in zip(sums, (by_text, by_token), strict=True):
-                total.addmm_(rows.T, rows)
-        return sums.cpu()
-
-    whole, apart = trials.mean(samples, measure, gradients=True, by_token=True)
-    fisher = (whole + apart * whole.trace() / apart.trace()) / (2 * _DRAWS)
-    diagonal = fisher.diagonal()
-    diagonal += _RIDGE * diagonal.median() + 1e-6 * diagonal.max()
-    return fisher
-
-
-def shares(trials: Trials, samples: Sequence[Sample], values: Vector) -> Shares:
-    """Each token's mean probability under a vector."""
-    return trials.mean(samples, lambda batch: trials.log_probs(batch, values).exp_().sum(0))
-
-
-def _cost(divergence: Tensor, rise: Tensor) -> Tensor:
-    return (divergence + torch.maximum(rise, divergence / 2)) / 2
-
-
-def _sampled(log_probs: PerToken) -> PerToken:
-    return (log_probs / Sampling.temperature).softmax(-1)
+    def _target(self, samples: Sequence[Request], sign: int) -> PerToken:
+        tilted = [self._plain[sample].add(self._tilts[sample], alpha=sign) for sample in samples]
+        return torch.cat(tilted).log_softmax(-1)

@@ -1,5 +1,6 @@
 """The texts that vectors are tried on: the model's own, in the domain of the pairs, and theirs."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,56 +10,64 @@ from steerlens.data.chat import template_options, templated
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths
 from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
+from steerlens.errors import InputError
+from steerlens.fitting.search.settings import Settings
 from steerlens.models import Adapter
 
-_SAMPLES = 176
 _OPENING = 5  # Tokens that stand in for a prompt: steered, but not measured.
+_FEW = 8
 _LEAD = 20  # The end of a text that sets the scene for a sample.
 _EXAMPLES, _EXAMPLE_TOKENS = 64, 2048  # on each side, at most
 
 
-class Sample(NamedTuple):
-    """A text whose next-token logits count from position `start` − 1 on."""
+class Samples(NamedTuple):
+    """Unsteered requests, each measured at the positions that draw its continuation."""
 
-    ids: Ids
-    start: int
+    searched: list[Request]
+    held_out: list[Request]
 
     @property
-    def request(self) -> Request:
-        return Request(self.ids[: self.start], continuation=self.ids[self.start :])
+    def few(self) -> list[Request]:
+        """Enough for a rough measurement."""
+        return self.searched[:_FEW]
 
 
 class Examples(NamedTuple):
     """Some of the pairs' own texts. If `paired`, the sides are in step."""
 
-    positive: list[Sample]
-    negative: list[Sample]
+    positive: list[Request]
+    negative: list[Request]
     paired: bool
 
 
-def own_samples(adapter: Adapter, pairs: Pairs, seed: int) -> list[Sample]:
-    """Unsteered samples: answers to the pairs' prompts if there are any, or else free text."""
-    drawn = random.Random(seed).choices(_impartial(adapter, pairs), k=_SAMPLES)
-    answerable = all(text.prompt for text in drawn)
-    return (_answers if answerable else _free_text)(adapter, drawn, seed)
+def own_samples(adapter: Adapter, texts: Sequence[Text], settings: Settings) -> Samples:
+    """Unsteered samples: answers to the texts' prompts if they have any, or else free text."""
+    drawn = random.Random(settings.seed).choices(texts, k=settings.samples)
+    write = _answers if all(text.prompt for text in drawn) else _free_text
+    written = [sample for sample in write(adapter, drawn, settings.seed) if sample.continuation]
+    if len(written) < 2:
+        raise InputError(
+            "The model ends at once every text that begins as the pairs do, so there is nothing "
+            "to try a vector on. For a chat model, use chat_pairs(model, pairs)."
+        )
+    count = math.ceil(settings.held_out * len(written))
+    return Samples(written[count:], written[:count])
 
 
-def examples(adapter: Adapter, pairs: Pairs, seed: int) -> Examples:
-    """Each text is measured from where its response begins, if it has one."""
-    texts, count, sides = _impartial(adapter, pairs), len(pairs.positive), []
+def examples(adapter: Adapter, pairs: Pairs, texts: Sequence[Text], seed: int) -> Examples:
+    """`texts` are those of `impartial`. Each is measured from its response, if it has one."""
+    sides, count = [], len(pairs.positive)
     for side in (texts[:count], texts[count:]):
         drawn = random.Random(seed).sample(side, min(len(side), _EXAMPLES))
         rows = encode(adapter, drawn)
-        starts = prompt_lengths(adapter, drawn, rows)
-        sides.append(
-            [Sample(ids, n if 0 < n < len(ids) else 1) for ids, n in zip(rows, starts, strict=True)]
-        )
+        each = zip(rows, prompt_lengths(adapter, drawn, rows), strict=True)
+        sides.append([_split(ids, start if 0 < start < len(ids) else 1) for ids, start in each])
     length = sum(len(text.ids) for side in sides for text in side) // sum(map(len, sides))
     most = max(_EXAMPLE_TOKENS // length, _EXAMPLES // 4)
     return Examples(sides[0][:most], sides[1][:most], pairs.paired)
 
 
-def _impartial(adapter: Adapter, pairs: Pairs) -> list[Text]:
+def impartial(adapter: Adapter, pairs: Pairs) -> list[Text]:
     """The texts without system prompts, if those set the sides apart: the vector replaces them."""
     texts, count = list(pairs.texts), len(pairs.positive)
     if {text.system for text in texts[:count]} == {text.system for text in texts[count:]}:
@@ -71,18 +80,23 @@ def _impartial(adapter: Adapter, pairs: Pairs) -> list[Text]:
     return [without_system(t) if t.system and t.chat is not None else t for t in texts]
 
 
-def _answers(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sample]:
-    """Long prompts get fewer samples, for the same work."""
+def continuations(adapter: Adapter, prompts: Sequence[Ids], how: Sampling, seed: int) -> list[Ids]:
+    requests = [Request(ids, key=noise_key(seed, "", number)) for number, ids in enumerate(prompts)]
+    return [found.tokens for found in in_order(run(adapter, requests, completions(how)))]
+
+
+def _answers(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Request]:
+    """Long prompts get fewer samples, down to half, for the same work."""
     how = Sampling()
     drawn = encode(adapter, [Text(text.prompt, chat=text.chat) for text in texts])
     prompts = [ids[how.max_new_tokens - adapter.n_ctx :] for ids in drawn]
     length = max(map(len, prompts)) + how.max_new_tokens
-    prompts = prompts[: max(_SAMPLES // 4, _SAMPLES * 2 * how.max_new_tokens // length)]
-    answers = _continue(adapter, prompts, how, seed)
-    return [Sample(prompt + ids, len(prompt)) for prompt, ids in zip(prompts, answers, strict=True)]
+    prompts = prompts[: max(len(texts) // 2, len(texts) * 3 * how.max_new_tokens // length)]
+    answers = continuations(adapter, prompts, how, seed)
+    return [Request(prompt, continuation=ids) for prompt, ids in zip(prompts, answers, strict=True)]
 
 
-def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sample]:
+def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Request]:
     """By turns, a sample goes on from a text's first token, or is what follows a whole text.
 
     Both stay in the pairs' domain, and neither repeats their templates.
@@ -93,11 +107,10 @@ def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Sampl
     prompts = [ids[-lead:] if n % 2 else ids[: len(bos) + 1] for n, ids in enumerate(rows)]
     written = [
         ((bos if n % 2 else prompts[n]) + ids)[: len(bos) + how.max_new_tokens]
-        for n, ids in enumerate(_continue(adapter, prompts, how, seed))
+        for n, ids in enumerate(continuations(adapter, prompts, how, seed))
     ]
-    return [Sample(ids, min(len(bos) + _OPENING, len(ids))) for ids in written]
+    return [_split(ids, len(bos) + _OPENING) for ids in written]
 
 
-def _continue(adapter: Adapter, prompts: Sequence[Ids], how: Sampling, seed: int) -> list[Ids]:
-    requests = [Request(ids, key=noise_key(seed, "", number)) for number, ids in enumerate(prompts)]
-    return [found.tokens for found in in_order(run(adapter, requests, completions(how)))]
+def _split(ids: Ids, start: int) -> Request:
+    return Request(ids[:start], continuation=ids[start:])

@@ -1,140 +1,156 @@
-"""The search that `compress` and `train` share: samples, scores, ascent, and a held-out choice."""
+"""The search that `distil`, `train` and `compress` share."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+import random
+from collections.abc import Iterator, Sequence
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
-from steerlens.data import Pairs
-from steerlens.engine import Tick
+from steerlens.engine import Request, Tick
 from steerlens.errors import NoEffectError
-from steerlens.fitting.search import token_scores
-from steerlens.fitting.search.objective import Objective, Outcome, fisher_matrix, shares
-from steerlens.fitting.search.optimiser import ascend, chooser
-from steerlens.fitting.search.samples import Sample, examples, own_samples
-from steerlens.fitting.search.signs import Vector
-from steerlens.fitting.search.trials import Trials
-from steerlens.models import Adapter
-from steerlens.vectors import SteeringVector
+from steerlens.fitting.search.fisher import Fisher
+from steerlens.fitting.search.objective import Objective, Teacher
+from steerlens.fitting.search.samples import Samples
+from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.signs import fitted_values, greedy_signs, swap_signs
+from steerlens.fitting.search.trials import Trials, Values
 
-PREPARATION = 6
-"""The ticks that a search takes besides its steps. Each takes about as long as a step."""
+PREPARATION = 2
+"""The ticks that making an objective takes. Each takes about as long as a step."""
 
-_VOCABULARY = 6144
-_HELD_OUT = 3 / 11  # of the samples
-_BATCHES = 8  # in one step
-_FINALISTS = 6
-_TEACHER_COST = 0.15
-_RESCALINGS = 5
+_MOMENTA = (0.8, 0.95)  # Adam's, short because a search has only some dozens of updates
+_FIRST_TRY = 0.05  # a strength, shared out among the places
 
 
 class Search:
-    """Looks for vectors at `start`'s place that do what it does, and what the pairs say.
+    """Looks for vectors at the places of `trials` that meet an objective on `samples`.
 
-    With `follow`, the pairs' two witnesses together count for no more than `start`'s one, and
-    only as far as they agree with it.
+    With a `budget`, what it finds has that KL for its worse sign. Without, it has the size that
+    matches the teacher best.
     """
 
     def __init__(
         self,
-        adapter: Adapter,
-        pairs: Pairs,
-        start: SteeringVector,
-        seed: int,
+        trials: Trials,
+        samples: Samples,
+        budget: float | None,
+        settings: Settings,
         tick: Tick,
-        *,
-        follow: bool,
     ) -> None:
-        self._start, self._tick = start, tick
-        self.samples = own_samples(adapter, pairs, seed)
-        count = math.ceil(_HELD_OUT * len(self.samples))
-        self._held_out, self._searched = self.samples[:count], self.samples[count:]
-        tick(1.5)
-        self.examples = texts = examples(adapter, pairs, seed)
-        trials = Trials.at(adapter, start.place)
-        plus, minus = (shares(trials, self._searched, s * start.values).cpu() for s in (1, -1))
-        contrast = token_scores.word_contrast(texts, len(plus))
-        self.vocabulary = kept = (
-            (plus + minus + contrast.abs()).topk(min(_VOCABULARY, len(plus))).indices
-        )
-        trials = trials.narrowed(kept)
-        tick(1.5)
-        self.fisher = fisher_matrix(trials, self._searched, seed)
-        tick(1)
+        self._trials, self._samples, self._budget = trials, samples, budget
+        self._settings, self._tick = settings, tick
+        self._per_step = math.ceil(len(samples.searched) / settings.batch)
+        self._fisher: Fisher | None = None
 
-        self.slopes = trials.likelihood_slopes(texts.positive + texts.negative)
-        positive, negative = self.slopes.split([len(texts.positive), len(texts.negative)])
-        teacher = self._sized(positive.mean(0) - negative.mean(0), _TEACHER_COST)
-        readers = adapter.model.W_U.detach()
-        readers = readers.index_select(1, kept.to(readers.device)).T.cpu().float()
-        of_vector = token_scores.promotion(plus[kept], minus[kept])
-        of_pairs = token_scores.resemblance(readers, contrast[kept]) + token_scores.promotion(
-            *(shares(trials, self._searched, sign * teacher) for sign in (1, -1))
+    def objective(self, teacher: Teacher) -> Objective:
+        """To act as `teacher` does, on the tokens that it finds likely."""
+        searched, held_out = self._samples
+        tokens = teacher.likeliest(searched, self._settings.vocabulary)
+        made = Objective(
+            self._trials.narrowed(tokens), teacher.narrowed(tokens), searched + held_out
         )
-        weight = token_scores.relatedness(of_vector, of_pairs) / 2 if follow else 1
-        self.scores = token_scores.centred(of_vector + weight * of_pairs, (plus + minus)[kept] / 2)
-        self.objective = Objective(trials, self.scores.to(adapter.device))
-        tick(1)
+        self._tick(PREPARATION)
+        return made
 
-    def best(self, budget: float, k: int | None, one_bit: bool, steps: int) -> Vector:
-        """The vector with the most held-out gain at this cost. The start's k largest compete."""
-        finalists, start = self._finalists(budget, k, one_bit, steps), self._start
-        if k is None or k <= start.values.count_nonzero():
-            plain = start if k is None else start.one_bit(k) if one_bit else start.top_k(k)
-            finalists.append(self._sized(plain.values, budget))
-        merits = []
-        for values in finalists:
-            values, outcome = self.scaled(
-                values, self._held_out, lambda found: found.worse_cost / budget, 0.1
-            )
-            merits.append(
-                (outcome.gain * math.sqrt(budget / max(outcome.worse_cost, 1e-30)), values)
-            )
-        self._tick(1)
-        gain, values = max(
-            merits, key=lambda merit: merit[0] if math.isfinite(merit[0]) else -math.inf
-        )
-        if not gain > 0:
+    def find(self, objective: Objective, norms: Float[Tensor, " place"], k: int | None) -> Values:
+        """Dense vectors, or k signs in all."""
+        return self.dense(objective, norms) if k is None else self.sparse(objective, k, True)
+
+    def dense(self, objective: Objective, norms: Float[Tensor, " place"]) -> Values:
+        """Adam, in units of each place's norm, with a rate that falls to zero.
+
+        The Fisher matrix is left out on purpose: the directions that it would favour agree with
+        the teacher token by token, but do less to what a whole text says.
+        """
+        unit = norms[:, None] / math.sqrt(self._trials.zeros().shape[1])
+        direction, length = self._first_step(objective, unit)
+        point = (length * direction).requires_grad_()
+        adam = torch.optim.Adam([point], betas=_MOMENTA, eps=1e-20)
+        updates = self._settings.steps * self._per_step
+        for number, batch in enumerate(self._batches()):
+            fading = min(1, 2 * (1 - number / updates))
+            adam.param_groups[0]["lr"] = self._settings.learning_rate * length * fading
+            point.grad = unit * objective.outcome(batch, unit * point.detach(), 1).gradient
+            adam.step()
+        return self._best(objective, [unit * point.detach()])
+
+    def sparse(
+        self, objective: Objective, k: int, one_bit: bool, rivals: Sequence[Values] = ()
+    ) -> Values:
+        """The last few choices of k coordinates compete with `rivals` on the held-out samples."""
+        latest: dict[bytes, Values] = {}
+        for values in self._choices(objective, k, one_bit):
+            choice = values.sign().numpy().tobytes()
+            latest.pop(choice, None)
+            latest[choice] = values
+        return self._best(objective, [*list(latest.values())[-self._settings.finalists :], *rivals])
+
+    def _first_step(
+        self, objective: Objective, unit: Float[Tensor, "place 1"]
+    ) -> tuple[Values, float]:
+        """Adam's first direction, and the length along it at which the loss is least."""
+        some = self._samples.few
+        direction, length = objective.slope(some).sign(), _FIRST_TRY / len(unit)
+        for _ in range(3):
+            # The gain grows as the length, and the cost as its square.
+            found = objective.outcome(some, length * unit * direction)
+            length *= min(max(found.gain / max(2 * found.kl, 1e-30), 0.1), 10)
+        return direction, length
+
+    def _choices(self, objective: Objective, k: int, one_bit: bool) -> Iterator[Values]:
+        """Each is the best under the Fisher matrix and a gradient, which its own trial corrects."""
+        budget, searched = self._budget, self._samples.searched
+        if self._fisher is None:
+            self._fisher = Fisher.measured(objective.trials, searched, self._settings)
+        fisher = self._fisher
+        slope = objective.slope(searched)
+        gradient, batches = slope.flatten(), self._batches()
+        signs = greedy_signs(gradient, fisher, k)
+        optimism = 1.0  # how much more a vector costs than the Fisher matrix says
+        while True:
+            signs = swap_signs(signs, gradient, fisher)
+            direction = signs if one_bit else fitted_values(signs, gradient, fisher)
+            response = fisher @ direction
+            curvature = max(float(direction @ response), 1e-30)
+            best_fit = max(float(direction @ gradient), 1e-30) / curvature
+            scale = best_fit if budget is None else math.sqrt(2 * budget / optimism / curvature)
+            values = (scale * direction).view_as(slope)
+            yield values
+            if (batch := next(batches, None)) is None:
+                return
+            # At this pull, a vector of this size would be the best fit.
+            found = objective.outcome(batch, values, pull := scale / best_fit)
+            # The gradient under which the matrix would have foreseen this trial. Averaging these,
+            # and not keeping the last, stops a choice of signs from swinging back and forth.
+            implied = (scale * response - found.gradient.flatten()) / pull
+            gradient = gradient.lerp(implied, 1 / max(self._per_step, 4))
+            if budget is not None:
+                optimism *= min(max(found.kl / budget, 0.5), 2) ** 0.25
+
+    def _best(self, objective: Objective, finalists: Sequence[Values]) -> Values:
+        held_out = self._samples.held_out
+        found = [objective.outcome(held_out, values) for values in finalists]
+        merits = [
+            -each.loss if self._budget is None else each.gain / math.sqrt(max(each.kl, 1e-30))
+            for each in found
+        ]
+        best = int(torch.tensor(merits).nan_to_num(-math.inf).argmax())
+        if not found[best].gain > 0:
             raise NoEffectError(
-                "No vector that was found steers on held-out text. Try another block, or more "
+                "No vector that was found steers on held-out text. Try other blocks, or more "
                 "coordinates."
             )
-        return values
+        if self._budget is None:
+            return finalists[best]
+        at_budget = finalists[best] * math.sqrt(self._budget / max(found[best].kl, 1e-30))
+        return self._trials.scaled(held_out, at_budget, self._budget)
 
-    def scaled(
-        self,
-        values: Vector,
-        samples: Sequence[Sample],
-        excess: Callable[[Outcome], float],
-        tolerance: float,
-    ) -> tuple[Vector, Outcome]:
-        """Rescale until `excess`, which is roughly quadratic in the scale, is near 1."""
-        outcome = self.objective.outcome(samples, values)
-        for _ in range(_RESCALINGS):
-            if abs(excess(outcome) - 1) <= tolerance:
-                break
-            values = values / math.sqrt(max(excess(outcome), 0.01))
-            outcome = self.objective.outcome(samples, values)
-        return values, outcome
-
-    def _finalists(self, budget: float, k: int | None, one_bit: bool, steps: int) -> list[Vector]:
-        """The last few choices of coordinates, each with the mean of its last few values."""
-        recent: dict[bytes, list[Vector]] = {}
-        for values in self._ascent(budget, k, one_bit, steps):
-            key = (values.sign() if one_bit else values != 0).numpy().tobytes()
-            recent[key] = [*recent.pop(key, [])[1 - _BATCHES :], values]
-        means = [last[-1] if one_bit else torch.stack(last).mean(0) for last in recent.values()]
-        return means[-_FINALISTS:]
-
-    def _ascent(self, budget: float, k: int | None, one_bit: bool, steps: int) -> Iterator[Vector]:
-        count = min(_BATCHES, len(self._searched))
-        batches = [self._searched[first::count] for first in range(count)]
-        choose = chooser(self.fisher, k, one_bit)
-        found = ascend(self.objective, batches, self.fisher, choose, budget)
-        for number, values in enumerate(islice(found, steps * count + 1)):
-            self._tick(bool(number) / count)
-            yield values
-
-    def _sized(self, values: Vector, cost: float) -> Vector:
-        return values * (2 * cost / (values @ self.fisher @ values).clamp(min=1e-30)).sqrt()
+    def _batches(self) -> Iterator[Sequence[Request]]:
+        rng, searched = random.Random(self._settings.seed), self._samples.searched
+        for _ in range(self._settings.steps):
+            shuffled = rng.sample(searched, len(searched))
+            for first in range(self._per_step):
+                yield shuffled[first :: self._per_step]
+                self._tick(1 / self._per_step)

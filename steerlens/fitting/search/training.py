@@ -1,129 +1,155 @@
-"""`train`: the vector with the most effect within a fluency budget, dense or as k signs."""
+"""`train`: the vectors with the most effect within a budget, dense or as k signs."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 
 from steerlens.data import Pairs, check_pairs
-from steerlens.errors import InputError, NoEffectError, check_count, check_nats
+from steerlens.errors import InputError, NoEffectError, SteerlensWarning, check_count, check_nats
+from steerlens.evaluation.scoring import Scorer, as_scorers, pair_judge
+from steerlens.evaluation.scoring.choosing import Spec
 from steerlens.fitting.extraction import extract
-from steerlens.fitting.search.rehearsal import Rehearsal, rehearse
+from steerlens.fitting.search import blocks
+from steerlens.fitting.search.agreement import FEWEST_PAIRS, pairs_direction
+from steerlens.fitting.search.objective import Teacher
+from steerlens.fitting.search.rehearsal import Budget, Stage
+from steerlens.fitting.search.samples import examples, impartial, own_samples
 from steerlens.fitting.search.search import PREPARATION, Search
-from steerlens.fitting.search.token_scores import chance_of_difference
-from steerlens.models import Model, adapt
+from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.signs import largest
+from steerlens.fitting.search.trials import Trials, Values
+from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
-from steerlens.sites import DEFAULT_SITE, Site
-from steerlens.vectors import SteeringVector
+from steerlens.sites import DEFAULT_SITE, Place, Site
+from steerlens.vectors import VectorSet
 
-_STRENGTH = 0.25  # at which the mean difference shows what it promotes
-_SEEN = 0.8  # About this much of a real NLL cost shows on fixed samples.
-_ROUNDS, _MOST_ROUNDS = 2, 6
-_NEAR = 1.2  # Rounds within this factor of a scale say what it costs.
-_REACH = 1.3  # how far past a scale that has been tried the next may go
-_REPETITION = 0.05  # the most that it may rise
-_MOST_LUCK = 0.02  # the chance that pairs of noise may have of passing for a concept
-_FEWEST = 7  # Fewer pairs cannot agree better than that by any test.
+_TRAINED, _MEAN = "trained", "mean_diff"
+_FIRST_TRY = 0.15  # a strength for the mean difference, shared out among the blocks
 
 
 @torch.inference_mode(False)
 def train(
     model: Model,
     pairs: Pairs,
-    layer: int,
+    layer: int | Iterable[int],
     *,
-    max_nll_cost: float,
+    max_nll_cost: float | None = None,
+    max_kl: float | None = None,
     k: int | None = None,
     site: Site = DEFAULT_SITE,
-    steps: int = 4,
+    scorer: Spec | None = None,
+    steps: int = 1,
     seed: int = 0,
-) -> SteeringVector:
-    """Return the vector for `layer` that steers most for an NLL cost of `max_nll_cost` nats.
+) -> Any:
+    """Return the vector for `layer` that steers most within a budget, or a set for several blocks.
 
-    That budget holds for each of its two signs.
+    It comes at its own scale. If the mean difference steers better at equal KL, that is returned,
+    and its `method` says so. Raises `NoEffectError` if nothing steers.
 
-    It is dense, or has `k` signs of equal magnitude, and comes at its own scale. Only `pairs` and
-    the model's own samples are used: no scorer, and no prompts of yours. `steps` is how many times
-    the search goes over its samples. Raises `NoEffectError` if nothing steers.
+    Args:
+        max_nll_cost, max_kl: What each of its two signs may cost, in nats. Give one, or both.
+        k: Find this many signs in all, of equal magnitude. By default, it is dense.
+        scorer: Decides between the search's results and the mean difference, and takes no part in
+            the search. By default, it is the pairs' judge.
+        steps: How many times the search goes over its samples.
     """
-    adapter = adapt(model)
+    adapter, settings, budget = adapt(model), Settings(steps, seed), _budget(max_nll_cost, max_kl)
+    means = _mean_differences(adapter, pairs, layer, site)
+    trials = Trials.at(adapter, blocks.places_of(means))
+    k = None if k is None else check_count("k", k, 1, trials.zeros().numel())
+    texts, kl = impartial(adapter, pairs), budget.likely_kl
+    # The first quarter of the blocks has little to say of meaning.
+    teaching = Trials.at(adapter, [*map(Place, range(adapter.n_layers // 4, adapter.n_layers))])
+    wanted = pairs_direction(
+        teaching, examples(adapter, pairs, texts, settings.seed), settings.seed
+    )
+    judge = _judge(adapter, pairs, scorer)
+
+    with progress(1 + PREPARATION + 2 * steps + 2 * (budget.rounds + 2), "Training") as bar:
+        samples = own_samples(adapter, texts, settings)
+        teacher = Teacher.steered(teaching, teaching.scaled(samples.few, wanted, kl))
+        bar.update()
+        search = Search(trials, samples, kl, settings, bar.update)
+        objective, norms = search.objective(teacher), blocks.norms_of(means)
+        finalists = {"in context": search.find(objective, norms, k)}
+        if judge is not None:
+            # A tone is better taught in context, and a topic by its words. The judge decides.
+            with suppress(NoEffectError):
+                by_words = objective.by_words(settings.word_cut, kl)
+                finalists["by words"] = search.find(by_words, norms, k)
+            if (rival := _rival(means, k)) is not None:
+                finalists[_MEAN] = trials.scaled(samples.few, rival, kl)
+        prompts = [sample.prompt for sample in samples.held_out + samples.searched]
+        stage = Stage(trials, prompts, judge, budget, settings, bar.update)
+        winner, values = stage.decide(finalists)
+
+    fields: dict[str, Any] = {"kind": "dense" if k is None else "one_bit"}
+    if winner != _MEAN:
+        kind = "dense" if k is None else _TRAINED
+        fields = {"kind": kind, "method": _TRAINED, "split_half": None}
+    return blocks.as_asked(blocks.filled(means, values, **fields), layer)
+
+
+def _rival(means: VectorSet, k: int | None) -> Values | None:
+    """The mean differences at one strength, or their k largest signs if they have that many."""
+    norms = blocks.norms_of(means)[:, None]
+    values = F.normalize(blocks.values_of(means)) * norms * _FIRST_TRY / len(means)
+    if k is None:
+        return values
+    return largest(values, k, one_bit=True) if k <= values.count_nonzero() else None
+
+
+def _budget(max_nll_cost: float | None, max_kl: float | None) -> Budget:
+    given = {"max_nll_cost": max_nll_cost, "max_kl": max_kl}
+    if max_nll_cost is None and max_kl is None:
+        raise InputError("Say what steering may cost, as in max_kl=0.1 or max_nll_cost=0.2.")
+    for name, limit in given.items():
+        if limit is not None:
+            check_nats(name, limit)
+    return Budget(*(math.inf if limit is None else limit for limit in given.values()))
+
+
+def _mean_differences(
+    adapter: Adapter, pairs: Pairs, layer: int | Iterable[int], site: Site
+) -> VectorSet:
     check_pairs(pairs)
-    if len(pairs) < _FEWEST:
+    if len(pairs) < FEWEST_PAIRS:
         raise InputError(
-            f"train needs at least {_FEWEST} pairs to tell a concept from noise, not {len(pairs)}. "
-            "Give a dozen or more, or use extract."
+            f"train needs at least {FEWEST_PAIRS} pairs to tell a concept from noise, not "
+            f"{len(pairs)}. Give a dozen or more, or use extract."
         )
-    check_nats("max_nll_cost", max_nll_cost)
-    k = None if k is None else check_count("k", k, 1, adapter.width(site))
-    steps, seed = check_count("steps", steps, 0), check_count("seed", seed, 0)
-    layer = adapter.resolve_layer(layer)
+    if layer is None:
+        raise InputError("train needs a block, such as 9, or several, such as range(5, 10).")
     answered = all(text.prompt and text.response for text in pairs.texts)
-    start = extract(model, pairs, layers=layer, site=site, pool="response" if answered else "last")
-    if start[layer].norm == 0:
-        raise NoEffectError(f"The two sides do not differ at block {layer}. Check the pairs.")
-    mean = start[layer].with_strength(_STRENGTH)
-    with progress(PREPARATION + steps + 2 * _ROUNDS, "Training") as bar:
-        search = Search(adapter, pairs, mean, seed, bar.update, follow=False)
-        _check_agreement(search, seed)
-        values = search.best(_SEEN * max_nll_cost, k, k is not None, steps)
-        kind = "dense" if k is None else "trained"
-        vec = mean.replace(values=values, kind=kind, method="trained", split_half=None)
-        prompts = [sample.ids[: sample.start] for sample in search.samples]
-        scores = dict(zip(search.vocabulary.tolist(), search.scores.tolist(), strict=True))
-
-        def trial(scale: float, number: int) -> Rehearsal:
-            order = prompts[:: (-1) ** number]
-            found = rehearse(adapter, scale * vec, order, scores, seed * _MOST_ROUNDS + number)
-            bar.update(2 * (number < _ROUNDS))
-            return found
-
-        return _scale(trial, max_nll_cost) * vec
+    pool: Any = "response" if answered else "last"
+    means = extract(adapter.model, pairs, layers=layer, site=site, pool=pool)
+    if not blocks.values_of(means).any():
+        raise NoEffectError(f"The two sides do not differ at block {min(means)}. Check the pairs.")
+    return means
 
 
-def _check_agreement(search: Search, seed: int) -> None:
-    # Whitened by the Fisher matrix, a few loud channels cannot drown the others.
-    root = torch.linalg.cholesky(search.fisher)
-    whitened = torch.linalg.solve_triangular(root, search.slopes.T, upper=False).T
-    if chance_of_difference(whitened, search.examples, seed) > _MOST_LUCK:
-        raise NoEffectError(
-            "These pairs differ no more than they do with their labels shuffled, so there is "
-            "nothing to steer toward. Check the labels, or give pairs that differ in one way."
-        )
-
-
-def _scale(trial: Callable[[float, int], Rehearsal], budget: float) -> float:
-    """The scale at which real generations cost the worse sign its budget, and do not loop."""
-    scale, ceiling, fluent = 1.0, math.inf, []
-    for number in range(_MOST_ROUNDS):
-        found = trial(scale, number)
-        if found.repetition > _REPETITION:
-            scale = ceiling = scale / _REACH
-            continue
-        fluent.append((scale, found))
-        near = [(tried, each) for tried, each in fluent if 1 / _NEAR < tried / scale < _NEAR]
-        wanted = min(_within(near, budget), ceiling)
-        if len(near) >= _ROUNDS and 1 / _NEAR < wanted / scale < _NEAR:
-            scales = [tried for tried, _ in near]
-            # Never go above what was tried, and below it count only on a linear fall in cost.
-            scale = min(wanted, max(scales), wanted**2 / min(scales))
-            break
-        scale = min(wanted, scale * _REACH)
-    else:  # The rounds did not settle, so take only what has been seen to be affordable.
-        affordable = [tried for tried, each in fluent if max(each.costs) <= budget]
-        scale = max(affordable, default=scale / _REACH)
-    if not sum(found.effect for _, found in fluent) > 0:
-        raise NoEffectError(
-            "The best vector does not steer real generations without making them loop. Try "
-            "another block, more coordinates, or another budget."
-        )
-    return scale
-
-
-def _within(rounds: Sequence[tuple[float, Rehearsal]], budget: float) -> float:
-    """Fit cost = a × scale² to each sign. Over a short range, the true power hardly matters."""
-    squares = np.array([scale**2 for scale, _ in rounds])
-    worse = (squares @ np.array([found.costs for _, found in rounds])).max() / (squares @ squares)
-    return math.sqrt(budget / worse) if worse > 0 else math.inf
+def _judge(adapter: Adapter, pairs: Pairs, scorer: Spec | None) -> Scorer | None:
+    if scorer is not None:
+        judge, *others = as_scorers(scorer)
+        if others:
+            raise InputError("train compares its finalists by one scorer. Give only one.")
+    else:
+        try:
+            judge = pair_judge(pairs)
+        except InputError as error:
+            message = (
+                "train has no judge for these pairs, so it cannot check its result against the "
+                f"mean difference. Give scorer=, or compare the two with evaluate. Cause: {error}"
+            )
+            warnings.warn(message, SteerlensWarning, stacklevel=4)
+            return None
+    if judge.follow is not None:
+        judge.follow(adapter.device)
+    return judge

@@ -1,5 +1,6 @@
 """Trying vectors on fixed samples, through the engine and with its gradients."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,43 +9,51 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.engine import Batch, Read, Workspace, in_order, run
-from steerlens.engine.batch import Spots
-from steerlens.engine.slopes import likelihood_slopes
-from steerlens.fitting.search.samples import Sample
-from steerlens.fitting.search.signs import Vector
+from steerlens.engine import Batch, Read, Request, Workspace, in_order, run
 from steerlens.models import Adapter
 from steerlens.sites import Place
 from steerlens.steering import Intervention
 from steerlens.steering.edit import Edit
 from steerlens.steering.operations import Shift
 
+Values = Float[Tensor, "place width"]
+"""A vector for each place, in float32 on the CPU."""
 PerToken = Float[Tensor, "position token"]
+
+BOTH_SIGNS = (1, -1)
+_RESCALINGS, _TOLERANCE = 8, 0.15
+_REACH = 100  # the largest factor in KL that one rescaling tries to make up
+_STEEPEST = 8  # the highest power of the scale that a KL is taken to follow
 
 
 @dataclass(frozen=True)
 class Trials:
-    """For vectors that are added at one place, at every position."""
+    """For vectors that are added at some places, at every position."""
 
     adapter: Adapter
-    place: Place
+    places: tuple[Place, ...]
     workspace: Workspace
 
     @classmethod
-    def at(cls, adapter: Adapter, place: Place) -> Self:
-        return cls(adapter, place, Workspace(place.first_block))
+    def at(cls, adapter: Adapter, places: Sequence[Place]) -> Self:
+        return cls(adapter, tuple(places), Workspace(min(place.first_block for place in places)))
 
-    @property
-    def width(self) -> int:
-        return self.adapter.width(self.place.site)
+    def zeros(self) -> Values:
+        width = self.adapter.width(self.places[0].site)
+        return torch.zeros(len(self.places), width, dtype=torch.float32, device="cpu")
 
     def narrowed(self, vocabulary: Int[Tensor, " token"]) -> Self:
         """With the logits of these tokens only."""
         return replace(self, workspace=self.workspace.narrowed(vocabulary.to(self.adapter.device)))
 
+    def steering(self, values: Values) -> Intervention:
+        """Edits through which gradients flow back to `values`."""
+        each = zip(self.places, values, strict=True)
+        return Intervention.of(Edit(Shift(row), (layer,), (site,)) for (layer, site), row in each)
+
     def mean(
         self,
-        samples: Sequence[Sample],
+        samples: Sequence[Request],
         measure: Callable[[Batch], Tensor],
         *,
         gradients: bool = False,
@@ -52,29 +61,70 @@ class Trials:
     ) -> Tensor:
         """What `measure` sums over each batch, for one measured position.
 
-        With `by_token`, it may ask the batch for the gradient at each token.
+        With `by_token`, it may ask the batch for the gradients at each token.
         """
-        places = (self.place,) if by_token else ()
-        read = Read(measure, places, logits=True, gradients=gradients, workspace=self.workspace)
-        requests = [sample.request for sample in samples]
-        sums = [found for _, found in run(self.adapter, requests, read, also_edited=[self.place])]
-        return torch.stack(sums).sum(0) / sum(len(r.continuation) + 1 for r in requests)
+        read = replace(self._read(measure), gradients=gradients)
+        if by_token:
+            read = replace(read, places=self.places)
+        batches = run(self.adapter, samples, read, also_edited=self.places)
+        return sum(found for _, found in batches) / positions(samples)  # type: ignore[return-value]
 
-    def log_probs(self, batch: Batch, values: Vector | None) -> PerToken:
-        """At the measured positions, with `values` added. Gradients flow back to them."""
+    def log_probs(self, batch: Batch, values: Values | None = None) -> PerToken:
+        """At the measured positions, with `values` added."""
         if values is not None:
-            edit = Edit(Shift(values), (self.place.layer,), (self.place.site,))
-            batch = batch.under(Intervention.of([edit]))
-        (logits,) = batch.logits(_measured(batch))
+            batch = batch.under(self.steering(values))
+        measured = [range(len(r.prompt) - 1, len(r.ids) - 1) for r in batch.requests]
+        (logits,) = batch.logits(batch.spots(measured))
         return logits.values().log_softmax(-1, dtype=torch.float32)
 
-    def likelihood_slopes(self, samples: Sequence[Sample]) -> Float[Tensor, "text width"]:
-        requests, read = (
-            [s.request for s in samples],
-            likelihood_slopes([self.place], self.workspace),
-        )
-        return torch.cat(in_order(run(self.adapter, requests, read)))
+    def log_probs_of_each(self, requests: Sequence[Request]) -> list[PerToken]:
+        def take(batch: Batch) -> Sequence[PerToken]:
+            return self.log_probs(batch).split([len(r.continuation) for r in batch.requests])
+
+        return in_order(run(self.adapter, requests, self._read(take)))
+
+    def kl(self, samples: Sequence[Request], values: Values, signs: Sequence[int]) -> float:
+        """KL(steered ‖ unsteered) for one position, under the worse of these signs."""
+
+        def measure(batch: Batch) -> Float[Tensor, " sign"]:
+            plain = self.log_probs(batch)
+            each = [divergence(self.log_probs(batch, sign * values), plain) for sign in signs]
+            return torch.stack(each)
+
+        return float(self.mean(samples, measure).max())
+
+    def scaled(self, samples: Sequence[Request], values: Values, kl: float) -> Values:
+        """Rescale until the worse sign has this KL."""
+        return values * scale_for(kl, lambda scale: self.kl(samples, scale * values, BOTH_SIGNS))
+
+    def _read(self, take: Callable[[Batch], object]) -> Read:
+        return Read(take, logits=True, last_token=False, workspace=self.workspace)
 
 
-def _measured(batch: Batch) -> Spots:
-    return batch.spots([range(len(r.prompt) - 1, len(r.ids)) for r in batch.requests])
+def scale_for(kl: float, kl_at: Callable[[float], float]) -> float:
+    """The scale at which something has this KL, by the secant method on logarithms."""
+    log_scale, power, last = 0.0, 2.0, None  # At first, a KL grows as the scale's square.
+    for _ in range(_RESCALINGS):
+        # A KL that is NaN counts as far too large.
+        excess = math.log(max(1 / _REACH, min(_REACH, kl_at(math.exp(log_scale)) / kl)))
+        if last is not None and excess != last[1]:
+            power = min(max((excess - last[1]) / (log_scale - last[0]), 1), _STEEPEST)
+        last = log_scale, excess
+        log_scale -= excess / power
+        if abs(excess) < _TOLERANCE:  # That last step closes most of what is left.
+            break
+    return math.exp(log_scale)
+
+
+def divergence(first: PerToken, second: PerToken) -> Float[Tensor, ""]:
+    """KL(first ‖ second), summed over positions. A token that both rule out adds nothing."""
+    return (first.exp() * difference(first, second)).sum()
+
+
+def difference(first: PerToken, second: PerToken) -> PerToken:
+    """Between two log-probabilities, and zero where the model rules a token out."""
+    return torch.where(first == -torch.inf, 0, first - second)
+
+
+def positions(samples: Sequence[Request]) -> int:
+    return sum(len(sample.continuation) for sample in samples)
