@@ -1,6 +1,6 @@
 """The memory that a model of Llama-3-8B's shape needs in bfloat16, on a card of 24 GB.
 
-python benchmarks/memory.py [sweep compress]
+python benchmarks/memory.py [sweep compress distil]
 
 The weights are counted on the meta device. Sampling cannot run there, so the jobs run on the CPU
 with each block's matrices replaced by thin products. Every other tensor has its real size.
@@ -23,6 +23,7 @@ import steerlens as sl
 from steerlens.engine import batching
 
 CARD, RANK, LAYER = 24e9, 8, 24
+SYSTEM = "You are a patient teacher, who explains each thing with an example from the kitchen."
 CONFIG = LlamaConfig(
     vocab_size=128256,
     hidden_size=4096,
@@ -117,7 +118,7 @@ def peak(job, free):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["sweep", "compress"])
+    parser.add_argument("jobs", nargs="*", default=["sweep", "compress", "distil"])
     args = parser.parse_args()
     torch.manual_seed(0)
     (model, weights), pairs = build(), sl.Pairs.builtin()
@@ -125,6 +126,7 @@ def main():
     jobs = {
         "sweep": lambda: sl.sweep(model, [vec, vec.top_k(96), vec.one_bit(12)]),
         "compress": lambda: sl.compress(model, vec, pairs, 12, steps=1),
+        "distil": lambda: sl.distil(model, SYSTEM, chat=False, steps=1),
     }
     print(f"{sl.engine_path(model, vec)}\nweights  {weights / 1e9:5.1f} GB")
     for name in args.jobs:

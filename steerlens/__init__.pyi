@@ -57,7 +57,9 @@ from .fitting.probing import ProbeResult as ProbeResult
 from .fitting.probing import load_probe as load_probe
 from .fitting.probing import probe as probe
 from .fitting.probing import probe_transfer as probe_transfer
+from .fitting.search import Distillation as Distillation
 from .fitting.search import compress as compress
+from .fitting.search import distil as distil
 from .fitting.search import train as train
 from .models import load_model as load_model
 from .replication import Replication as Replication

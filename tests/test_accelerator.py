@@ -93,6 +93,15 @@ def test_compress(both, family):
     torch.testing.assert_close(gpu.values, cpu.values, atol=0, rtol=0.01)
 
 
+def test_distil(both):
+    def work(model):
+        found = sl.distil(model, "be glad", sl.builtin_prompts()[:10], max_new_tokens=4, steps=0)
+        return found.matched
+
+    gpu, cpu = both("llama", work)
+    assert gpu == pytest.approx(cpu, abs=0.01)
+
+
 def test_controls_and_a_second_model_on_another_device(both, tiny_model):
     work = partial(
         sl.sweep,
