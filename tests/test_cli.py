@@ -201,8 +201,27 @@ def test_compress_prints_the_vector_that_it_saves(run):
     assert sl.load_vectors("signs.safetensors")[2].to_text() in printed
 
 
+def test_compress_finds_signs_across_blocks(run):
+    printed = run("compress", "-k", "9", "--across", "0", "1", "-o", "across.safetensors")[1]
+    signs = sl.load_vectors("across.safetensors")
+    assert set(signs) <= {0, 1}
+    assert sum(vec.k for vec in signs.values()) == 9
+    assert f"{signs.to_text()}\n{signs.bits} bits" in printed
+
+
+def test_distil_saves_vectors_that_the_other_commands_take(run, folder, capsys):
+    (folder / "questions.txt").write_text("\n".join(sl.builtin_prompts()[:12]))
+    options = ["--model", "tiny", "--prompts", "questions.txt", "--max-new-tokens", "8"]
+    assert main(["distil", "be glad", "be sad", *options]) == 0
+    assert "blocks 1, 2 remove" in capsys.readouterr().out
+    assert run("generate", "--vectors", "distilled.safetensors", "--chat", "and?")[0] == 0
+    assert main(["distil", "be glad", *options]) == 1
+    assert "exists already" in capsys.readouterr().err
+
+
 def test_train_prints_the_vector_that_it_saves(run):
-    status, printed = run("train", "-k", "8", "--layer", "1", "-o", "trained.safetensors")
+    options = ["-k", "8", "--layer", "1", "--max-kl", "0.1", "--scorer", "vader"]
+    status, printed = run("train", *options, "-o", "trained.safetensors")
     assert status == 0, printed
     assert sl.load_vectors("trained.safetensors")[1].to_text() in printed
 

@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import Any
 
 _AS_STORED = "default: 0.25, or as stored in --vectors"
+_SIGNS = "this many signs in all; default: dense vectors"
 
 
 def parser() -> ArgumentParser:
@@ -86,6 +87,9 @@ def parser() -> ArgumentParser:
 
     command = add_command("compress", "Find the k signs that steer.", *source, _searching, _force)
     command.add_argument("-k", "--k", type=int, default=12, help="default: 12")
+    command.add_argument(
+        "--across", type=int, nargs="+", metavar="BLOCK", help="find k signs in all of these blocks"
+    )
     command.add_argument("--strength", type=float, help=f"the dense vector's; {_AS_STORED}")
     command.add_argument(
         "--real", action="store_true", help="fit real values, not equal magnitudes"
@@ -100,10 +104,18 @@ def parser() -> ArgumentParser:
         _force,
     )
     command.add_argument(
-        "--layer", type=int, nargs=1, help="default: the block at 3/4 of the depth"
+        "--layer", type=int, nargs="+", help="default: the block at 3/4 of the depth"
     )
-    command.add_argument("--max-nll-cost", type=float, default=0.2, help="default: 0.2")
-    command.add_argument("-k", "--k", type=int, help="this many signs; default: a dense vector")
+    command.add_argument("--max-nll-cost", type=float, help="default: 0.2, without --max-kl")
+    command.add_argument("--max-kl", type=float, help="the KL that each sign may cost")
+    command.add_argument("-k", "--k", type=int, help=_SIGNS)
+    command.add_argument(
+        "--scorer", dest="judge", metavar="SPEC", help="judges the finalists; default: the pairs"
+    )
+
+    add_command(
+        "distil", "Turn a system prompt into vectors.", _loading, _searching, _distilling, _force
+    )
 
     command = add_command("tune", "Find the best blocks and strength.", *source, _running, _force)
     for add in (_prompts, _sampling, _scoring, _positions_option):
@@ -186,6 +198,20 @@ def _searching(command: ArgumentParser) -> None:
     command.add_argument("-o", "--out", dest="save", metavar="FILE", help="save the vector here")
 
 
+def _distilling(command: ArgumentParser) -> None:
+    command.add_argument("system", help="the system prompt or, on a base model, the prefix")
+    command.add_argument("opposite", nargs="?", help="another, for the negative sign")
+    command.add_argument("--layer", type=int, nargs="+", help="default: all but the first")
+    command.add_argument("-k", "--k", type=int, help=_SIGNS)
+    command.add_argument(
+        "--chat", action=BooleanOptionalAction, help="use the chat template; default: if it has one"
+    )
+    command.add_argument("--max-new-tokens", type=int, default=40, help="default: 40")
+    _prompts(command)
+    command.add_argument("--encoding", default="utf-8", help="of --prompts; default: utf-8")
+    command.set_defaults(key=None, escapes=None, save="distilled.safetensors")
+
+
 def _comparing(command: ArgumentParser) -> None:
     command.add_argument("--strength", type=float, nargs="+", help=_AS_STORED)
     command.add_argument("--controls", action="store_true", help="add the control conditions")
@@ -223,11 +249,16 @@ def _positions_option(command: Any) -> None:
     one.add_argument("--after", metavar="TEXT", help="steer from this text on, as in '</think>'")
 
 
-def _model(command: ArgumentParser) -> None:
+def _loading(command: ArgumentParser) -> Any:
     group = command.add_argument_group("model")
     group.add_argument("--model", default="gpt1", help="a Hub name or a folder; default: gpt1")
     group.add_argument("--device", help="default: cuda if there is one, or else cpu")
     group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    return group
+
+
+def _model(command: ArgumentParser) -> None:
+    group = _loading(command)
     group.add_argument("--chat", action="store_true", help="use the model's chat template")
     group.add_argument("--system", metavar="TEXT", help="with --chat, the system prompt")
 

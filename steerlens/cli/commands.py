@@ -1,6 +1,7 @@
 """One function a command."""
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from steerlens.cli.inputs import Workspace
 from steerlens.cli.printing import say
 from steerlens.data.texts import shown
 from steerlens.files import atomic_path, write_csv
+from steerlens.sites import Place
+from steerlens.vectors import formats
 from steerlens.vectors.vector import summarise
 
 
@@ -100,22 +103,41 @@ def project(args: Namespace) -> None:
 
 def compress(args: Namespace) -> None:
     work = Workspace(args)
-    work.check_saving(work.layers())
+    work.check_saving(args.across or work.layers())
     vectors, strength = work.vectors(), work.strength(args.strength)
-    if work.stored is not None and len(vectors) > 1 and not args.layer:
-        raise sl.InputError(f"{args.vectors} has {len(vectors)} blocks. Choose with --layer.")
+    if work.stored is not None and len(vectors) > 1 and not (args.layer or args.across):
+        raise sl.InputError(
+            f"{args.vectors} has {len(vectors)} blocks. Choose with --layer, or use --across."
+        )
     options = {"one_bit": not args.real, "seed": args.seed}
     scaled = vectors if strength is None else vectors.with_strength(strength)
-    _keep(
-        args, [sl.compress(work.model, v, work.pairs, args.k, **options) for v in scaled.values()]
-    )
+    sources = [scaled] if args.across else [sl.VectorSet([vec]) for vec in scaled.values()]
+    search = partial(sl.compress, work.model, pairs=work.pairs, k=args.k, layers=args.across)
+    _keep(args, [search(source, **options) for source in sources])
 
 
 def train(args: Namespace) -> None:
     work = Workspace(args)
     work.check_saving(layers := work.layers())
-    options = {"max_nll_cost": args.max_nll_cost, "k": args.k, "seed": args.seed}
-    _keep(args, [sl.train(work.model, work.pairs, layers[0], **options)])
+    options = {name: getattr(args, name) for name in ("max_nll_cost", "max_kl", "k", "seed")}
+    if args.max_nll_cost is None and args.max_kl is None:
+        options["max_nll_cost"] = 0.2
+    scorer = None if args.judge == "pairs" else args.judge
+    _keep(args, [sl.train(work.model, work.pairs, layers, scorer=scorer, **options)])
+
+
+def distil(args: Namespace) -> None:
+    questions = inputs.prompts(args, args.prompts)
+    formats.check_writable(args.save, [Place(layer) for layer in args.layer or [1]], False)
+    result = sl.distil(
+        inputs.model(args),
+        args.system if args.opposite is None else (args.system, args.opposite),
+        questions,
+        layers=args.layer,
+        **{name: getattr(args, name) for name in ("k", "chat", "max_new_tokens", "seed")},
+    )
+    _keep(args, [result.vectors])
+    say(result, f"Saved to {args.save}")
 
 
 def tune(args: Namespace) -> None:
@@ -241,12 +263,14 @@ def _plot(args: Namespace, result: Any) -> None:
             result.plot().savefig(scratch, format=Path(args.plot).suffix[1:].lower())
 
 
-def _keep(args: Namespace, found: list[sl.SteeringVector]) -> None:
+def _keep(args: Namespace, found: list[sl.VectorSet]) -> None:
+    """Save and print what each search found."""
     if args.save:
-        sl.VectorSet(found).save(args.save)
-    for vec in found:
-        signs = args.k is not None and not getattr(args, "real", False)
-        say(vec, *([vec.to_text(), f"{vec.bits} bits"] if signs else []))
+        sum(found[1:], found[0]).save(args.save)
+    for vectors in found:
+        say(*vectors.values() if len(vectors) == 1 else [vectors])
+        if args.k is not None and not getattr(args, "real", False):
+            say(*vectors.to_text().splitlines(), f"{vectors.bits} bits")
 
 
 def _describe(vectors: sl.VectorSet) -> None:
