@@ -1,54 +1,87 @@
-"""Trained vectors, 12 signs and prompting beside the mean difference, each sign at a KL of 0.05.
+"""`train` and 12 signs beside the best mean difference, with each sign at a KL of 0.05.
 
-python benchmarks/panel.py OUT [--models gpt1 gpt2] [--concepts sentiment] [--samples 2]
+python benchmarks/panel.py OUT [--models gpt1 gpt2] [--concepts sentiment] [--methods train]
 
 Everything is stored in the folder OUT, and the same command resumes from it.
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import pandas as pd
-from equal_cost import SST2, climb, kept
-from measuring import BLOCKS, MODELS
+from equal_kl import compared, entailment, kept, remembered, sentiment, shifts, written, written_at
+from measuring import MODELS
 
 import steerlens as sl
+from steerlens.evaluation.scoring import as_scorers
 
-KL, TRAINING_COST = 0.05, 0.2
-CONCEPTS = ("sentiment", "formality", "food")
-MEAN, MAGNITUDE, SIGNS = "mean difference", "12 signs by magnitude", "12 signs by compress"
+KL, TOKENS, K = 0.05, 16, 12
+HYPOTHESES = {"formality": "This text is formal.", "food": "This text is about food."}
+CONCEPTS = ("sentiment", *HYPOTHESES)
+METHODS = ("train", "compressed signs", "largest signs")
 
-
-def run_cell(name, concept, folder, samples):
-    model, pairs, layer = sl.load_model(MODELS[name]), sl.Pairs.builtin(concept), BLOCKS[name]
-    mean = sl.extract(model, pairs, layers=layer)[layer].with_strength(0.2)
-    train = partial(sl.train, model, pairs, layer, max_nll_cost=TRAINING_COST)
-    vectors = {
-        MEAN: mean,
-        "train": kept(folder / "train.json", train),
-        MAGNITUDE: mean.one_bit(12),
-        SIGNS: kept(folder / "signs.json", partial(sl.compress, model, mean, pairs, 12)),
-    }
-    scorers = [SST2, "vader"] if concept == "sentiment" else [concept, pairs]
-    sweep = partial(sl.sweep, model, samples=samples, scorers=scorers, out=folder / "sweep")
-    for method, vec in vectors.items():
-        climb(sweep, method, vec, KL, "kl")
-    sweep({MEAN: mean}, strengths=0.2, controls=sl.Controls(kinds=["prefix"]))
-    own_scale = sweep({"train": vectors["train"]}, strengths=round(vectors["train"].strength, 4))
-    return sl.SweepResult.load(folder / "sweep"), own_scale
+load_model = cache(sl.load_model)
 
 
-def figures(result):
-    """A row for each scorer and method, with its share of the mean difference's effect."""
-    for scorer in result.scorers:
-        table = result.at_cost(KL, scorer, measure="kl", versus=MEAN).set_index("vector")
-        against = result.at_cost(KL, scorer, measure="kl", versus=MAGNITUDE).set_index("vector")
-        table = table.filter(regex="^(effect|ratio)").join(against.filter(like="difference"))
-        prompting = result.summary(scorer).set_index("vector").loc[["prefix"]]
-        yield pd.concat(
-            [table.drop("prefix", errors="ignore"), prompting.filter(regex="^effect|^kl$")]
-        ).assign(scorer=scorer)
+class Cell:
+    """One model and one concept."""
+
+    def __init__(self, name, concept, out):
+        self.model, self.pairs = load_model(MODELS[name]), sl.Pairs.builtin(concept)
+        self.folder, self.prompts = out / f"{name}-{concept}", sl.builtin_prompts()
+        independent = entailment(HYPOTHESES[concept]) if concept in HYPOTHESES else sentiment()
+        self.scorers = {"independent": independent, "words": as_scorers(concept)[0]}
+        self.plain = self.scored(
+            "unsteered", partial(written, self.model, self.prompts, None, TOKENS)
+        )
+        depth = self.model.cfg.n_layers
+        first, middle, last = (int(share * depth) for share in (0.45, 0.6, 0.8))
+        self.band = range(first, last + 1)
+        extract = partial(sl.extract, self.model, self.pairs, layers=self.band)
+        means = kept(self.folder / "means.safetensors", extract)
+        self.blocks = {
+            f"block {block}": means[block].with_strength(0.12) for block in (middle, last)
+        }
+        self.means = self.blocks | {"band": means.with_strength(0.12 / len(self.band))}
+
+    def scored(self, label, write):
+        def make():
+            found = write()
+            scores = {
+                name: scorer(found["texts"]).tolist() for name, scorer in self.scorers.items()
+            }
+            return found | scores
+
+        return remembered(self.folder / f"{label}.json", make)
+
+    def effects(self, label, steering, scorer="independent"):
+        """For each prompt, the positive sign's shift less the negative sign's."""
+        write = partial(written_at, self.model, self.prompts, tokens=TOKENS, kl=KL)
+        plus = self.scored(f"{label} +", partial(write, steering))
+        minus = self.scored(f"{label} -", partial(write, -steering))
+        return shifts(plus, self.plain, scorer, KL) - shifts(minus, self.plain, scorer, KL)
+
+    def best(self, named):
+        """Chosen on the very texts that are reported, which favours the mean difference."""
+        return max(named, key=lambda label: self.effects(label, named[label]).mean())
+
+    def vectors(self, method):
+        if method == "largest signs":
+            return self.blocks[self.best(self.blocks)].one_bit(K)
+        make = partial(sl.train, self.model, self.pairs, self.band, max_kl=KL)
+        if method == "compressed signs":
+            make = partial(sl.compress, self.model, self.vectors("train"), self.pairs, K)
+        return kept(self.folder / f"{method}.safetensors", make)
+
+    def rows(self, methods):
+        best = self.best(self.means)
+        named = {best: self.means[best]} | {method: self.vectors(method) for method in methods}
+        for scorer in self.scorers:
+            reference = self.effects(best, named[best], scorer)
+            for method, steering in named.items():
+                figures = compared(self.effects(method, steering, scorer), reference)
+                yield {"scorer": scorer, "method": method} | figures
 
 
 def main():
@@ -56,19 +89,15 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--concepts", nargs="+", choices=CONCEPTS, default=CONCEPTS)
-    parser.add_argument("--samples", type=int, default=2, help="for each of 96 prompts and a sign")
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     args = parser.parse_args()
-    print("ratio is to the mean difference's effect; difference is from that of magnitude's signs.")
+    tables = []
     for name in args.models:
         for concept in args.concepts:
-            result, own_scale = run_cell(
-                name, concept, args.out / f"{name}-{concept}", args.samples
-            )
-            print(name, concept, pd.concat(figures(result)).round(2).to_string(), sep="\n")
-            costs = own_scale.shifts().filter(regex="^(sign|nll_cost|kl$|repetition$)")
-            print(f"train, asked for {TRAINING_COST}:", costs.round(2).to_string(), sep="\n")
-            for row in own_scale.samples(n=2).itertuples():
-                print(f"{row.prompt} + {row.positive!r} − {row.negative!r}", flush=True)
+            tables.append(pd.DataFrame(Cell(name, concept, args.out).rows(args.methods)))
+            print(name, concept, tables[-1].round(2).to_string(index=False), sep="\n", flush=True)
+    searched = pd.concat(tables).query("method in @args.methods")
+    print("Median share", searched.groupby(["scorer", "method"])["share"].median(), sep="\n")
 
 
 if __name__ == "__main__":

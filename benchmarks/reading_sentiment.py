@@ -31,7 +31,6 @@ def reading(model, pairs, plot):
     vectors = {
         "probe": curve[BLOCK, FEW].vector,
         "largest": dense.top_k(FEW),
-        "compress": sl.compress(model, dense, pairs, FEW),
     }
     channels = sl.rogue_channels(model, pairs, layers=BLOCK).table
     chosen = {name: set(np.flatnonzero(vec)) for name, vec in vectors.items()}
@@ -52,7 +51,7 @@ def steering(model, vectors):
     swept = sl.sweep(
         model, vectors, prompts, strengths=STRENGTHS, scorers=scorer, max_new_tokens=16
     )
-    for versus in ("dense", "compress"):
+    for versus in ("dense", "largest"):
         show(f"At a KL of {KL}, against {versus}", swept.at_cost(KL, measure="kl", versus=versus))
 
 
