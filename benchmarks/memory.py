@@ -123,10 +123,11 @@ def main():
     torch.manual_seed(0)
     (model, weights), pairs = build(), sl.Pairs.builtin()
     vec = sl.extract(model, pairs, layers=LAYER)[LAYER].with_strength(0.25)
+    template = AutoTokenizer.from_pretrained(MODELS["smollm2"]).chat_template
     jobs = {
         "sweep": lambda: sl.sweep(model, [vec, vec.top_k(96), vec.one_bit(12)]),
         "compress": lambda: sl.compress(model, vec, pairs, 12, steps=1),
-        "distil": lambda: sl.distil(model, SYSTEM, chat=False, steps=1),
+        "distil": lambda: sl.distil(model, SYSTEM, template={"chat_template": template}, steps=1),
     }
     print(f"{sl.engine_path(model, vec)}\nweights  {weights / 1e9:5.1f} GB")
     for name in args.jobs:
