@@ -79,20 +79,6 @@ def test_the_loss_under_a_prompt_matches_transformers(bench):
     assert objective.outcome(bench.texts, TRIED).loss == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_teacher_of_words_keeps_the_tokens_that_move_most_and_has_the_kl_asked_for(bench):
-    plain = bench.table(0 * TAUGHT)
-    moves = (bench.table(TAUGHT) - bench.table(-TAUGHT)).mean(0)
-    target = bench.objective.by_words(2, 0.1)._target
-    bias = (target(bench.texts, 1) - plain)[0]
-    moved = (bias - bias.median()).abs() > 1e-3
-    assert 5 < moved.sum() < 50
-    assert moved[moves.argmax()] and moved[moves.argmin()]
-    # It is sized at every fourth position of each text.
-    sized = torch.cat([bench.table(0 * TAUGHT, [text])[::4] for text in bench.texts])
-    costs = [kl((sized + sign * bias).log_softmax(-1), sized) for sign in (1, -1)]
-    assert max(costs) == pytest.approx(0.1, rel=0.15)
-
-
 def test_the_gradients_match_finite_differences(bench):
     step, outcome = values(9, 0.02), bench.objective.outcome
     change = outcome(bench.texts, TRIED + step).loss - outcome(bench.texts, TRIED - step).loss

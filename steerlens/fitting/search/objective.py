@@ -1,12 +1,10 @@
 """How well vectors make the model act as a teacher does: exact, differentiable, and unsampled."""
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -19,7 +17,6 @@ from steerlens.fitting.search.trials import (
     Values,
     difference,
     divergence,
-    scale_for,
 )
 
 Pole = Callable[[Request], Request]
@@ -101,24 +98,6 @@ class Objective:
         plain = trials.log_probs_of_each(samples)
         self._plain = dict(zip(samples, plain, strict=True))
         self._tilts = dict(zip(samples, teacher.tilts(samples, plain), strict=True))
-
-    def by_words(self, cut: float, kl: float) -> Self:
-        """The same teacher, reduced to a bias for the tokens that it moves most in any context.
-
-        Those lie more than `cut` deviations from the median. The bias's worse sign has this KL.
-        """
-        shifts = torch.stack([tilt.mean(0) for tilt in self._tilts.values()]).mean(0)
-        standard = (shifts - shifts.median()) / shifts.std().clamp(min=1e-30)
-        bias = F.softshrink(standard, cut)
-        plain = torch.cat([table[::4] for table in self._plain.values()])
-
-        def kl_at(scale: float) -> float:
-            biased = [(plain + sign * scale * bias).log_softmax(-1) for sign in self.signs]
-            return max(float(divergence(table, plain)) for table in biased) / len(plain)
-
-        reduced = copy(self)
-        reduced._tilts = dict.fromkeys(self._tilts, scale_for(kl, kl_at) * bias)
-        return reduced
 
     def outcome(
         self, samples: Sequence[Request], values: Values, pull: float | None = None

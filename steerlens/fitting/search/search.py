@@ -42,7 +42,6 @@ class Search:
         self._trials, self._samples, self._budget = trials, samples, budget
         self._settings, self._tick = settings, tick
         self._per_step = math.ceil(len(samples.searched) / settings.batch)
-        self._fisher: Fisher | None = None
 
     def objective(self, teacher: Teacher) -> Objective:
         """To act as `teacher` does, on the tokens that it finds likely."""
@@ -102,9 +101,7 @@ class Search:
     def _choices(self, objective: Objective, k: int, one_bit: bool) -> Iterator[Values]:
         """Each is the best under the Fisher matrix and a gradient, which its own trial corrects."""
         budget, searched = self._budget, self._samples.searched
-        if self._fisher is None:
-            self._fisher = Fisher.measured(objective.trials, searched, self._settings)
-        fisher = self._fisher
+        fisher = Fisher.measured(objective.trials, searched, self._settings)
         slope = objective.slope(searched)
         gradient, batches = slope.flatten(), self._batches()
         signs = greedy_signs(gradient, fisher, k)

@@ -27,8 +27,6 @@ class Settings:
     """What is added to its diagonal, as a share of each block's median entry there."""
     finalists: int = 4
     """The last few choices of signs, which compete on the held-out samples."""
-    word_cut: float = 2.0
-    """`train`'s teacher of words keeps the tokens that move by more than this many deviations."""
     rehearsals: int = 64
     """Real generations for each sign, in one of `train`'s rounds."""
 

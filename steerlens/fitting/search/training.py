@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -56,7 +55,7 @@ def train(
     Args:
         max_nll_cost, max_kl: What each of its two signs may cost, in nats. Give one, or both.
         k: Find this many signs in all, of equal magnitude. By default, it is dense.
-        scorer: Decides between the search's results and the mean difference, and takes no part in
+        scorer: Decides between the search's result and the mean difference, and takes no part in
             the search. By default, it is the pairs' judge.
         steps: How many times the search goes over its samples.
     """
@@ -72,26 +71,20 @@ def train(
     )
     judge = _judge(adapter, pairs, scorer)
 
-    with progress(1 + PREPARATION + 2 * steps + 2 * (budget.rounds + 2), "Training") as bar:
+    with progress(1 + PREPARATION + steps + 2 * (budget.rounds + 1), "Training") as bar:
         samples = own_samples(adapter, texts, settings)
         teacher = Teacher.steered(teaching, teaching.scaled(samples.few, wanted, kl))
         bar.update()
         search = Search(trials, samples, kl, settings, bar.update)
-        objective, norms = search.objective(teacher), blocks.norms_of(means)
-        finalists = {"in context": search.find(objective, norms, k)}
-        if judge is not None:
-            # A tone is better taught in context, and a topic by its words. The judge decides.
-            with suppress(NoEffectError):
-                by_words = objective.by_words(settings.word_cut, kl)
-                finalists["by words"] = search.find(by_words, norms, k)
-            if (rival := _rival(means, k)) is not None:
-                finalists[_MEAN] = trials.scaled(samples.few, rival, kl)
+        finalists = {_TRAINED: search.find(search.objective(teacher), blocks.norms_of(means), k)}
+        if judge is not None and (rival := _rival(means, k)) is not None:
+            finalists[_MEAN] = trials.scaled(samples.few, rival, kl)
         prompts = [sample.prompt for sample in samples.held_out + samples.searched]
         stage = Stage(trials, prompts, judge, budget, settings, bar.update)
         winner, values = stage.decide(finalists)
 
     fields: dict[str, Any] = {"kind": "dense" if k is None else "one_bit"}
-    if winner != _MEAN:
+    if winner == _TRAINED:
         kind = "dense" if k is None else _TRAINED
         fields = {"kind": kind, "method": _TRAINED, "split_half": None}
     return blocks.as_asked(blocks.filled(means, values, **fields), layer)
