@@ -74,8 +74,8 @@ def compress(
         rivals = [largest(own, k, one_bit)] if k <= own.count_nonzero() else []
         rivals = [trials.scaled(samples.few, rival, budget) for rival in rivals]
         teacher = Teacher.steered(teaching, blocks.values_of(dense))
-        search = Search(trials, samples, budget, settings, bar.update)
-        values = search.sparse(search.objective(teacher), k, one_bit, rivals)
+        search = Search(trials, teacher, samples, budget, settings, bar.update)
+        values = search.sparse(k, one_bit, rivals)
 
     records = [Fingerprint.parse(vector.fingerprint) for vector in dense.values()]
     seen = reduce(or_, records, Fingerprint.of(pairs.texts)).stored()

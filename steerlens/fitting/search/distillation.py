@@ -120,13 +120,13 @@ def distil(
         samples = _answers(adapter, instead, how, settings)
         blank = _blank(adapter, trials, prompts)
         bar.update()
-        search = Search(trials, samples, None, settings, bar.update)
-        objective = search.objective(teacher)
-        if sum(objective.losses(samples.searched, None)) < _LEAST_KL * positions(samples.searched):
+        search = Search(trials, teacher, samples, None, settings, bar.update)
+        unmatched = sum(search.objective.losses(samples.searched, None))
+        if unmatched < _LEAST_KL * positions(samples.searched):
             raise NoEffectError(
                 "This prompt hardly changes what the model says. Try a stronger one."
             )
-        values = search.find(objective, blocks.norms_of(blank), k)
+        values = search.find(blocks.norms_of(blank), k)
         matched, kl = _matched(trials, teacher, samples.held_out, values, settings)
         bar.update()
     kind = "dense" if k is None else "trained"

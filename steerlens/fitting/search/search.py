@@ -18,14 +18,14 @@ from steerlens.fitting.search.signs import fitted_values, greedy_signs, swap_sig
 from steerlens.fitting.search.trials import Trials, Values
 
 PREPARATION = 2
-"""The ticks that making an objective takes. Each takes about as long as a step."""
+"""The ticks that a search takes besides its steps. Each takes about as long as a step."""
 
 _MOMENTA = (0.8, 0.95)  # Adam's, short because a search has only some dozens of updates
 _FIRST_TRY = 0.05  # a strength, shared out among the places
 
 
 class Search:
-    """Looks for vectors at the places of `trials` that meet an objective on `samples`.
+    """Looks for vectors at the places of `trials` that act as `teacher` does on `samples`.
 
     With a `budget`, what it finds has that KL for its worse sign. Without, it has the size that
     matches the teacher best.
@@ -34,6 +34,7 @@ class Search:
     def __init__(
         self,
         trials: Trials,
+        teacher: Teacher,
         samples: Samples,
         budget: float | None,
         settings: Settings,
@@ -42,67 +43,57 @@ class Search:
         self._trials, self._samples, self._budget = trials, samples, budget
         self._settings, self._tick = settings, tick
         self._per_step = math.ceil(len(samples.searched) / settings.batch)
+        tokens = teacher.likeliest(samples.searched, settings.vocabulary)
+        every = samples.searched + samples.held_out
+        self.objective = Objective(trials.narrowed(tokens), teacher.narrowed(tokens), every)
+        tick(PREPARATION)
 
-    def objective(self, teacher: Teacher) -> Objective:
-        """To act as `teacher` does, on the tokens that it finds likely."""
-        searched, held_out = self._samples
-        tokens = teacher.likeliest(searched, self._settings.vocabulary)
-        made = Objective(
-            self._trials.narrowed(tokens), teacher.narrowed(tokens), searched + held_out
-        )
-        self._tick(PREPARATION)
-        return made
-
-    def find(self, objective: Objective, norms: Float[Tensor, " place"], k: int | None) -> Values:
+    def find(self, norms: Float[Tensor, " place"], k: int | None) -> Values:
         """Dense vectors, or k signs in all."""
-        return self.dense(objective, norms) if k is None else self.sparse(objective, k, True)
+        return self.dense(norms) if k is None else self.sparse(k, True)
 
-    def dense(self, objective: Objective, norms: Float[Tensor, " place"]) -> Values:
+    def dense(self, norms: Float[Tensor, " place"]) -> Values:
         """Adam, in units of each place's norm, with a rate that falls to zero.
 
         The Fisher matrix is left out on purpose: the directions that it would favour agree with
         the teacher token by token, but do less to what a whole text says.
         """
         unit = norms[:, None] / math.sqrt(self._trials.zeros().shape[1])
-        direction, length = self._first_step(objective, unit)
+        direction, length = self._first_step(unit)
         point = (length * direction).requires_grad_()
         adam = torch.optim.Adam([point], betas=_MOMENTA, eps=1e-20)
         updates = self._settings.steps * self._per_step
         for number, batch in enumerate(self._batches()):
             fading = min(1, 2 * (1 - number / updates))
             adam.param_groups[0]["lr"] = self._settings.learning_rate * length * fading
-            point.grad = unit * objective.outcome(batch, unit * point.detach(), 1).gradient
+            point.grad = unit * self.objective.outcome(batch, unit * point.detach(), 1).gradient
             adam.step()
-        return self._best(objective, [unit * point.detach()])
+        return self._best([unit * point.detach()])
 
-    def sparse(
-        self, objective: Objective, k: int, one_bit: bool, rivals: Sequence[Values] = ()
-    ) -> Values:
+    def sparse(self, k: int, one_bit: bool, rivals: Sequence[Values] = ()) -> Values:
         """The last few choices of k coordinates compete with `rivals` on the held-out samples."""
         latest: dict[bytes, Values] = {}
-        for values in self._choices(objective, k, one_bit):
+        for values in self._choices(k, one_bit):
             choice = values.sign().numpy().tobytes()
             latest.pop(choice, None)
             latest[choice] = values
-        return self._best(objective, [*list(latest.values())[-self._settings.finalists :], *rivals])
+        return self._best([*list(latest.values())[-self._settings.finalists :], *rivals])
 
-    def _first_step(
-        self, objective: Objective, unit: Float[Tensor, "place 1"]
-    ) -> tuple[Values, float]:
+    def _first_step(self, unit: Float[Tensor, "place 1"]) -> tuple[Values, float]:
         """Adam's first direction, and the length along it at which the loss is least."""
         some = self._samples.few
-        direction, length = objective.slope(some).sign(), _FIRST_TRY / len(unit)
+        direction, length = self.objective.slope(some).sign(), _FIRST_TRY / len(unit)
         for _ in range(3):
             # The gain grows as the length, and the cost as its square.
-            found = objective.outcome(some, length * unit * direction)
+            found = self.objective.outcome(some, length * unit * direction)
             length *= min(max(found.gain / max(2 * found.kl, 1e-30), 0.1), 10)
         return direction, length
 
-    def _choices(self, objective: Objective, k: int, one_bit: bool) -> Iterator[Values]:
+    def _choices(self, k: int, one_bit: bool) -> Iterator[Values]:
         """Each is the best under the Fisher matrix and a gradient, which its own trial corrects."""
         budget, searched = self._budget, self._samples.searched
-        fisher = Fisher.measured(objective.trials, searched, self._settings)
-        slope = objective.slope(searched)
+        fisher = Fisher.measured(self.objective.trials, searched, self._settings)
+        slope = self.objective.slope(searched)
         gradient, batches = slope.flatten(), self._batches()
         signs = greedy_signs(gradient, fisher, k)
         optimism = 1.0  # how much more a vector costs than the Fisher matrix says
@@ -118,7 +109,7 @@ class Search:
             if (batch := next(batches, None)) is None:
                 return
             # At this pull, a vector of this size would be the best fit.
-            found = objective.outcome(batch, values, pull := scale / best_fit)
+            found = self.objective.outcome(batch, values, pull := scale / best_fit)
             # The gradient under which the matrix would have foreseen this trial. Averaging these,
             # and not keeping the last, stops a choice of signs from swinging back and forth.
             implied = (scale * response - found.gradient.flatten()) / pull
@@ -126,9 +117,9 @@ class Search:
             if budget is not None:
                 optimism *= min(max(found.kl / budget, 0.5), 2) ** 0.25
 
-    def _best(self, objective: Objective, finalists: Sequence[Values]) -> Values:
+    def _best(self, finalists: Sequence[Values]) -> Values:
         held_out = self._samples.held_out
-        found = [objective.outcome(held_out, values) for values in finalists]
+        found = [self.objective.outcome(held_out, values) for values in finalists]
         merits = [
             -each.loss if self._budget is None else each.gain / math.sqrt(max(each.kl, 1e-30))
             for each in found

@@ -75,8 +75,8 @@ def train(
         samples = own_samples(adapter, texts, settings)
         teacher = Teacher.steered(teaching, teaching.scaled(samples.few, wanted, kl))
         bar.update()
-        search = Search(trials, samples, kl, settings, bar.update)
-        finalists = {_TRAINED: search.find(search.objective(teacher), blocks.norms_of(means), k)}
+        search = Search(trials, teacher, samples, kl, settings, bar.update)
+        finalists = {_TRAINED: search.find(blocks.norms_of(means), k)}
         if judge is not None and (rival := _rival(means, k)) is not None:
             finalists[_MEAN] = trials.scaled(samples.few, rival, kl)
         prompts = [sample.prompt for sample in samples.held_out + samples.searched]
