@@ -19,7 +19,8 @@ from steerlens.evaluation.scoring import as_scorers
 KL, TOKENS, K = 0.05, 16, 12
 HYPOTHESES = {"formality": "This text is formal.", "food": "This text is about food."}
 CONCEPTS = ("sentiment", *HYPOTHESES)
-METHODS = ("train", "compressed signs", "largest signs")
+SIGNS, LARGEST = "compressed signs", "largest signs"
+METHODS = ("train", SIGNS, LARGEST)
 
 load_model = cache(sl.load_model)
 
@@ -67,10 +68,10 @@ class Cell:
         return max(named, key=lambda label: self.effects(label, named[label]).mean())
 
     def vectors(self, method):
-        if method == "largest signs":
+        if method == LARGEST:
             return self.blocks[self.best(self.blocks)].one_bit(K)
         make = partial(sl.train, self.model, self.pairs, self.band, max_kl=KL)
-        if method == "compressed signs":
+        if method == SIGNS:
             make = partial(sl.compress, self.model, self.vectors("train"), self.pairs, K)
         return kept(self.folder / f"{method}.safetensors", make)
 
@@ -82,6 +83,11 @@ class Cell:
             for method, steering in named.items():
                 figures = compared(self.effects(method, steering, scorer), reference)
                 yield {"scorer": scorer, "method": method} | figures
+            if {SIGNS, LARGEST} <= named.keys():
+                ours, theirs = (
+                    self.effects(each, named[each], scorer) for each in (SIGNS, LARGEST)
+                )
+                yield {"scorer": scorer, "method": "signs against largest"} | compared(ours, theirs)
 
 
 def main():
