@@ -9,6 +9,7 @@ import torch
 import steerlens as sl
 from steerlens.cli import main
 from tests import tiny
+from tests.fitting import test_train
 
 SHORT = ["--max-new-tokens", "4"]
 
@@ -219,11 +220,15 @@ def test_distil_saves_vectors_that_the_other_commands_take(run, folder, capsys):
     assert "exists already" in capsys.readouterr().err
 
 
-def test_train_prints_the_vector_that_it_saves(run):
-    options = ["-k", "8", "--layer", "1", "--max-kl", "0.1", "--scorer", "vader"]
+def test_train_prints_the_vector_that_it_saves(run, folder, monkeypatch):
+    # A random model knows nothing of sentiment, but it can be steered toward some words.
+    table = pd.DataFrame({"good": test_train.PAIRS.positive, "bad": test_train.PAIRS.negative})
+    table.to_csv(folder / "words.csv", index=False)
+    monkeypatch.setattr("steerlens.fitting.search.training.pair_judge", lambda _: test_train.COUNT)
+    options = ["--pairs", "words.csv", "-k", "24", "--layer", "1", "2", "--max-kl", "0.3"]
     status, printed = run("train", *options, "-o", "trained.safetensors")
     assert status == 0, printed
-    assert sl.load_vectors("trained.safetensors")[1].to_text() in printed
+    assert sl.load_vectors("trained.safetensors").to_text() in printed
 
 
 def test_a_stored_vector_is_never_given_another_concepts_pairs(folder, tmp_path, capsys):

@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 
 import steerlens as sl
 from steerlens.engine.packed import choosing
+from steerlens.fitting.search.settings import Settings
 from steerlens.models import adapt, copies
 from tests import tiny
 from tests.engine.test_paths import with_lora
@@ -140,7 +142,8 @@ def everything(model, pairs):
 @pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
 @pytest.mark.parametrize("family", ["gpt1", "bloom"])
 def test_torchs_default_dtype_changes_nothing(tiny_model, few_pairs, family, monkeypatch):
-    monkeypatch.setattr("steerlens.fitting.search.samples._SAMPLES", 12)
+    few_samples = partial(Settings, samples=12)
+    monkeypatch.setattr("steerlens.fitting.search.compression.Settings", few_samples)
     expected = everything(tiny_model(family), few_pairs)
     for dtype in (torch.float64, torch.bfloat16):
         model = tiny.build(family)

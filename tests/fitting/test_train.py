@@ -33,7 +33,7 @@ def train(model, pairs=PAIRS, layer=1, **options):
     return sl.train(model, pairs, layer, **{"scorer": COUNT} | options)
 
 
-@pytest.mark.parametrize(("family", "k"), [("gpt1", None), ("llama", 8)])
+@pytest.mark.parametrize(("family", "k"), [("gpt1", None), ("llama", None), ("gpt2", 8)])
 def test_a_dozen_pairs_give_a_vector_that_steers_within_its_budget(tiny_model, family, k):
     model = tiny_model(family)
     vec = train(model, max_nll_cost=0.2, k=k)
