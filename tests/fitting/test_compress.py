@@ -53,11 +53,13 @@ def test_magnitudes_signs_win_where_the_search_finds_worse(tiny_model, monkeypat
 @pytest.mark.weights
 def test_on_gpt1_12_signs_clearly_beat_the_12_largest(gpt1):
     dense = sl.extract(gpt1, BUILTIN, layers=9)[9].with_strength(0.25)
-    named = {"found": sl.compress(gpt1, dense, BUILTIN, 12, steps=1), "largest": dense.one_bit(12)}
-    result = sl.sweep(gpt1, named, sl.builtin_prompts()[:48])
+    # At the vector's norm, the largest would have less KL than it has. They get no less than ours.
+    largest = 1.3 * dense.one_bit(12)
+    named = {"found": sl.compress(gpt1, dense, BUILTIN, 12), "largest": largest}
+    result = sl.sweep(gpt1, named)
     assert result.compare("found", "largest").low > 0
-    found, largest = result.summary()["kl"]
-    assert found < 1.2 * largest
+    kl = result.shifts().set_index(["vector", "sign"])["kl"]
+    assert (kl["found"] < kl["largest"]).all()
 
 
 def test_it_skips_large_coordinates_that_the_model_never_reads():
