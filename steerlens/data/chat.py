@@ -165,6 +165,11 @@ def _instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
     return templated(adapter, _with_system(turns, instruction), answer, template_options(text))
 
 
+def has_template(adapter: Adapter, options: Mapping[str, Any]) -> bool:
+    """Whether the model has a chat template, or the template's `options` bring one."""
+    return bool(getattr(adapter.tokenizer, "chat_template", None)) or "chat_template" in options
+
+
 def template_options(text: Text) -> dict[str, Any]:
     """The options that went to the template itself."""
     ours = ("request", "system", "role")
@@ -244,7 +249,7 @@ def _check_plain(adapter: Adapter, text: str, options: Mapping[str, Any]) -> Non
 def _render(
     adapter: Adapter, turns: Sequence[Message], options: Mapping[str, Any], open_turn: bool = False
 ) -> str:
-    if not (getattr(adapter.tokenizer, "chat_template", None) or "chat_template" in options):
+    if not has_template(adapter, options):
         raise ModelError("This model has no chat template. Use plain text, or a chat model.")
     source = adapter.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
     system = turns[0]["content"].strip() if turns[0]["role"] == "system" else ""

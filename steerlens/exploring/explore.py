@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
+from steerlens.data.chat import has_template
 from steerlens.data.texts import is_templated
 from steerlens.engine.sampling import Sampling, SamplingOptions
 from steerlens.errors import InputError, SteerlensError, brief, check_choice, check_count
@@ -61,8 +62,8 @@ def explore(
         raise InputError("Both signs are shown, so give a positive strength.")
     check_choice("positions", positions, ("all", "prompt", "response"))
     Sampling.of(sampling)
-    has_template = bool(getattr(adapter.tokenizer, "chat_template", None))
-    is_chat = has_template if chat is None else chat is not False
+    can_chat = has_template(adapter, {})
+    is_chat = can_chat if chat is None else chat is not False
     name, usual_block = next(iter(offered)), adapter.n_layers * 3 // 4
     first = Setting(
         prompt=(_QUESTION if is_chat else _OPENER) if prompt is None else str(prompt),
@@ -75,4 +76,4 @@ def explore(
         chat_options=as_literals(chat if isinstance(chat, Mapping) else {}),
         sampling=as_literals(sampling),
     )
-    return Explorer(model, offered, first, call_at(sys._getframe(1)), has_template)
+    return Explorer(model, offered, first, call_at(sys._getframe(1)), can_chat)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from steerlens.data.chat import Conversation, chat_prompts, prefixed
+from steerlens.data.chat import Conversation, chat_prompts, has_template, prefixed
 from steerlens.data.concepts import builtin_questions
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import Text, as_list, as_texts, is_templated
@@ -151,7 +151,7 @@ def _prompts(
 ) -> list[str]:
     """The distinct questions as the model reads them, in random order."""
     if chat is None:
-        chat = bool(getattr(adapter.tokenizer, "chat_template", None)) or "chat_template" in options
+        chat = has_template(adapter, options)
     if options and not chat:
         raise InputError("template= is for a chat template, and none is in use. Leave it out.")
     asked = builtin_questions(chat) if questions is None else questions
