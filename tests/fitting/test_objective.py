@@ -68,7 +68,7 @@ def test_the_loss_and_cost_under_two_poles_match_transformers(bench):
     outcome = bench.objective.outcome(bench.texts, TRIED)
     assert (outcome.loss, outcome.kl) == pytest.approx((loss, worse), rel=1e-3)
     assert sum(bench.objective.losses(bench.texts, TRIED)) / len(plain) == pytest.approx(loss, 1e-3)
-    assert bench.trials.kl(bench.texts, TRIED, (1, -1)) == pytest.approx(worse, rel=1e-3)
+    assert bench.trials.kl(bench.texts, TRIED) == pytest.approx(worse, rel=1e-3)
 
 
 def test_the_loss_under_a_prompt_matches_transformers(bench):

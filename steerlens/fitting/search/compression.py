@@ -21,14 +21,12 @@ from steerlens.fitting.search.samples import impartial, own_samples
 from steerlens.fitting.search.search import PREPARATION, Search
 from steerlens.fitting.search.settings import Settings
 from steerlens.fitting.search.signs import largest
-from steerlens.fitting.search.trials import BOTH_SIGNS, Trials
+from steerlens.fitting.search.trials import LEAST_KL, Trials
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import Place
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import as_vectors, fitted
-
-_LEAST_KL = 1e-5
 
 
 @torch.inference_mode(False)
@@ -62,8 +60,8 @@ def compress(
 
     with progress(1 + PREPARATION + steps, "Compressing") as bar:
         samples = own_samples(adapter, impartial(adapter, pairs), settings)
-        budget = teaching.kl(samples.held_out, blocks.values_of(dense), BOTH_SIGNS)
-        if not _LEAST_KL < budget < math.inf:
+        budget = teaching.kl(samples.held_out, blocks.values_of(dense))
+        if not LEAST_KL < budget < math.inf:
             raise InputError(
                 "This vector has no measurable effect to keep. Give it at a strength that steers, "
                 "as in vec.with_strength(0.25)."

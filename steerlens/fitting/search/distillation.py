@@ -27,7 +27,7 @@ from steerlens.fitting.search.objective import Objective, Teacher
 from steerlens.fitting.search.samples import Samples, continuations
 from steerlens.fitting.search.search import PREPARATION, Search
 from steerlens.fitting.search.settings import Settings
-from steerlens.fitting.search.trials import Trials, Values, positions
+from steerlens.fitting.search.trials import LEAST_KL, Trials, Values, positions
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE
@@ -39,7 +39,6 @@ from steerlens.vectors.vector import describe_blocks
 
 _FEWEST_QUESTIONS, _MOST_QUESTIONS = 10, 512
 _NORM_TEXTS = 32
-_LEAST_KL = 1e-5
 
 
 @dataclass(frozen=True, repr=False)
@@ -122,7 +121,7 @@ def distil(
         bar.update()
         search = Search(trials, teacher, samples, None, settings, bar.update)
         unmatched = sum(search.objective.losses(samples.searched, None))
-        if unmatched < _LEAST_KL * positions(samples.searched):
+        if unmatched < LEAST_KL * positions(samples.searched):
             raise NoEffectError(
                 "This prompt hardly changes what the model says. Try a stronger one."
             )

@@ -21,6 +21,8 @@ Values = Float[Tensor, "place width"]
 PerToken = Float[Tensor, "position token"]
 
 BOTH_SIGNS = (1, -1)
+LEAST_KL = 1e-5
+"""A teacher that changes the model by less gives nothing to match."""
 _RESCALINGS, _TOLERANCE = 8, 0.15
 _REACH = 100  # the largest factor in KL that one rescaling tries to make up
 _STEEPEST = 8  # the highest power of the scale that a KL is taken to follow
@@ -83,19 +85,19 @@ class Trials:
 
         return in_order(run(self.adapter, requests, self._read(take)))
 
-    def kl(self, samples: Sequence[Request], values: Values, signs: Sequence[int]) -> float:
-        """KL(steered ‖ unsteered) for one position, under the worse of these signs."""
+    def kl(self, samples: Sequence[Request], values: Values) -> float:
+        """KL(steered ‖ unsteered) for one position, under the worse sign."""
 
         def measure(batch: Batch) -> Float[Tensor, " sign"]:
             plain = self.log_probs(batch)
-            each = [divergence(self.log_probs(batch, sign * values), plain) for sign in signs]
+            each = [divergence(self.log_probs(batch, sign * values), plain) for sign in BOTH_SIGNS]
             return torch.stack(each)
 
         return float(self.mean(samples, measure).max())
 
     def scaled(self, samples: Sequence[Request], values: Values, kl: float) -> Values:
         """Rescale until the worse sign has this KL."""
-        return values * scale_for(kl, lambda scale: self.kl(samples, scale * values, BOTH_SIGNS))
+        return values * scale_for(kl, lambda scale: self.kl(samples, scale * values))
 
     def _read(self, take: Callable[[Batch], object]) -> Read:
         return Read(take, logits=True, last_token=False, workspace=self.workspace)
