@@ -26,7 +26,9 @@ from .engine import engine_path as engine_path
 from .engine import generate as generate
 from .engine import nll as nll
 from .engine import stream as stream
-from .engine.reading import tokens_read as tokens_read
+from .engine.activations import tokens_read as tokens_read
+from .engine.attaching import attach as attach
+from .engine.attaching import steering_hooks as steering_hooks
 from .errors import FileError as FileError
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError
@@ -51,6 +53,7 @@ from .exploring import explore as explore
 from .fitting.erasing import eraser as eraser
 from .fitting.extraction import calibrate as calibrate
 from .fitting.extraction import extract as extract
+from .fitting.knocking_out import knock_out as knock_out
 from .fitting.personas import persona_pairs as persona_pairs
 from .fitting.probing import Probe as Probe
 from .fitting.probing import ProbeResult as ProbeResult
@@ -66,10 +69,8 @@ from .replication import Replication as Replication
 from .replication import replicate as replicate
 from .steering import Intervention as Intervention
 from .steering import Tokens as Tokens
-from .steering import attach as attach
 from .steering import attached as attached
 from .steering import detach as detach
-from .steering import steering_hooks as steering_hooks
 from .storage.interventions import load_intervention as load_intervention
 from .vectors import SteeringVector as SteeringVector
 from .vectors import VectorSet as VectorSet

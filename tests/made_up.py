@@ -49,7 +49,7 @@ def sweep(names, prompts, strengths=(1.0,), draws=None, **columns):
 def readings(data):
     """Each word is a token, and the same one ends every text and is read."""
     rows = [(*(zlib.crc32(word.encode()) for word in text.split()), 0) for text in data.texts]
-    return [Reading(ids, [len(ids) - 1]) for ids in rows]
+    return [Reading(ids, [len(ids) - 1], len(ids)) for ids in rows]
 
 
 def probed(data, features, **options):

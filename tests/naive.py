@@ -10,6 +10,17 @@ from steerlens.data.tokenizing import encode
 from tests.tiny import blocks
 
 
+def padded(rows, left=False):
+    """The tokens and the mask of a batch."""
+    width = max(map(len, rows))
+
+    def filled(row):
+        gap = [0] * (width - len(row))
+        return [*gap, *row] if left else [*row, *gap]
+
+    return [torch.tensor([*map(filled, part)]) for part in (rows, [[1] * len(r) for r in rows])]
+
+
 def steered_positions(positions, prompt_length, length):
     if callable(positions):
         return [i for i in positions(prompt_length, length) if i < length]

@@ -147,7 +147,7 @@ def check_directional_ablation(ran, plain):
     places = [(0, "resid_pre"), *product(range(30), ["resid_mid", "resid_post"])]
     before, usual = margin_and_kl(ran, plain, [])
     after, edited = margin_and_kl(ran, plain, [naive.at_site(plain, *p, change) for p in places])
-    divergences = [(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(usual, edited, strict=True)]
+    divergences = [(q.exp() * (q - p)).sum(-1).mean() for p, q in zip(usual, edited, strict=True)]
     row = ran.ablated.summary().iloc[1]
     assert row["shift"] == pytest.approx(after - before, abs=1e-3)
     assert row["kl"] == pytest.approx(np.mean(divergences), rel=1e-3)

@@ -131,6 +131,15 @@ def reference(family):
     return model
 
 
+def with_massive(string, family="llama"):
+    """A model in which this token has 40 times the usual norm, as Pythia's first period does."""
+    plain, (token,) = reference(family), tokenizer().encode(string)
+    plain.get_output_embeddings().weight = copy.deepcopy(plain.get_output_embeddings().weight)
+    plain.config.tie_word_embeddings = False
+    plain.get_input_embeddings().weight.data[token, 3] = 400
+    return plain
+
+
 def blocks(plain):
     """A transformers model's list of blocks."""
     base = getattr(plain.base_model, "decoder", plain.base_model)
@@ -210,6 +219,13 @@ def _hooked(family, plain):
     steps = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
     model.load_and_process_state_dict(convert(plain, cfg), **dict.fromkeys(steps, family == "gpt2"))
     return model
+
+
+def greedy(model, tokens, count, **options):
+    """The model's own `generate`."""
+    if hasattr(model, "cfg"):
+        options |= {"stop_at_eos": False, "verbose": False}
+    return model.generate(tokens, max_new_tokens=count, do_sample=False, **options)
 
 
 def vector(layer=1, seed=0, norm=3.0, site="resid_post"):

@@ -11,17 +11,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.analysis.components import Component, ComponentsResult, component_table, in_words
+from steerlens.analysis.components import ComponentsResult, component_table, in_words
 from steerlens.analysis.decomposition import Decomposition
 from steerlens.data import Pairs
 from steerlens.engine import Batch, Read, in_order
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.pooling import finite, with_progress
-from steerlens.engine.reading import Pool, pair_readings, requests_for
+from steerlens.engine.pooling import finite, ordinary_readings, with_progress, with_witness
+from steerlens.engine.reading import Pool, Reading, pair_readings, requests_for
 from steerlens.engine.requests import Unedited
 from steerlens.errors import ModelError
 from steerlens.models import Adapter, Model, adapt
-from steerlens.sites import Place
+from steerlens.sites import Component, Place
 from steerlens.stats.intervals import Interval
 from steerlens.stats.resampling import Resampler
 from steerlens.steering import Steering
@@ -80,7 +80,7 @@ def writers(
         pool = "last" if vec.pool is None else vec.pool
     readings = pair_readings(adapter, pairs, pool)
     requests = requests_for(readings, edits)
-    reader = _Reader(adapter, vec, edits.places, [reading.span for reading in readings])
+    reader = _Reader(adapter, vec, edits.places, readings)
     by_text = np.stack(in_order(with_progress(adapter, requests, reader.read, batch_size)))
     measured = _checked(adapter, _Measured(reader.components, by_text[:, :-1], by_text[:, -1]))
     return _result(measured, pairs, summarise([vec]))
@@ -100,16 +100,17 @@ class _Reader:
         adapter: Adapter,
         vec: SteeringVector,
         edited: frozenset[Place],
-        spans: Sequence[Sequence[int]],
+        readings: Sequence[Reading],
     ) -> None:
-        self._target, self._spans = vec.place.stream, spans
+        self._target, self._readings = vec.place.stream, readings
         self._unit = vec.unit.to(adapter.device)
         self._parts = Decomposition(adapter, self._target, edited)
-        self.read = Read(self._take, self._parts.places, unedited=self._parts.edited)
+        places = with_witness(adapter, self._parts.places, readings)
+        self.read = Read(self._take, places, unedited=self._parts.edited)
         self.components: list[Component] = []
 
     def _take(self, batch: Batch) -> list[Float[np.ndarray, " column"]]:
-        spans = [self._spans[index] for index in batch.indices]
+        spans = [reading.span for reading in ordinary_readings(batch, self._readings)]
         rows, positions = batch.spots(spans)
         tiles = (slice(n, n + _TOKENS_AT_ONCE) for n in range(0, len(rows), _TOKENS_AT_ONCE))
         by_token = torch.cat([self._by_token(batch, rows[t], positions[t]) for t in tiles])
@@ -118,7 +119,7 @@ class _Reader:
     def _by_token(
         self, batch: Batch, rows: np.ndarray, positions: np.ndarray
     ) -> Float[Tensor, "token column"]:
-        wanted: list[Place | Unedited] = [*self.read.places, *map(Unedited, self.read.unedited)]
+        wanted: list[Place | Unedited] = [*self._parts.places, *map(Unedited, self.read.unedited)]
         seen = {
             key: batch.activations(key, (rows, positions)).values().to(self._unit) for key in wanted
         }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -10,23 +10,12 @@ from jaxtyping import Float
 
 from steerlens.drawing import Canvas, components_figure, table_html
 from steerlens.errors import InputError, check_count
+from steerlens.sites import Component
 from steerlens.stats.intervals import Interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-
-class Component(NamedTuple):
-    """Such as a "head", an "mlp" or the "embedding"."""
-
-    kind: str
-    layer: int | None = None
-    head: int | None = None
-
-    def __str__(self) -> str:
-        numbers = ".".join(str(n) for n in (self.layer, self.head) if n is not None)
-        return f"{self.kind} {numbers}".strip()
 
 
 def component_table(

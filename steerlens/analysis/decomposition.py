@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.analysis.components import Component
 from steerlens.engine.requests import Unedited
 from steerlens.models import Adapter, check_place, has_place
 from steerlens.models.layers import (
@@ -24,7 +23,7 @@ from steerlens.models.layers import (
     output_projection,
     stream_norms,
 )
-from steerlens.sites import Place
+from steerlens.sites import Component, Place
 
 Seen = Mapping[Place | Unedited, Rows]
 """Some tokens' activations, in float32."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from steerlens.analysis.components import Component, ComponentsResult, component_table, in_words
+from steerlens.analysis.components import ComponentsResult, component_table, in_words
 from steerlens.data import Pairs, check_pairs
 from steerlens.engine.pooling import Layers, resolve_places
 from steerlens.errors import InputError, ModelError, SteerlensWarning
@@ -20,7 +20,7 @@ from steerlens.evaluation.planning import fitted_all
 from steerlens.evaluation.running import Resources
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt, has_place
-from steerlens.sites import DEFAULT_SITE, Place
+from steerlens.sites import DEFAULT_SITE, Component, Place
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.stats.resampling import Resampler, sampled_factors
 from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
@@ -112,14 +112,14 @@ def _holds(
     outputs = [place for found in by_block.values() for place in found if first.precedes(place)]
     chosen = _chosen_blocks(adapter, layers, {place.layer for place in outputs})
     holds = {
-        part: [_hold(adapter, place, part.head)]
+        part: [_hold(adapter, place, part)]
         for place in outputs
         if place.layer in chosen
         for part in _parts(adapter, place)
     }
     # What passes through a part that has no hook would count as direct.
     if all(len(found) == 2 for found in by_block.values()):
-        holds[_DIRECT] = [_hold(adapter, place, None) for place in outputs]
+        holds[_DIRECT] = [_hold(adapter, place, _DIRECT) for place in outputs]
     if not holds:
         raise ModelError(
             f"The blocks of this model ({adapter.architecture}) have no attention or MLP output "
@@ -154,14 +154,13 @@ def _parts(adapter: Adapter, place: Place) -> Iterator[Component]:
         yield Component("mlp" if place.site == "mlp_out" else "attention", place.layer)
 
 
-def _hold(adapter: Adapter, place: Place, head: int | None) -> Edit:
+def _hold(adapter: Adapter, place: Place, part: Component) -> Edit:
     """Hold one head, or everything at the place."""
     width = adapter.width(place.site)
-    d_head = width // adapter.n_heads
-    start, stop = (0, width) if head is None else (head * d_head, (head + 1) * d_head)
+    held = part.channels(width, adapter.n_heads)
     # What the last block writes reaches only its own position, so the prompt need not run again.
     tokens = RESPONSE if place.layer == adapter.n_layers - 1 else ALL
-    return Edit(Hold(start, stop, width), (place.layer,), (place.site,), tokens)
+    return Edit(Hold(held.start, held.stop, width), (place.layer,), (place.site,), tokens)
 
 
 def _result(

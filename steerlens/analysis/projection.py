@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,20 +13,22 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from steerlens.data.texts import Text, as_texts
-from steerlens.data.tokenizing import encode_continuations, spell_each
+from steerlens.data.texts import Text, as_continuations
+from steerlens.data.tokenizing import spell_each
 from steerlens.drawing import Canvas, contexts_html, projection_figure, tokens_html
 from steerlens.drawing.projections import MAX_TEXTS, MAX_TOKENS
 from steerlens.engine import Request, in_order
 from steerlens.engine.activations import Texts, listed_texts
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import Layers, resolve_places, token_batches
-from steerlens.engine.reading import Reading, readings
+from steerlens.engine.reading import readings
 from steerlens.errors import InputError, check_count
 from steerlens.models import Adapter, Model, adapt
+from steerlens.models.massive import MASSIVE
 from steerlens.sites import Place
 from steerlens.steering import Steering
-from steerlens.vectors import VectorSet
+from steerlens.steering.reference import MeasuredLevels, Reference
+from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_same_space, fitted
 
 if TYPE_CHECKING:
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
 
 Indices = Int[np.ndarray, " n"]
 
-_MASSIVE = 5  # times the median norm, past which a token is an attention sink
 _END_OF_WORD = "</w>"  # in the vocabulary of a tokenizer that keeps no spaces
 _CHARACTERS_AT_ONCE = 2**20  # of a corpus, since its tokens take far more room as Python objects
 
@@ -65,6 +66,9 @@ class Projection:
     _layers: Sequence[int]
     _values: Float[np.ndarray, "token block"]
     _ordinary: Bool[np.ndarray, "token block"]
+    _vectors: Mapping[int, SteeringVector]
+    _reference: Reference | None
+    """The texts, if running them again would give these projections."""
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -103,7 +107,7 @@ class Projection:
 
     def mean(self) -> pd.Series:
         """Each block's mean over ordinary tokens, which `mode="ablate"` takes as its `to`."""
-        return self._by_block([values.mean() for values in self._ordinary_values()], "mean")
+        return self._by_block([values.mean() for values in self._ordinary_values()], "mean", None)
 
     def quantile(self, q: float) -> pd.Series:
         """Each block's quantile over ordinary tokens, which `mode="cap"` takes as its `limit`.
@@ -112,7 +116,7 @@ class Projection:
         """
         if not 0 <= q <= 1:
             raise InputError(f"q must be from 0 to 1, not {q!r}.")
-        return self._by_block([np.quantile(x, q) for x in self._ordinary_values()], "limit")
+        return self._by_block([np.quantile(x, q) for x in self._ordinary_values()], "limit", q)
 
     def plot(
         self,
@@ -175,8 +179,12 @@ class Projection:
         for values, ordinary in zip(self._values.T, self._ordinary.T, strict=True):
             yield values[ordinary].astype(float)
 
-    def _by_block(self, figures: Sequence[float], name: str) -> pd.Series:
-        return pd.Series(figures, pd.Index(self._layers, name="layer"), name=name)
+    def _by_block(self, figures: Sequence[float], name: str, q: float | None) -> pd.Series:
+        blocks = pd.Index(self._layers, name="layer")
+        if self._reference is None:
+            return pd.Series(figures, blocks, name=name)
+        levels = MeasuredLevels(figures, blocks, name=name)
+        return levels.remember(replace(self._reference, quantile=q), self._vectors)
 
     @cached_property
     def _scales(self) -> pd.DataFrame:
@@ -201,13 +209,15 @@ def project(
     `continuations`, and what steered it as `steering`.
     """
     adapter = adapt(model)
-    units, listed = _units(adapter, vec, layers), listed_texts(texts)
-    endings = None if continuations is None else _endings(continuations, len(listed))
-    steerings = as_it_stands(adapter, steering).for_each(len(listed))
+    vectors, listed = _by_place(adapter, vec, layers), listed_texts(adapter, texts)
+    units = {place: vector.unit for place, vector in vectors.items()}
+    endings = None if continuations is None else as_continuations(continuations, len(listed))
+    edits = as_it_stands(adapter, steering)
+    steerings, paired = edits.for_each(len(listed)), getattr(texts, "paired", False)
     spellings: dict[str, int] = {}
     measured, codes, spaced, lengths = [], [], [], []
-    for part in _parts(listed):
-        read = _readings(adapter, listed[part], endings and endings[part])
+    for part in [slice(None)] if paired else _parts(listed):
+        read = readings(adapter, listed[part], None, endings and endings[part], paired=paired)
         requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
         measured.append(projections_and_norms(adapter, requests, units, batch_size))
         spelled = (token for text in read for token in spell_each(adapter, text.ids))
@@ -224,6 +234,8 @@ def project(
         [place.layer for place in units],
         np.concatenate([part[..., 0] for part in measured]),
         ordinary_tokens(np.concatenate([part[..., 1] for part in measured]), starts),
+        {place.layer: vector for place, vector in vectors.items()},
+        None if edits.edits or endings else Reference(tuple(listed)),
     )
 
 
@@ -272,37 +284,21 @@ def ordinary_tokens(
     if len(norms) >= len(starts):  # Otherwise every text is one token.
         later[starts[:-1]] = False
     usual = np.quantile(norms[later], 0.5, axis=0, method="lower")
-    return later[:, None] & (norms <= _MASSIVE * usual)
+    return later[:, None] & (norms <= MASSIVE * usual)
 
 
-def _units(adapter: Adapter, vec: Vectors, layers: Layers) -> dict[Place, Tensor]:
+def _by_place(adapter: Adapter, vec: Vectors, layers: Layers) -> dict[Place, SteeringVector]:
     vectors = list(VectorSet(fitted(adapter, each) for each in as_vectors(vec)).values())
     if not all(each.norm for each in vectors):
         raise InputError("An all-zero vector has no direction to project on. Leave it out.")
     if layers is None:
-        return {each.place: each.unit for each in vectors}
+        return {each.place: each for each in vectors}
     if len(vectors) > 1:
         raise InputError("layers= reads one vector at several blocks. Pick one, as in vectors[9].")
     (vector,) = vectors
     places = resolve_places(adapter, layers, vector.site)
     check_same_space(vector, [place.layer for place in places], [vector.site])
-    return dict.fromkeys(places, vector.unit)
-
-
-def _endings(continuations: str | Iterable[str], count: int) -> list[str]:
-    endings = as_texts(continuations, "continuation", allow_blank=True)
-    if len(endings) != count:
-        raise InputError(
-            f"There are {count} texts but {len(endings)} continuations. Give one for each."
-        )
-    return endings
-
-
-def _readings(adapter: Adapter, texts: list[Text], endings: list[str] | None) -> list[Reading]:
-    if endings is None:
-        return readings(adapter, texts, None)
-    each = zip(texts, *encode_continuations(adapter, texts, endings), strict=True)
-    return [Reading(start + end, (), len(start), text) for text, start, end in each]
+    return dict.fromkeys(places, vector)
 
 
 def _names(texts: list[Text], endings: list[str] | None) -> list[str]:

@@ -16,7 +16,14 @@ from steerlens.data import Labelled, Pairs
 from steerlens.drawing import Canvas, table_html, trace_figure
 from steerlens.engine import Batch, Read
 from steerlens.engine.activations import Texts, text_readings
-from steerlens.engine.pooling import finite, span_means, with_progress
+from steerlens.engine.levels import ready
+from steerlens.engine.pooling import (
+    finite,
+    ordinary_readings,
+    span_means,
+    with_progress,
+    with_witness,
+)
 from steerlens.engine.reading import Pool, Reading, requests_for
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
@@ -80,13 +87,15 @@ def trace(
         pool: The tokens to average in each text, as in `extract`.
     """
     adapter = adapt(model)
-    edits = as_intervention(steering, strength, positions, mode).fitted_to(adapter)
+    edits = ready(adapter, as_intervention(steering, strength, positions, mode))
     directions = _steered_along(adapter, edits) if along is None else _given(adapter, along)
     readings = text_readings(adapter, texts, pool)
     requests = requests_for(readings, edits)
     first = min(place.layer for place in edits.places)
     places = tuple(map(Place, range(first, adapter.n_layers)))
-    read = Read(partial(_changes, readings), places, unsteered=True)
+    read = Read(
+        partial(_changes, readings, places), with_witness(adapter, places, readings), unsteered=True
+    )
 
     resampler = _resampler(texts, len(readings))
     weights = resampler.weights / resampler.weights.sum(1, keepdims=True)
@@ -105,10 +114,10 @@ def trace(
 
 
 def _changes(
-    readings: Sequence[Reading], batch: Batch
+    readings: Sequence[Reading], places: Sequence[Place], batch: Batch
 ) -> tuple[Float[np.ndarray, "text place d_model"], Float[np.ndarray, "text place"]]:
     """Each text's change, and the norm of what it has unsteered."""
-    spans, places = [readings[index].span for index in batch.indices], batch.read.places
+    spans = [reading.span for reading in ordinary_readings(batch, readings)]
     steered, plain = (span_means(batch, places, spans, unsteered=side) for side in (False, True))
     return finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
 

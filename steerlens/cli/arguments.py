@@ -106,8 +106,8 @@ def parser() -> ArgumentParser:
     command.add_argument(
         "--layer", type=int, nargs="+", help="default: the block at 3/4 of the depth"
     )
-    command.add_argument("--max-nll-cost", type=float, help="default: 0.2, without --max-kl")
-    command.add_argument("--max-kl", type=float, help="the KL that each sign may cost")
+    command.add_argument("--max-nll-cost", type=float, help="a budget in NLL, in nats")
+    command.add_argument("--max-kl", type=float, help="default: 0.1, without --max-nll-cost")
     command.add_argument("-k", "--k", type=int, help=_SIGNS)
     command.add_argument(
         "--scorer", dest="judge", metavar="SPEC", help="judges the finalists; default: the pairs"
@@ -120,7 +120,8 @@ def parser() -> ArgumentParser:
     command = add_command("tune", "Find the best blocks and strength.", *source, _running, _force)
     for add in (_prompts, _sampling, _scoring, _positions_option):
         add(command)
-    command.add_argument("--max-nll-cost", type=float, default=0.3, help="default: 0.3")
+    command.add_argument("--max-nll-cost", type=float, help="a budget in NLL, in nats")
+    command.add_argument("--max-kl", type=float, help="default: 0.1, without --max-nll-cost")
     command.add_argument("--strength", type=float, nargs="+", help="default: 0.06 0.12 0.25 0.5 1")
     command.add_argument("--widths", type=int, nargs="+", default=[1], help="of bands; default: 1")
     command.add_argument(

@@ -120,8 +120,6 @@ def train(args: Namespace) -> None:
     work = Workspace(args)
     work.check_saving(layers := work.layers())
     options = {name: getattr(args, name) for name in ("max_nll_cost", "max_kl", "k", "seed")}
-    if args.max_nll_cost is None and args.max_kl is None:
-        options["max_nll_cost"] = 0.2
     scorer = None if args.judge == "pairs" else args.judge
     _keep(args, [sl.train(work.model, work.pairs, layers, scorer=scorer, **options)])
 
@@ -149,6 +147,7 @@ def tune(args: Namespace) -> None:
             work.vectors(every=True),
             work.prompts(48),
             max_nll_cost=args.max_nll_cost,
+            max_kl=args.max_kl,
             strengths=args.strength,
             widths=args.widths,
             samples=args.samples,

@@ -11,7 +11,15 @@ from jinja2 import TemplateError
 
 from steerlens.data import Labelled, Pairs, check_pairs
 from steerlens.data.arguments import check_one_each
-from steerlens.data.texts import Message, Text, as_list, as_messages, as_texts, is_templated
+from steerlens.data.texts import (
+    Message,
+    Text,
+    as_list,
+    as_messages,
+    as_texts,
+    is_templated,
+    reasoning_of,
+)
 from steerlens.data.tokenizing import shared_start
 from steerlens.errors import InputError, ModelError, brief, check_choice
 from steerlens.models import Adapter, Model, adapt
@@ -22,7 +30,9 @@ Data = TypeVar("Data", Pairs, Labelled)
 REQUEST = "Tell me something."
 _TODAY = datetime(2024, 7, 26)  # Llama 3.1's own fixed date. The real one would move every result.
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_MARK, _TURN_MARK = "STEERLENSMARK", "STEERLENSTURN"
+_OPENING_TAG = re.compile(r"\s*(<[^<>/]+>)")
+MARK = "STEERLENSMARK"
+"""Stands in for a turn's content, to see what the template writes around it."""
 
 
 def chat_prompts(
@@ -36,11 +46,15 @@ def chat_prompts(
     """Return each question or conversation, followed by the opening of the assistant's turn.
 
     A conversation that ends with the assistant's turn is left open, so that the model continues
-    it. `prefill` begins the answer in the same way: one text for all prompts, or one for each.
+    it, or its reasoning if that is all that it has. `prefill` begins the answer in the same way:
+    one text for all prompts, or one for each.
     `options`, such as `enable_thinking=False` or `tools=`, go to the template.
     """
     adapter, options = adapt(model), _storable(options)
-    conversations = [_conversation(adapter, prompt, options) for prompt in _listed(prompts)]
+    conversations = [
+        _conversation(adapter, prompt, options)
+        for prompt in texts_or_conversations(prompts, "prompt")
+    ]
     if prefill is not None:
         conversations = _prefilled(conversations, prefill)
     return [
@@ -80,7 +94,7 @@ def chat_pairs(
         question = text if asks else text.prompt.strip()
         turns = list(text.messages) or [{"role": "user", "content": str(question or request)}]
         answer = None if asks else text.response.lstrip() or None
-        made = templated(adapter, _with_system(turns, system), answer, options)
+        made = templated(adapter, _with_system(turns, system), answer, options, text.reasoning)
         # A request that every text shares is not a question that any of them answers.
         made.chat, made.asked = record, bool(question)
         return made
@@ -95,9 +109,16 @@ def chat_pairs(
 
 
 def templated(
-    adapter: Adapter, turns: Sequence[Message], answer: str | None, options: Mapping[str, Any]
+    adapter: Adapter,
+    turns: Sequence[Message],
+    answer: str | None,
+    options: Mapping[str, Any],
+    reasoning: Mapping[str, str] | None = None,
 ) -> Text:
-    """The turns up to where the assistant writes next or, given its `answer`, to the end of it."""
+    """The turns up to where the assistant writes next or, given its `answer`, to the end of it.
+
+    `reasoning` has the fields in which that turn holds its thinking, as `reasoning_of` gives them.
+    """
     if turns[-1]["role"] == "assistant":
         if answer is None:
             return _continued(adapter, turns, options)
@@ -105,64 +126,90 @@ def templated(
             f"The conversation ends with the assistant's {brief(turns[-1]['content'])}, so no "
             "answer can follow. End it with the user's turn."
         )
+    opening = render(adapter, turns, options, open_turn=True)
     if answer is None:
-        prompt = _render(adapter, turns, options, open_turn=True)
-        return Text(prompt, prompt, turns, dict(options))
-    whole, frame = (
-        _render(adapter, [*turns, {"role": "assistant", "content": content}], options)
-        for content in (answer, _MARK)
-    )
-    before, _, closing = frame.partition(_MARK)
-    if _MARK not in frame or not whole.endswith(closing):
+        return Text(opening, opening, turns, dict(options))
+    frame = render(adapter, [*turns, {"role": "assistant", "content": MARK}], options)
+    before, _, closing = frame.partition(MARK)
+    if (written := _opening_its_reasoning(opening, before, answer)) is not None:
+        return Text(written, opening, turns, dict(options))
+    last = {"role": "assistant", "content": answer, **(reasoning or {})}
+    whole = render(adapter, [*turns, last], options)
+    if MARK not in frame or not whole.endswith(closing):
         raise ModelError("This chat template does not write an answer out. Use plain text.")
-    if not whole.startswith(before):  # The answer brings its own reasoning, say.
-        opening = _render(adapter, turns, options, open_turn=True)
+    if not whole.startswith(before):  # The answer brings its own reasoning.
         before = whole[: shared_start(whole, opening)]
     return Text(whole.removesuffix(closing), before, turns, dict(options), closing)
 
 
+def conversation_text(adapter: Adapter, given: Any, options: Mapping[str, Any]) -> Text:
+    """A conversation in the template. If the assistant has the last turn, that is the response."""
+    turns = as_messages(given, "A conversation")
+    *earlier, last = turns
+    if not (earlier and last["role"] == "assistant" and last["content"]):
+        return templated(adapter, turns, None, options)
+    return templated(adapter, earlier, last["content"], options, reasoning_of(last))
+
+
+def _opening_its_reasoning(opening: str, before_answer: str, answer: str) -> str | None:
+    """The text as the model would write it, if `answer` opens a tag of the template's own.
+
+    Asked to write such an answer, a template would put an empty pair of those tags in front of it.
+    """
+    if not (tag := _OPENING_TAG.match(answer)):
+        return None
+    if opening.rstrip().endswith(tag[1]):
+        return opening + answer[tag.end() :].lstrip("\n")
+    unfinished = f"</{tag[1][1:]}" not in answer
+    added = before_answer[shared_start(before_answer, opening) :]
+    return opening + answer if unfinished and tag[1] in added else None
+
+
 def _continued(adapter: Adapter, turns: Sequence[Message], options: Mapping[str, Any]) -> Text:
-    """A prompt that stops where the assistant's last turn does."""
+    """A prompt that stops where the assistant's last turn does, which may be in its reasoning."""
     *earlier, last = turns
     if not earlier or "tool_calls" in last:
         raise InputError(
             f"The assistant's {brief(last)} cannot be continued. Put the user's turn before the "
             "start of an answer, and the tool's reply after a call."
         )
-    prompt = str(templated(adapter, earlier, last["content"] or None, options))
+    if last["content"] or not (reasoning := reasoning_of(last)):
+        answer = last["content"] or None
+        prompt = str(templated(adapter, earlier, answer, options, reasoning_of(last)))
+        return Text(prompt, prompt, turns, dict(options))
+    marked = {name: thoughts + MARK for name, thoughts in reasoning.items()}
+    prompt, found, _ = render(adapter, [*earlier, last | marked], options).partition(MARK)
+    if not found:
+        raise ModelError(
+            f"This chat template does not write {min(reasoning)} out. Give the reasoning as the "
+            "start of the answer, as in prefill='<think>Let me see'."
+        )
     return Text(prompt, prompt, turns, dict(options))
-
-
-def turn_span(adapter: Adapter, text: Text, role: str) -> tuple[int, int] | None:
-    """Where in a templated text the content of this role's last turn lies, if it has one."""
-    turns = list(text.messages)
-    if role == "assistant" and turns[-1]["role"] != role:
-        return len(text.prompt), len(text)
-    numbers = [n for n, turn in enumerate(turns) if turn["role"] == role and turn["content"]]
-    if not numbers:
-        return (len(text.prompt), len(text)) if role == "assistant" else None
-    content = turns[numbers[-1]]["content"].strip()
-    turns[numbers[-1]] = turns[numbers[-1]] | {"content": _TURN_MARK}
-    marked = templated(adapter, turns, None, template_options(text))
-    start = text.find(content, shared_start(text, marked.partition(_TURN_MARK)[0]))
-    return None if start < 0 else (start, start + len(content))
 
 
 def prefixed(adapter: Adapter, text: str, prefix: str) -> Text:
     """`text` with `prefix` in its system prompt or, if it has no template, in front of it."""
     bare = Text.of(text)
-    if bare.chat is not None:
-        return _instructed(adapter, bare, prefix)
-    return Text(f"{prefix} {bare}", f"{prefix} {bare.prompt}" if bare.prompt else "")
-
-
-def _instructed(adapter: Adapter, text: Text, instruction: str) -> Text:
-    """A templated text again, with `instruction` added to its system prompt."""
-    turns = list(text.messages)
+    if bare.chat is None:
+        return Text(f"{prefix} {bare}", f"{prefix} {bare.prompt}" if bare.prompt else "")
+    turns = list(bare.messages)
     if turns[0]["role"] == "system":
-        instruction = f"{turns.pop(0)['content']}\n\n{instruction}"
-    answer = text.response or None
-    return templated(adapter, _with_system(turns, instruction), answer, template_options(text))
+        prefix = f"{turns.pop(0)['content']}\n\n{prefix}"
+    return after_turns(adapter, bare, _with_system(turns, prefix))
+
+
+def after_turns(adapter: Adapter, text: Text, turns: Sequence[Message]) -> Text:
+    """A templated text with other turns before its response, which stays as it was written."""
+    options = template_options(text)
+    old, new = (templated(adapter, each, None, options) for each in (text.messages, turns))
+    if not text.startswith(old) and text == templated(
+        adapter, text.messages, text.response, options
+    ):
+        return templated(adapter, turns, text.response, options)
+    # A finished turn may begin otherwise than an open one, and so lack the end of `old`.
+    kept = shared_start(old, text)
+    whole = new[: len(new) - len(old) + kept] + text[kept:]
+    return Text(whole, whole.removesuffix(text.response), turns, options, text.closing)
 
 
 def has_template(adapter: Adapter, options: Mapping[str, Any]) -> bool:
@@ -189,19 +236,17 @@ def _storable(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "tools": tools}
 
 
-def _listed(prompts: Any) -> list[Any]:
+def texts_or_conversations(prompts: Any, what: str) -> list[Any]:
     """One question or conversation, or several, as a list of them."""
     if isinstance(prompts, Mapping) and "role" in prompts:
         raise InputError("This is one message. Put it in a list, which makes it a conversation.")
     if isinstance(prompts, str):
-        return as_texts(prompts, "prompt")
-    listed = as_list(prompts, "The prompts")
+        return as_texts(prompts, what)
+    listed = as_list(prompts, f"The {what}s")
     if listed and all(isinstance(item, Mapping) for item in listed):
         return [listed]
     # Conversations are checked later, so a stand-in keeps each one's place in the count.
-    as_texts(
-        ["…" if isinstance(item, list | tuple) and item else item for item in listed], "prompt"
-    )
+    as_texts(["…" if isinstance(item, list | tuple) and item else item for item in listed], what)
     return listed
 
 
@@ -237,8 +282,8 @@ def _with_system(turns: Sequence[Message], system: str | None) -> list[Message]:
 
 
 def _check_plain(adapter: Adapter, text: str, options: Mapping[str, Any]) -> None:
-    frame = _render(adapter, [{"role": "user", "content": _MARK}], options, open_turn=True)
-    opening = frame.rpartition(_MARK)[2].strip()
+    frame = render(adapter, [{"role": "user", "content": MARK}], options, open_turn=True)
+    opening = frame.rpartition(MARK)[2].strip()
     if is_templated(text) or (opening and opening in text):
         raise InputError(
             f"{brief(text)} is in the chat template already. Use it as it is, or give the plain "
@@ -246,7 +291,7 @@ def _check_plain(adapter: Adapter, text: str, options: Mapping[str, Any]) -> Non
         )
 
 
-def _render(
+def render(
     adapter: Adapter, turns: Sequence[Message], options: Mapping[str, Any], open_turn: bool = False
 ) -> str:
     if not has_template(adapter, options):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from steerlens.data.choices import letter_in
 from steerlens.data.table import Row, Table, column_key, is_blank, named, option
-from steerlens.data.texts import Message, Text, as_messages
+from steerlens.data.texts import Message, Text, as_messages, reasoning_of
 from steerlens.errors import FileError, SteerlensWarning, brief, listing
 
 PROMPT = ("prompt", "prompts", "question", "questions", "instruction")
@@ -51,15 +51,22 @@ def read_entries(
 
     `role` is the speaker of a value that is a bare text.
     """
-    parts = [_parts(_conversation(table, prompt, *value, role)) for value in values]
+    conversations = [_conversation(table, prompt, *value, role) for value in values]
+    parts = list(map(_parts, conversations))
     # A table may hold whole texts beside their prompts.
     whole = all(text.startswith(head) and text[len(head) :].strip() for head, _, text in parts)
     factor = None if group is None else table.require(named(group, "group"), "Check the group.")
     entries = []
-    for (row, *_), (head, turns, reply) in zip(values, parts, strict=True):
+    for (row, *_), (*_, last), (head, turns, reply) in zip(
+        values, conversations, parts, strict=True
+    ):
         label = None if factor is None else table.text(row, factor)
         place = f"{Path(table.source).name}, {row.place}"
-        entries.append(Entry(_joined(head, turns, reply, whole), place, label))
+        text = _joined(head, turns, reply, whole)
+        if reasoning := reasoning_of(last):
+            text = Text.of(text)
+            text.reasoning = reasoning
+        entries.append(Entry(text, place, label))
     _report_invisible(entries)
     return entries
 

@@ -12,6 +12,7 @@ Message = dict[str, Any]
 
 _FILE_NAME = re.compile(r"[^\n]{1,200}\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -23,6 +24,7 @@ class Text(str):
         messages: The turns that the prompt stands for, if it is a conversation.
         chat: The options with which a chat template wrote the string. None for plain text.
         closing: What that template puts after the response. It is not in the string.
+        reasoning: The fields in which the response's turn has its thinking, until it is templated.
         asked: False if the user's turn was supplied, because the data had none.
     """
 
@@ -31,6 +33,7 @@ class Text(str):
     chat: Mapping[str, Any] | None
     closing: str
     asked: bool = True
+    reasoning: Mapping[str, str] | None = None
 
     def __new__(
         cls,
@@ -47,6 +50,12 @@ class Text(str):
     @classmethod
     def of(cls, text: str) -> Self:
         return text if isinstance(text, cls) else cls(text)
+
+    def __add__(self, more: str) -> str:
+        """`prompt + answer` still knows where its prompt ends."""
+        if not (self.prompt and isinstance(more, str)):
+            return super().__add__(more)
+        return self._with_string(super().__add__(more))
 
     @property
     def response(self) -> str:
@@ -69,7 +78,16 @@ class Text(str):
         """The same text, stopping short of `suffix` if it ends with that."""
         if not (suffix and self.response.endswith(suffix)):
             return self
-        return Text(self.removesuffix(suffix), self.prompt, self.messages, self.chat)
+        return self._with_string(self.removesuffix(suffix))
+
+    def _with_string(self, string: str) -> "Text":
+        made = Text(string)
+        vars(made).update(vars(self), closing="")
+        return made
+
+
+def reasoning_of(turn: Message) -> dict[str, str]:
+    return {name: turn[name] for name in _REASONING if turn.get(name)}
 
 
 def is_templated(text: str) -> bool:
@@ -121,6 +139,15 @@ def as_texts(texts: str | Iterable[str], what: str, *, allow_blank: bool = False
     return listed
 
 
+def as_continuations(continuations: str | Iterable[str], count: int) -> list[str]:
+    endings = as_texts(continuations, "continuation", allow_blank=True)
+    if len(endings) != count:
+        raise InputError(
+            f"There are {count} prompts but {len(endings)} continuations. Give one for each."
+        )
+    return endings
+
+
 def as_messages(value: Any, where: str, error: type[InputError] = InputError) -> list[Message]:
     """Return a conversation in OpenAI's or ShareGPT's form, or one turn, in the first form."""
     turns = []
@@ -131,6 +158,8 @@ def as_messages(value: Any, where: str, error: type[InputError] = InputError) ->
         role = turn.pop("from", turn.get("role"))
         content = _joined_parts(turn.pop("value", turn.get("content")))
         only_calls = content is None and "tool_calls" in turn
+        if content is None and reasoning_of(turn) and not only_calls:
+            content = ""
         if not (isinstance(role, str) and (isinstance(content, str) or only_calls)):
             raise error(
                 f"{where}: {brief(given)} is not a message. Make it one text, or a list of "

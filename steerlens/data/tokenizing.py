@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from operator import eq
 
-import torch
-
 from steerlens.data.texts import Text, is_templated
 from steerlens.errors import InputError, brief
-from steerlens.models.adapter import Adapter, Mask, TokenIds
+from steerlens.models.adapter import Adapter
 
 Ids = tuple[int, ...]
 
@@ -65,13 +63,29 @@ def encode_continuations(
     return starts, ends
 
 
-def prompt_lengths(adapter: Adapter, texts: Sequence[Text], rows: Sequence[Ids]) -> list[int]:
-    """How many of each text's tokens, which are `rows`, belong to its prompt alone."""
+def prompt_lengths(
+    adapter: Adapter, texts: Sequence[Text], rows: Sequence[Ids], *, paired: bool = False
+) -> list[int]:
+    """Where each text's prompt ends among its tokens, which are `rows`.
+
+    A text that was given no prompt is all prompt. But if the two halves of `texts` are `paired`,
+    both sides of a pair continue what they have in common.
+    """
     prompts = list({Text(text.prompt, chat=text.chat) for text in texts if text.prompt})
-    heads: dict[str, Ids] = (
-        dict(zip(prompts, encode(adapter, prompts), strict=True)) if prompts else {}
-    )
-    return [shared_start(heads.get(t.prompt, ()), ids) for t, ids in zip(texts, rows, strict=True)]
+    heads = dict[str, Ids](zip(prompts, encode(adapter, prompts), strict=True) if prompts else ())
+    each = zip(texts, rows, strict=True)
+    lengths = [shared_start(heads.get(text.prompt, ids), ids) or len(ids) for text, ids in each]
+    half = len(texts) // 2 if paired else 0
+    for plus, minus in zip(range(half), range(half, 2 * half), strict=True):
+        if texts[plus].prompt == texts[minus].prompt and texts[plus].response:
+            shared = common_start(rows[plus], rows[minus])
+            lengths[plus] = lengths[minus] = min(lengths[plus], shared)
+    return lengths
+
+
+def common_start(a: Ids, b: Ids) -> int:
+    """How many tokens two sides share. One that the other merely continues keeps its last."""
+    return min(shared_start(a, b), len(a) - 1, len(b) - 1)
 
 
 def shared_start(a: Sequence[object], b: Sequence[object]) -> int:
@@ -168,16 +182,3 @@ def tokens_overlapping(adapter: Adapter, text: str, ids: Ids, start: int, stop: 
     whole = shared_start(through, ids)
     # A token that merges with what follows differs from the one that the text alone ends in.
     return range(shared_start(before, ids), whole + (whole < len(through)))
-
-
-def pad(adapter: Adapter, rows: Sequence[Ids], *, left: bool = False) -> tuple[TokenIds, Mask]:
-    """Pad rows into a batch. The mask comes from their lengths, so any token may be the pad."""
-    width = max(map(len, rows))
-
-    def fill(row: Ids) -> Ids:
-        gap = (0,) * (width - len(row))
-        return gap + row if left else row + gap
-
-    tokens = torch.tensor([fill(row) for row in rows], device=adapter.device)
-    mask = torch.tensor([fill((1,) * len(row)) for row in rows], device=adapter.device)
-    return tokens, mask

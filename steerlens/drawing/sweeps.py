@@ -220,7 +220,7 @@ def _grid(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
         ax.text(
             effects.columns.get_loc(cell.strength),
             effects.index.get_loc(cell.layer),
-            f"{cell.effect:z.2f}{' ×' if loops else ''}\n({cell.nll_cost:z.2f})",
+            f"{cell.effect:z.2f}{' ×' if loops else ''}\n({getattr(cell, _cost(rows)):z.2f})",
             color="white" if abs(cell.effect) > 0.65 * limit else "black",
             ha="center",
             va="center",
@@ -233,24 +233,30 @@ def _grid(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     figure.colorbar(image, ax=ax, label=label)
     canvas.note(
         figure,
-        "Cells give the effect and (fluency cost)."
+        f"Cells give the effect and, in brackets, the {_COSTS[_cost(rows)]}."
         + style.repetitive_note(rows)
         + _left_out(rows, cells),
     )
     return figure
 
 
+def _cost(rows: pd.DataFrame) -> str:
+    """The study's tables, and rows from older releases, have no KL."""
+    return "kl" if "kl" in rows and rows["kl"].notna().any() else "nll_cost"
+
+
 def _by_cost(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
-    costed = _placeable(rows, ["nll_cost"], "cost")
+    cost = _cost(rows)
+    costed = _placeable(rows, [cost], "cost")
     figure, (ax,) = canvas.open(size=(6.0, 4.0))
     entries: list[tuple[Artist, object]] = []
     for index, (name, group) in enumerate(costed.groupby("vector", sort=False, dropna=False)):
         look, path = style.series_style(index), group.sort_values("strength")
-        entries.append((ax.plot(path["nll_cost"], path["effect"], markersize=5, **look)[0], name))
-        _crosses(ax, path, "nll_cost", look["color"])
-    style.mark_repetitive(ax, costed, costed["nll_cost"], costed["effect"])
+        entries.append((ax.plot(path[cost], path["effect"], markersize=5, **look)[0], name))
+        _crosses(ax, path, cost, look["color"])
+    style.mark_repetitive(ax, costed, costed[cost], costed["effect"])
     ax.axhline(0, color=style.MUTED, linewidth=0.8)
-    ax.set(xlabel=_COSTS["nll_cost"], ylabel=label)
+    ax.set(xlabel=_COSTS[cost], ylabel=label)
     canvas.legend(figure, entries)
     note = "Lines follow strength. Whiskers are 95 % intervals." + style.repetitive_note(rows)
     canvas.note(figure, note + _left_out(rows, costed))
@@ -274,11 +280,12 @@ def _bars(rows: pd.DataFrame, label: str, canvas: Canvas) -> "Figure":
     ax.set(xlabel=label, ylim=(len(rows) - 0.4, -0.6))
     ax.grid(False, axis="y")
     costs = ax.secondary_yaxis("right")
-    costs.set_yticks(rows.index, [f"cost {cost:z.2f}" for cost in rows["nll_cost"]])
+    costs.set_yticks(rows.index, [f"cost {cost:z.2f}" for cost in rows[_cost(rows)]])
     costs.tick_params(length=0, labelcolor=style.MUTED)
     costs.spines["right"].set_visible(False)
     canvas.note(
-        figure, "Whiskers are 95 % intervals. Fluency cost is in nats per token." + _marks(rows)
+        figure,
+        f"Whiskers are 95 % intervals. The cost is the {_COSTS[_cost(rows)]}." + _marks(rows),
     )
     return figure
 

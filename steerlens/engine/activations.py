@@ -5,20 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import pandas as pd
 import torch
 
 from steerlens.data import Labelled, Pairs
-from steerlens.data.texts import Text, as_texts
+from steerlens.data.chat import (
+    Conversation,
+    conversation_text,
+    template_options,
+    texts_or_conversations,
+)
+from steerlens.data.texts import Text, as_continuations
 from steerlens.engine.engine import in_order
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.pooling import Layers, pooled_batches, resolve_places, token_batches
-from steerlens.engine.reading import Pool, Reading, pair_readings, readings, requests_for
+from steerlens.engine.reading import Pool, Reading, labelled_readings, readings, requests_for
 from steerlens.errors import InputError
 from steerlens.models import Adapter, Model, adapt
-from steerlens.sites import DEFAULT_SITE, Site
+from steerlens.sites import DEFAULT_SITE, Place, Site
 from steerlens.steering import Steering
 
-Texts = str | Iterable[str] | Pairs | Labelled
+Texts = str | Iterable[str | Conversation] | Conversation | Pairs | Labelled
 
 
 class Activations(Mapping[int, Any]):
@@ -27,7 +34,10 @@ class Activations(Mapping[int, Any]):
     def __init__(self, by_block: Mapping[int, Any], n_layers: int) -> None:
         self._by_block, self._n_layers = by_block, n_layers
 
-    def __getitem__(self, block: int) -> Any:
+    def __getitem__(self, block: int | slice) -> Any:
+        if isinstance(block, slice):
+            within = [number for number in range(self._n_layers)[block] if number in self._by_block]
+            return Activations({number: self[number] for number in within}, self._n_layers)
         if (counted := block + self._n_layers if block < 0 else block) not in self._by_block:
             raise _NotRead(f"Block {block} was not read. Choose from {list(self)}.")
         return self._by_block[counted]
@@ -39,7 +49,7 @@ class Activations(Mapping[int, Any]):
         return len(self._by_block)
 
     def __repr__(self) -> str:
-        return f"Activations({len(next(iter(self.values()))):,} texts, blocks {list(self)})"
+        return f"Activations({len(next(iter(self.values()), ())):,} texts, blocks {list(self)})"
 
 
 class _NotRead(InputError, KeyError):
@@ -59,7 +69,7 @@ def activations(
     """Return each text's activations at each of `layers` (default: all), on the CPU.
 
     Args:
-        texts: Plain texts or chats. `Pairs` give their positive texts, then the negative ones.
+        texts: Texts or conversations. `Pairs` give their positive texts, then the negative ones.
         pool: The tokens to average, as in `extract`. None keeps every token.
         steering: Applied on top of whatever is attached.
     """
@@ -81,15 +91,45 @@ def activations(
     return Activations(by_block, adapter.n_layers)
 
 
-def text_readings(adapter: Adapter, texts: Texts, pool: Pool | None) -> list[Reading]:
+def tokens_read(model: Model, pairs: Pairs | Labelled, *, pool: Pool = "last") -> pd.DataFrame:
+    """Return a row per text with the token, or tokens, that `extract` and `probe` read in it."""
+    adapter, data = adapt(model), Labelled.of(pairs)
+    batches = pooled_batches(adapter, labelled_readings(adapter, data, pool), [Place(0)])
+    read = in_order((batch.indices, batch.readings) for batch in batches)
+    return pd.DataFrame(
+        {
+            "side" if isinstance(pairs, Pairs) else "label": data.labels,
+            "text": data.texts,
+            "position": [reading.span[0] for reading in read],
+            "read": [adapter.tokenizer.decode(list(reading.tokens)) for reading in read],
+        }
+    )
+
+
+def text_readings(
+    adapter: Adapter,
+    texts: Texts,
+    pool: Pool | None,
+    continuations: str | Iterable[str] | None = None,
+    chat: Mapping[str, Any] | None = None,
+) -> list[Reading]:
     """What `pool` reads in each text, whichever form the texts have."""
-    if isinstance(texts, Pairs) and pool is not None:
-        return pair_readings(adapter, texts, pool)
-    return readings(adapter, listed_texts(texts, whole=pool is None), pool)
+    labelled = isinstance(texts, Pairs | Labelled)
+    if labelled and pool is not None and continuations is None:
+        return labelled_readings(adapter, Labelled.of(texts), pool)  # type: ignore[arg-type]
+    listed = listed_texts(adapter, texts, chat)
+    endings = None if continuations is None else as_continuations(continuations, len(listed))
+    return readings(adapter, listed, pool, endings, paired=getattr(texts, "paired", False))
 
 
-def listed_texts(texts: Texts, whole: bool = True) -> list[Text]:
-    """Unless `whole`, without an ending that the data says to leave unread."""
-    if not isinstance(texts, Pairs | Labelled):
-        return [Text.of(text) for text in as_texts(texts, "text")]
-    return [text if whole else text.without(texts.unread_suffix) for text in texts.texts]
+def listed_texts(
+    adapter: Adapter, texts: Texts, chat: Mapping[str, Any] | None = None
+) -> list[Text]:
+    """Conversations are put in the model's template, with the options that `chat` records."""
+    if isinstance(texts, Pairs | Labelled):
+        return list(texts.texts)
+    options = template_options(Text("", chat=chat))
+    return [
+        Text.of(text) if isinstance(text, str) else conversation_text(adapter, text, options)
+        for text in texts_or_conversations(texts, "text")
+    ]

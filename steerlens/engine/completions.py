@@ -1,5 +1,6 @@
 """The read of samples: the loop that draws each request's continuation."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,10 @@ from steerlens.engine.batch import Batch
 from steerlens.engine.requests import Indices, Read, Request, Tick
 from steerlens.engine.sampling import NOT_FINITE, Sampling, sample
 from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
+from steerlens.errors import InputError
 from steerlens.models import Adapter, abilities
+from steerlens.steering.schedule import triggers
+from steerlens.steering.tokens import After
 
 
 class Completion(NamedTuple):
@@ -55,6 +59,19 @@ def check_reached(adapter: Adapter, requests: Sequence[Request], read: Read) -> 
         if (case := (id(steering), text)) not in seen:
             seen.add(case)
             steering.check_reached(request.tokenized(adapter), length)
+    if not read.new_tokens:
+        _check_triggers(adapter, requests)
+
+
+def _check_triggers(adapter: Adapter, requests: Sequence[Request]) -> None:
+    """Where the model writes nothing, a trigger that no text has would leave all unsteered."""
+    awaited: dict[After, list[Request]] = defaultdict(list)
+    for request in requests:
+        for trigger in triggers(request.steering):
+            awaited[trigger].append(request)
+    for trigger, waiting in awaited.items():
+        if not any(trigger.chosen(r.tokenized(adapter), len(r.ids)).any() for r in waiting):
+            raise InputError(f"{trigger!r} is reached in none of these texts. Check its spelling.")
 
 
 def _complete(how: Sampling, tick: Tick, batch: Batch) -> list[Completion]:

@@ -1,7 +1,7 @@
 """Linear functions of a text's activation, and `Gate`, the test that `when=` applies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from steerlens.data.tokenizing import Ids
 from steerlens.engine.pooling import pooled_batches
-from steerlens.engine.reading import Reading, Settled, pooled, settled
+from steerlens.engine.reading import Reading, as_pool, pooled
 from steerlens.errors import InputError
 from steerlens.models import Adapter
 from steerlens.steering import UNSTEERED, Intervention, Tokens
+from steerlens.steering.tokens import ALL, Answer
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import fitted
 
@@ -27,6 +28,8 @@ class Readout:
     centre: tuple[float, ...]
     weights: tuple[tuple[float, ...], ...]
     intercepts: tuple[float, ...]
+    spares_massive: bool = True
+    """False if it was fitted on whichever tokens its pool chose, as stored ones may have been."""
 
     @classmethod
     def of(cls, centre: ArrayLike, weights: ArrayLike, intercepts: ArrayLike) -> Self:
@@ -52,6 +55,8 @@ class Readout:
         """`source` records the model and the place that give x."""
         scores, weights = np.empty((len(readings), len(self.weights))), np.array(self.weights)
         place = fitted(adapter, source).place
+        if not self.spares_massive:
+            readings = [replace(reading, pool=ALL) for reading in readings]
         for batch in pooled_batches(adapter, readings, [place], steering=steering):
             centred = batch.values[:, 0].double().numpy() - self.centre
             scores[batch.indices] = centred @ weights.T + self.intercepts
@@ -63,8 +68,9 @@ class Readout:
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
         if "intercept" in record:  # Version 1 of probes and interventions had a single row.
-            return cls.of(record["centre"], [record["weights"]], [record["intercept"]])
-        return cls.of(record["centre"], record["weights"], record["intercepts"])
+            record = {**record, "weights": [record["weights"]], "intercepts": [record["intercept"]]}
+        readout = cls.of(record["centre"], record["weights"], record["intercepts"])
+        return replace(readout, spares_massive=record.get("spares_massive", False))
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,7 +101,7 @@ class Gate:
     ) -> list[bool]:
         pool, readings = pool_of(self.vector), []
         for ids, text in zip(prompts, texts, strict=True):
-            whole = Reading(ids, (), text=text if isinstance(pool, Tokens) else None)
+            whole = Reading(ids, (), len(ids), None if isinstance(pool, Answer) else text)
             readings.append(pooled(adapter, whole, pool))
         return (self.margins.scores(adapter, self.vector, readings).min(1) > 0).tolist()
 
@@ -110,6 +116,6 @@ class Gate:
         return f"Gate({self.vector.hook}, model={self.vector.model!r})"
 
 
-def pool_of(vector: SteeringVector) -> Settled:
+def pool_of(vector: SteeringVector) -> Tokens:
     """The tokens at which a vector was read."""
-    return settled("last" if vector.pool is None else vector.pool)
+    return as_pool("last" if vector.pool is None else vector.pool)

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Unpack
 
-from steerlens.data.texts import as_texts
+from steerlens.data.texts import as_continuations, as_texts
 from steerlens.data.tokenizing import Ids, decode, encode, encode_continuations
 from steerlens.engine.completions import check_reached, completions, growing
 from steerlens.engine.engine import in_order, run
+from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import likelihoods
 from steerlens.engine.requests import Request
 from steerlens.engine.sampling import Sampling, SamplingOptions, noise_key
@@ -71,11 +72,7 @@ def nll(
 ) -> list[float]:
     """Return each continuation's mean NLL per token, in nats, under the model as it stands."""
     adapter, texts = adapt(model), as_texts(prompts, "prompt")
-    endings = as_texts(continuations, "continuation", allow_blank=True)
-    if len(texts) != len(endings):
-        raise InputError(
-            f"There are {len(texts)} prompts but {len(endings)} continuations. Give one for each."
-        )
+    endings = as_continuations(continuations, len(texts))
     starts, ends = encode_continuations(adapter, texts, endings)
     for ending, ids in zip(endings, ends, strict=True):
         if not ids:
@@ -133,7 +130,7 @@ def as_it_stands(
                 "strength, positions and mode apply to vec. Pass a vector, or drop them."
             )
         return attached
-    steering = as_intervention(vec, strength, positions, mode).fitted_to(adapter)
+    steering = ready(adapter, as_intervention(vec, strength, positions, mode))
     if attached.repeats(steering):
         warnings.warn(
             "This vector is attached to the model too, so it is applied twice. Call "

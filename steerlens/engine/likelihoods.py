@@ -19,20 +19,18 @@ from steerlens.models import Adapter, abilities
 
 
 class Likelihood(NamedTuple):
-    """Each given token's log-probability, and the mean KL(unsteered ‖ steered) over them."""
+    """Each given token's log-probability."""
 
     log_probs: list[float]
-    divergence: float | None
 
     @property
     def nll(self) -> float:
         return -float(np.mean(self.log_probs))
 
 
-def likelihoods(*, divergence: bool = False, precise: bool = False) -> Read[list[Likelihood]]:
+def likelihoods(*, precise: bool = False) -> Read[list[Likelihood]]:
     """`precise` is for differences between log-probabilities, as in `Batch.logits`."""
-    take = partial(_likelihoods, precise)
-    return Read(take, logits=True, unsteered=divergence, last_token=False)
+    return Read(partial(_likelihoods, precise), logits=True, last_token=False)
 
 
 def costs() -> Read[list[Completion]]:
@@ -48,23 +46,16 @@ def mean_nll(adapter: Adapter, prompts: Sequence[Ids], continuations: Sequence[I
 
 
 def _likelihoods(precise: bool, batch: Batch) -> list[Likelihood]:
-    return [
-        Likelihood(
-            (-each[:, 0]).tolist(), float(each[:, 1].mean()) if batch.read.unsteered else None
-        )
-        for each in _measure(batch, precise=precise)
-    ]
+    return [Likelihood((-each[:, 0]).tolist()) for each in _measure(batch, precise)]
 
 
 def _costs(batch: Batch) -> list[Completion]:
-    both = zip(batch.requests, _measure(batch, by_unsteered=True), strict=True)
+    both = zip(batch.requests, _measure(batch), strict=True)
     return [Completion(request.continuation, *each.mean(0).tolist()) for request, each in both]
 
 
-def _measure(
-    batch: Batch, *, precise: bool = False, by_unsteered: bool = False
-) -> list[Float[np.ndarray, "token 2"]]:
-    """Each continuation's `surprise_and_kl`, as the steered model scores it, or the unsteered."""
+def _measure(batch: Batch, precise: bool = False) -> list[Float[np.ndarray, "token 2"]]:
+    """Each continuation's `surprise_and_kl`, as the unsteered model scores it if that is read."""
     device, d_vocab = batch.adapter.device, abilities(batch.adapter).d_vocab
     rows, positions = batch.spots(
         [range(len(r.prompt) - 1, len(r.ids) - 1) for r in batch.requests]
@@ -77,7 +68,7 @@ def _measure(
     for tile in tiles(len(order), d_vocab, device, HELD):
         chosen = order[tile]
         logits = batch.logits((rows[chosen], positions[chosen]), precise=precise)
-        scorer, *other = reversed(logits) if by_unsteered else logits
+        scorer, *other = reversed(logits)
         tokens = to_device(targets[chosen], device)
         parts.append(surprise_and_kl(tokens, scorer, other[0] if other else None))
     found = torch.cat(parts).cpu().numpy()[order.argsort()]

@@ -17,6 +17,7 @@ from steerlens.engine.reading import Reading, requests_for
 from steerlens.engine.requests import Read, Request, Result
 from steerlens.errors import InputError, ModelError, check_choice
 from steerlens.models import Adapter, check_place
+from steerlens.models.massive import is_massive, witness
 from steerlens.progress import progress
 from steerlens.sites import SITES, Place, Site
 from steerlens.steering import UNSTEERED, Intervention
@@ -32,6 +33,8 @@ class Pooled(NamedTuple):
     """What one batch of texts gives, in float32 on the CPU."""
 
     indices: list[int]
+    readings: list[Reading]
+    """As they were read, without massive tokens."""
     values: Features
     token_norms: Sequence[TokenNorms]
     """If asked for, the residual stream's norm at every token of each text."""
@@ -62,18 +65,38 @@ def pooled_batches(
     """Each text's mean activation over its span, a batch at a time."""
 
     def take(batch: Batch) -> Pooled:
-        spans = [readings[index].span for index in batch.indices]
-        means = span_means(batch, places, spans)
+        found = ordinary_readings(batch, readings)
+        means = span_means(batch, places, [reading.span for reading in found])
         token_norms = []
         if norms:
-            found = _by_token([place.stream for place in places], _norms, batch)
-            token_norms = [text[..., 0] for text in found]
-        return Pooled(list(batch.indices), finite(means), token_norms)
+            by_text = _by_token([place.stream for place in places], _norms, batch)
+            token_norms = [text[..., 0] for text in by_text]
+        return Pooled(list(batch.indices), found, finite(means), token_norms)
 
     requests = requests_for(readings, steering)
     streams = [place.stream for place in places if norms]
-    read = Read(take, tuple(dict.fromkeys([*places, *streams])))
+    read = Read(take, with_witness(adapter, [*places, *streams], readings))
     return (pooled for _, pooled in with_progress(adapter, requests, read, batch_size))
+
+
+def with_witness(
+    adapter: Adapter, places: Iterable[Place], readings: Sequence[Reading]
+) -> tuple[Place, ...]:
+    """The places of a read that will call `ordinary_readings`."""
+    needed = not adapter.post_norm and any(reading.pool.broad for reading in readings)
+    return tuple(dict.fromkeys([*places, *[witness(adapter)] * needed]))
+
+
+def ordinary_readings(batch: Batch, readings: Sequence[Reading]) -> list[Reading]:
+    """Those of the batch's texts, less the massive tokens that were not asked for by position."""
+    own = [readings[index] for index in batch.indices]
+    if batch.adapter.post_norm or not any(reading.pool.broad for reading in own):
+        return own
+    ordinary = []
+    for reading, norms in zip(own, _by_token([witness(batch.adapter)], _norms, batch), strict=True):
+        massive = set(np.flatnonzero(is_massive(norms.numpy().ravel())).tolist()) - {0}
+        ordinary.append(reading.without(massive) if massive and reading.pool.broad else reading)
+    return ordinary
 
 
 def span_means(

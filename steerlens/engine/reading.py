@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import add
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from steerlens.data import Labelled, Pairs, check_pairs
 from steerlens.data.texts import Text
-from steerlens.data.tokenizing import Ids, encode, prompt_lengths, unknown_count
+from steerlens.data.tokenizing import (
+    Ids,
+    encode,
+    encode_continuations,
+    prompt_lengths,
+    unknown_count,
+)
 from steerlens.engine.requests import Request
 from steerlens.errors import InputError, SteerlensWarning, brief, check_choice, check_count
-from steerlens.models import Adapter, Model, adapt
+from steerlens.models import Adapter
 from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.positions import as_tokens, for_each, per_text, tied_to, tokens_from_dict
 from steerlens.steering.tokens import (
+    ALL,
+    Answer,
     At,
+    Last,
     PerText,
-    Slice,
     Tokenized,
     Tokens,
     Where,
@@ -32,7 +40,8 @@ from steerlens.steering.tokens import (
 
 Pool = Literal["last", "response"] | int | slice | Sequence[Any] | Tokens | Mapping[str, Any]
 """A list has an index or a mask for each text. A mapping is what a vector stored."""
-Settled = str | int | Tokens
+
+_NAMED_POOLS = {"last": Last(), "response": Answer()}
 
 
 @dataclass(frozen=True)
@@ -41,9 +50,10 @@ class Reading:
 
     ids: Ids
     span: Sequence[int]
-    prompt_length: int = 0
-    """0 if the whole text is its prompt."""
+    prompt_length: int
     text: str | None = None
+    pool: Tokens = ALL
+    """What chose the span."""
 
     @property
     def tokens(self) -> Ids:
@@ -55,8 +65,17 @@ class Reading:
         return self.ids[: self.span[-1] + 1]
 
     def request(self, steering: Intervention = UNSTEERED) -> Request:
-        end = self.prompt_length or len(self.ids)
+        end = self.prompt_length
         return Request(self.ids[:end], steering, continuation=self.ids[end:], text=self.text)
+
+    def without(self, massive: Collection[int]) -> Reading:
+        """With no massive token in its span, if others can serve. "last" steps back past them."""
+        if isinstance(self.pool, Last):
+            earlier = (
+                position for position in range(self.span[0], 0, -1) if position not in massive
+            )
+            return replace(self, span=[next(earlier, self.span[0])])
+        return replace(self, span=[n for n in self.span if n not in massive] or self.span)
 
 
 def requests_for(read: Sequence[Reading], steering: Intervention) -> list[Request]:
@@ -74,74 +93,69 @@ def pair_readings(adapter: Adapter, pairs: Pairs, pool: Pool) -> list[Reading]:
 def labelled_readings(adapter: Adapter, data: Labelled, pool: Pool) -> list[Reading]:
     """Return each text's reading, without the ending that the data leaves unread."""
     texts = [text.without(data.unread_suffix) for text in data.texts]
-    read = readings(adapter, texts, _for_both_sides(settled(pool), data))
+    read = readings(adapter, texts, _for_both_sides(as_pool(pool), data), paired=data.paired)
     _check_known(adapter, texts, read, data.labels)
     return read
 
 
-def readings(adapter: Adapter, texts: Sequence[Text], pool: Pool | None) -> list[Reading]:
-    """Tokenize texts and find what `pool` reads in each. None reads every token."""
-    rows = encode(adapter, texts)
-    lengths = prompt_lengths(adapter, texts, rows)
+def readings(
+    adapter: Adapter,
+    texts: Sequence[Text],
+    pool: Pool | None,
+    continuations: Sequence[str] | None = None,
+    *,
+    paired: bool = False,
+) -> list[Reading]:
+    """Tokenize texts and find what `pool` reads in each. None reads every token.
+
+    With `continuations`, the texts are their prompts.
+    """
+    if continuations is None:
+        rows = encode(adapter, texts)
+        lengths = prompt_lengths(adapter, texts, rows, paired=paired)
+    else:
+        starts, ends = encode_continuations(adapter, texts, continuations)
+        rows, lengths = list(map(add, starts, ends)), list(map(len, starts))
+        each = zip(texts, continuations, strict=True)
+        texts = [Text(text + ending, text, text.messages, text.chat) for text, ending in each]
     whole = [
-        Reading(ids, range(len(ids)), length, text)
+        Reading(ids, range(len(ids)), max(length, 1), text)
         for ids, length, text in zip(rows, lengths, texts, strict=True)
     ]
     if pool is None:
         return whole
-    chosen = settled(pool)
-    pools = for_each(tied_to(chosen, texts), len(texts)) if isinstance(chosen, Tokens) else None
-    return [pooled(adapter, read, pools[n] if pools else chosen) for n, read in enumerate(whole)]
+    pools = for_each(tied_to(as_pool(pool), texts), len(texts))
+    return [pooled(adapter, reading, own) for reading, own in zip(whole, pools, strict=True)]
 
 
-def pooled(adapter: Adapter, whole: Reading, pool: Settled) -> Reading:
+def pooled(adapter: Adapter, whole: Reading, pool: Tokens) -> Reading:
     """What `pool` reads among a text's tokens."""
-    span, name = _span(adapter, whole, pool), brief(whole.text or "A prompt")
+    text = Tokenized(adapter, whole.ids, whole.prompt_length, whole.text)
+    if not (span := pool.read(text)):
+        raise InputError(f"{pool!r} leaves nothing to read in {text}. Choose other tokens.")
     if span[0] == 0 and not adapter.post_norm and not (span := span[1:]):
         raise InputError(
-            f"{name} would be read at position 0, where this model's activations are "
+            f"{text} would be read at position 0, where this model's activations are "
             "far larger than elsewhere. Put a word before the text, or read a later token."
         )
-    return replace(whole, span=span)
+    return replace(whole, span=span, pool=pool)
 
 
-def settled(pool: Pool) -> Settled:
+def as_pool(pool: Pool) -> Tokens:
+    """As `as_tokens`, but that a list of indices has one for each text."""
     if isinstance(pool, str):
-        check_choice("pool", pool, ("last", "response"))
-        return pool
+        check_choice("pool", pool, tuple(_NAMED_POOLS))
+        return _NAMED_POOLS[pool]
     if isinstance(pool, Mapping):
         return tokens_from_dict(pool)
     if isinstance(pool, Tokens | slice) or is_mask(listed := as_listed(pool)):
         return as_tokens(pool)
     if len(listed) == 1 and not isinstance(pool, Sequence) and np.ndim(pool) == 0:
-        return check_count("pool", listed[0], -(2**31))
+        return At((check_count("pool", listed[0], -(2**31)),))
     return per_text(listed)
 
 
-def _span(adapter: Adapter, whole: Reading, pool: Settled) -> Sequence[int]:
-    count, text = len(whole.ids), whole.text or "A prompt"
-    if isinstance(pool, Tokens):
-        # As in Python, a negative index counts from the end of the text.
-        from_the_end = isinstance(pool, At | Slice) or not whole.prompt_length
-        tokenized = Tokenized(
-            adapter, whole.ids, count if from_the_end else whole.prompt_length, whole.text
-        )
-        pool.check_reached(tokenized, count)
-        if not (span := np.flatnonzero(pool.chosen(tokenized, count)).tolist()):
-            raise InputError(
-                f"{pool!r} leaves nothing to read in {tokenized}. Choose other tokens."
-            )
-        return span
-    if pool == "response":  # never the first position, and at least the last one
-        bare = isinstance(text, Text) and not text.response
-        if bare and Text.of(text).chat is not None:
-            raise InputError(f"{brief(text)} has no response to read. Use pool='last'.")
-        return range(min(max(0 if bare else whole.prompt_length, 1), count - 1), count)
-    index = -1 if pool == "last" else pool
-    return [check_count(f"For {brief(text)}, pool", index, -count, count - 1) % count]
-
-
-def _for_both_sides(pool: Settled, data: Labelled) -> Any:
+def _for_both_sides(pool: Tokens, data: Labelled) -> Tokens:
     """A choice for each pair serves both its texts."""
     if isinstance(pool, PerText) and data.paired and 2 * len(pool.choices) == len(data):
         return replace(pool, choices=pool.choices * 2)
@@ -150,12 +164,13 @@ def _for_both_sides(pool: Settled, data: Labelled) -> Any:
 
 def stored_pool(pool: Pool, read: Sequence[Reading]) -> Any:
     """How a vector records `pool`. What a function or a list chose is kept text by text."""
-    if not isinstance(chosen := settled(pool), Tokens):
-        return chosen
+    chosen = as_pool(pool)
+    if isinstance(chosen, At) and len(chosen.indices) == 1:
+        return chosen.indices[0]
     if isinstance(chosen, PerText | Where):
         each = PerText(tuple(At(tuple(reading.span)) for reading in read))
         chosen = tied_to(each, [reading.text or "" for reading in read])
-    return chosen.to_dict()
+    return next((name for name, named in _NAMED_POOLS.items() if named == chosen), chosen.to_dict())
 
 
 def origin(
@@ -167,34 +182,22 @@ def origin(
         "architecture": adapter.architecture,
         "n_heads": adapter.n_heads,
         "concept": data.concept,
-        "read_at": _describe(adapter, read, settled(pool)),
+        "read_at": _describe(adapter, read, pool),
         "pool": stored_pool(pool, read),
         "chat": data.texts[0].chat,
         "fingerprint": data.fingerprint,
     }
 
 
-def tokens_read(model: Model, pairs: Pairs | Labelled, *, pool: Pool = "last") -> pd.DataFrame:
-    """Return a row per text with the token, or tokens, that `extract` and `probe` read in it."""
-    adapter, data = adapt(model), Labelled.of(pairs)
-    read = labelled_readings(adapter, data, pool)
-    return pd.DataFrame(
-        {
-            "side" if isinstance(pairs, Pairs) else "label": data.labels,
-            "text": data.texts,
-            "position": [reading.span[0] for reading in read],
-            "read": [adapter.tokenizer.decode(list(reading.tokens)) for reading in read],
-        }
-    )
-
-
-def _describe(adapter: Adapter, read: Sequence[Reading], pool: Settled) -> str:
-    if pool == "response":
+def _describe(adapter: Adapter, read: Sequence[Reading], pool: Pool) -> str:
+    if (stored := stored_pool(pool, read)) == "response":
         return "mean over the response"
     counts = Counter(reading.tokens for reading in read)
     shown = ", ".join(repr(adapter.tokenizer.decode(list(ids))) for ids, _ in counts.most_common(3))
     more = f" and {len(counts) - 3} more" if len(counts) > 3 else ""
-    name = "last token" if pool == "last" else f"token {pool}" if isinstance(pool, int) else pool
+    name = f"token {stored}" if isinstance(stored, int) else repr(as_pool(pool))
+    if stored == "last":
+        name = "last token"
     return f"{name}: {shown}{more}"
 
 

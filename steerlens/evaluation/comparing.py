@@ -5,17 +5,19 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from steerlens.data import Pairs
 from steerlens.data.chat import prefixed
-from steerlens.data.texts import Text
-from steerlens.data.tokenizing import Ids, encode, prompt_lengths, shared_start
+from steerlens.data.texts import Text, is_templated
+from steerlens.data.tokenizing import Ids, common_start, encode, prompt_lengths
 from steerlens.engine import Request, Tick, check_reached, likelihoods, run
+from steerlens.engine.likelihoods import costs
 from steerlens.errors import InputError, SteerlensWarning, brief
+from steerlens.evaluation.controls import as_example
 from steerlens.evaluation.pair_facts import pair_facts
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
@@ -42,20 +44,22 @@ class ComparisonJob:
     """For each row, one for each of its item's continuations."""
 
     def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
+        if unmeasured := [row for row, requests in enumerate(self.requests) if not requests]:
+            yield self.keys.iloc[unmeasured].reindex(columns=list(COLUMNS)).astype(COLUMNS)
         for sides in (2, 1):
             rows = [row for row, requests in enumerate(self.requests) if len(requests) == sides]
             if not rows:
                 continue
             requests = [request for row in rows for request in self.requests[row]]
-            read = likelihoods(divergence=sides == 1, precise=sides == 2)
+            read: Any = likelihoods(precise=True) if sides == 2 else costs()
             found = np.full((len(rows), sides), np.nan)
             for batch, measured in run(adapter, requests, read, batch_size):
                 for index, likelihood in zip(batch, measured, strict=True):
-                    if likelihood.divergence is None:
+                    if sides == 2:
                         shared = self.items[rows[index // sides]].shared
                         found.flat[index] = sum(likelihood.log_probs[shared:])
                     else:
-                        found.flat[index] = likelihood.divergence
+                        found.flat[index] = likelihood.kl
                 tick(len(batch) / sides)
                 # A batch may end between the two sides of a pair.
                 done = [
@@ -81,6 +85,7 @@ class Comparing:
         items, seen = self._pair_items(sides), Counter[Item]()
         self._texts: dict[str, tuple[Text, ...]] = {}
         self._items: dict[tuple[str, int], Item] = {}
+        self._examples: set[str] = set()
         keys, unscorable = {}, []
         for number, (texts, item) in enumerate(zip(sides, items, strict=True)):
             if item.prompt:
@@ -92,11 +97,17 @@ class Comparing:
         self.facts, self._count = pair_facts(pairs, keys), len(pairs)
         self._numbers = {key: number for number, key in keys.items()}
         for text, item in zip(neutral, self._neutral_items(neutral), strict=True):
-            self._add("text", (text,), item, 1)
+            self._add("neutral", (text,), item, 1)
 
     @property
     def keys(self) -> dict[str, int]:
         return dict.fromkeys(self._texts, 1)
+
+    @property
+    def longest(self) -> int:
+        return max(
+            len(item.prompt + ids) for item in self._items.values() for ids in item.continuations
+        )
 
     def check(self, steerings: Iterable[Intervention]) -> None:
         """Raise unless every pair has the tokens that are to be steered."""
@@ -113,7 +124,13 @@ class Comparing:
         check_reached(self._adapter, requests, likelihoods())
 
     def add_prefixes(self, prefixes: tuple[str, str]) -> None:
-        """The prompting control, which has no steered model to diverge on neutral text."""
+        """The prompting control. The pair that is its example would be copied, so is left out."""
+        self._examples = {
+            key
+            for key in self.facts
+            for text in self._texts[key]
+            if as_example(text, is_templated(text)) in prefixes
+        }
         for sign, prefix in zip((1, -1), prefixes, strict=True):
             led = [
                 [prefixed(self._adapter, t, prefix) for t in self._texts[key]] for key in self.facts
@@ -134,7 +151,8 @@ class Comparing:
             items.append(item)
             number = self._numbers.get(key)
             steering = on_neutral[condition] if number is None else on_pairs[condition][number]
-            requests.append(self._requests(key, item, steering))
+            copied = condition.vector == PREFIX and key in self._examples
+            requests.append([] if copied else self._requests(key, item, steering))
         return ComparisonJob(keys, items, requests)
 
     @staticmethod
@@ -152,20 +170,17 @@ class Comparing:
         return key
 
     def _pair_items(self, sides: Sequence[Sequence[Text]]) -> list[Item]:
-        texts = [text.without(self._suffix) for pair in sides for text in pair]
-        rows = encode(self._adapter, texts)
-        lengths, items = prompt_lengths(self._adapter, texts, rows), []
-        for index in range(0, len(rows), 2):
-            (plus, minus), (a, b) = texts[index : index + 2], rows[index : index + 2]
+        texts = [pair[side].without(self._suffix) for side in (0, 1) for pair in sides]
+        rows, count = encode(self._adapter, texts), len(sides)
+        starts, items = prompt_lengths(self._adapter, texts, rows, paired=True), []
+        for index, start in enumerate(starts[:count]):
+            (plus, minus), (a, b) = texts[index::count], rows[index::count]
             if plus.prompt != minus.prompt or not (plus.response and minus.response):
                 raise InputError(
                     f"{brief(plus)} and its negative are not two answers to one prompt, so their "
                     "probabilities cannot be compared. Give both sides the same prompt."
                 )
-            # A side that the other merely continues still needs a token of its own.
-            shared = min(shared_start(a, b), len(a) - 1, len(b) - 1)
-            start = min(lengths[index] or shared, shared)
-            items.append(Item(a[:start], (a[start:], b[start:]), shared - start))
+            items.append(Item(a[:start], (a[start:], b[start:]), common_start(a, b) - start))
         return items
 
     def _neutral_items(self, texts: Sequence[Text]) -> list[Item]:
@@ -175,7 +190,7 @@ class Comparing:
             raise InputError("A neutral text needs at least two tokens. Give whole sentences.")
         lengths = prompt_lengths(self._adapter, texts, rows)
         starts = [
-            n if 0 < n < len(ids) else len(ids) // 2 for n, ids in zip(lengths, rows, strict=True)
+            n if n < len(ids) else len(ids) // 2 for n, ids in zip(lengths, rows, strict=True)
         ]
         return [Item(ids[:start], (ids[start:],)) for ids, start in zip(rows, starts, strict=True)]
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
+from itertools import chain, islice
 from typing import Literal, get_args
 
 import torch
@@ -15,10 +16,12 @@ from torch import Tensor
 from steerlens.data import CONCEPTS, Pairs, builtin_prefixes, check_pairs
 from steerlens.data.chat import chat_pairs
 from steerlens.data.texts import Text, as_texts, is_templated
-from steerlens.engine import in_order, noise_key
+from steerlens.engine import in_order
+from steerlens.engine.levels import all_ready
 from steerlens.engine.pooling import pooled_batches
 from steerlens.engine.reading import Pool, pair_readings
 from steerlens.errors import InputError, check_choice, check_count
+from steerlens.evaluation.draws import RandomDraw
 from steerlens.evaluation.scoring import shared_concept
 from steerlens.models import Adapter
 from steerlens.sites import Place, Site
@@ -61,7 +64,7 @@ class Controls:
     def interventions(
         self, adapter: Adapter, named: Mapping[str, Intervention], seed: int
     ) -> dict[str, list[Intervention]]:
-        """The draws of each control of each of `named`: the same edits, with other vectors."""
+        """The draws of each control of each of `named`: the same procedure, with other vectors."""
         vectors = [vec for steering in named.values() for vec in steering.vectors]
 
         @cache
@@ -75,39 +78,24 @@ class Controls:
             by_text = torch.stack(in_order((batch.indices, batch.values) for batch in batches))
             return dict(zip(places, by_text.unbind(1), strict=True))
 
-        def control(name: str, kind: str, number: int, vec: SteeringVector) -> SteeringVector:
-            # One shuffle of the labels serves a whole band, as one labelling made the real one.
-            # Vectors at one place each get their own, or else their span would collapse.
-            peers = [v for v in named[name].vectors if kind != "shuffled" or v.place == vec.place]
-            index = peers.index(vec)
-            key = noise_key(seed, f"{name}:{kind}:{index}", number)
-            rng = torch.Generator().manual_seed(key % 2**32)
-            if kind == "shuffled":
-                pool = json.dumps("last" if vec.pool is None else vec.pool)
-                read = features(vec.site, pool, json.dumps(vec.chat))[vec.place]
-                values = _shuffled_difference(read, self._pairs(vectors), rng)
-            elif kind == "random":
-                values = torch.randn(vec.d_model, generator=rng, dtype=torch.float32)
-            else:
-                values = vec.values[torch.randperm(vec.d_model, generator=rng)]
-            if vec.norm and not values.any():
-                raise InputError("These pairs give no shuffled-label vector. Give more pairs.")
-            return vec.replace(
-                values=values * (vec.norm and vec.norm / values.norm()),
-                kind="mixed" if kind == "random_support" else kind,
-                **dict.fromkeys(("method", "split_half", "fingerprint")),
-            )
+        def shuffled(vec: SteeringVector, rng: torch.Generator) -> Tensor:
+            pool = json.dumps("last" if vec.pool is None else vec.pool)
+            read = features(vec.site, pool, json.dumps(vec.chat))[vec.place]
+            return _shuffled_difference(read, self._pairs(vectors), rng)
 
-        return {
+        drawn = {
             f"{name}: {kind}": [
-                steering.randomised(partial(control, name, kind, number))
+                steering.randomised(
+                    RandomDraw(adapter, steering, kind, (seed, name, number), shuffled)
+                )
                 for number in range(self.draws)
             ]
             for name, steering in named.items()
             for kind in self.kinds
-            # An eraser may have many classes, and no pairs to shuffle.
-            if kind == "random" or (kind != "prefix" and "erase" not in steering.modes)
+            if kind == "random" or (kind != "prefix" and _only_vectors(steering))
         }
+        controls = iter(all_ready(adapter, chain.from_iterable(drawn.values())))
+        return {name: list(islice(controls, self.draws)) for name in drawn}
 
     def prompt_prefixes(
         self, vectors: Sequence[SteeringVector], chat: bool
@@ -116,17 +104,15 @@ class Controls:
             return None
         if self.prefixes is not None:
             return self.prefixes[0], self.prefixes[1]
+        if not vectors and self.pairs is None:  # Nothing says what a prompt should ask for.
+            return None
         pairs = self._pairs(vectors)
         if pairs.concept in CONCEPTS:
             return builtin_prefixes(pairs.concept, chat=chat)
-        first = Text.of(pairs.positive[0]), Text.of(pairs.negative[0])
-        plus, minus = (text.system for text in first)
-        if not (plus and minus and plus != minus):
-            lead = "Answer in the manner of this example: " if chat else ""
-            plus, minus = (
-                lead + (t.response.strip() or t.question if chat or t.chat else t) for t in first
-            )
-        return plus, minus
+        plus, minus = (Text.of(side[0]).system for side in (pairs.positive, pairs.negative))
+        if plus and minus and plus != minus:
+            return plus, minus
+        return as_example(pairs.positive[0], chat), as_example(pairs.negative[0], chat)
 
     def _pairs(self, vectors: Sequence[SteeringVector]) -> Pairs:
         if self.pairs is not None:
@@ -137,6 +123,18 @@ class Controls:
                 "Pass controls=steerlens.Controls(pairs)."
             )
         return Pairs.builtin(concept)
+
+
+def _only_vectors(steering: Intervention) -> bool:
+    """Whether it is made of directions alone, for which other pairs or coordinates can stand in."""
+    operations = [edit.operation for edit in steering.edits]
+    return all(0 < len(operation.vectors) == len(operation.tensors()) for operation in operations)
+
+
+def as_example(text: str, chat: bool) -> str:
+    """One side of a pair, as the prefix that shows a model what is wanted."""
+    side, lead = Text.of(text), "Answer in the manner of this example: " if chat else ""
+    return lead + (side.response.strip() or side.question if chat or side.chat else side)
 
 
 def _shuffled_difference(features: Features, pairs: Pairs, rng: torch.Generator) -> Tensor:

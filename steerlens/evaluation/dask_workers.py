@@ -20,6 +20,7 @@ from steerlens.errors import ModelError, SteerlensWarning
 from steerlens.evaluation.tasks import Job
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.loading import loader_of
+from steerlens.models.user_hooks import user_hooks
 from steerlens.steering.attachments import taken_off
 from steerlens.storage.identity import ModelRecord
 
@@ -52,7 +53,9 @@ class _ModelHolder(WorkerPlugin):
             return pd.concat(job.run(self._adapter, batch_size, lambda _: None))
 
     def _checked(self, adapter: Adapter) -> Adapter:
-        if changed := self._record.differences(ModelRecord.of(adapter)):
+        if changed := self._record.differences(
+            ModelRecord.of(adapter).tried_on(adapter, self._record.trials)
+        ):
             raise ModelError(
                 f"A worker's copy of the model computes something else than yours: it differs in "
                 f"its {' and '.join(changed)}. Load yours afresh with load_model, or save it to "
@@ -69,7 +72,7 @@ def run_on_workers(
     batch_size: int | None,
 ) -> Iterator[pd.DataFrame]:
     """Yield tables as workers finish them. Dask reruns the work of a lost worker."""
-    if record.hooks:
+    if user_hooks(adapter):
         raise ModelError(
             "Your own hooks cannot follow the model to a worker. Remove them, or drop client=."
         )

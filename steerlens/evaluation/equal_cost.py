@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from jaxtyping import Float
+from scipy.interpolate import PchipInterpolator
 
 from steerlens.evaluation.measurements import Measurement, SamplingPlan
 from steerlens.stats.intervals import UNKNOWN, Interval
@@ -14,6 +16,7 @@ from steerlens.stats.resampling import Resampler
 Points = Float[np.ndarray, "replicate strength"]
 
 _ROUNDING = 1e-9
+_PIECES = 16  # into which the curve between two strengths is cut
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Ladder:
         if self.lack(cost):
             return math.nan
         spent = [measurement.mean for measurement in self.costs]
-        return float(_interpolated(np.array([spent]), np.array([values]), cost)[0])
+        return float(_interpolated(self.strengths, np.array([spent]), np.array([values]), cost)[0])
 
 
 Signs = Sequence[Ladder]
@@ -115,22 +118,39 @@ def _effects(
         for ladder in vector:
             end = start + 2 * len(ladder.strengths)
             costs, shifts = np.split(means[:, start:end], 2, axis=1)
-            effect += ladder.sign * _interpolated(costs, shifts, cost)
+            effect += ladder.sign * _interpolated(ladder.strengths, costs, shifts, cost)
             start = end
     return resampler, effects
 
 
-def _interpolated(costs: Points, values: Points, cost: float) -> Float[np.ndarray, " replicate"]:
-    """The value where straight lines through the points first reach `cost`.
+def _interpolated(
+    strengths: Sequence[float], costs: Points, values: Points, cost: float
+) -> Float[np.ndarray, " replicate"]:
+    """The value where a smooth curve through the points first reaches `cost`.
 
-    The data themselves enclose it. A replicate that just misses it follows the nearest line.
+    The data themselves enclose it. A replicate that just misses it follows the nearest end.
     """
-    last = costs.shape[1] - 1
-    if not last:
+    if len(strengths) == 1:
         return values[:, 0]
+    ends = pairwise(strengths)
+    fine = np.unique([np.linspace(weaker, stronger, _PIECES + 1) for weaker, stronger in ends])
+    values = _from_zero(strengths, values, fine)
+    if (costs > 0).all():  # A KL is close to a power of the strength.
+        costs = np.exp(PchipInterpolator(np.log(strengths), np.log(costs), axis=1)(np.log(fine)))
+    else:
+        roots = _from_zero(strengths, np.sign(costs) * np.sqrt(np.abs(costs)), fine)
+        costs = roots * np.abs(roots)
     reached = costs >= cost - _ROUNDING
     nearest = np.where(reached.any(1), reached.argmax(1), costs.argmax(1))
     after, rows = nearest.clip(1), np.arange(len(costs))
     cheaper, dearer = costs[rows, after - 1], costs[rows, after]
-    along = ((cost - cheaper) / np.maximum(dearer - cheaper, _ROUNDING)).clip(-1, 2)
+    along = (cost - cheaper) / np.maximum(dearer - cheaper, _ROUNDING)
+    along = along.clip(-_PIECES, _PIECES)
     return (1 - along) * values[rows, after - 1] + along * values[rows, after]
+
+
+def _from_zero(
+    strengths: Sequence[float], points: Points, wanted: Float[np.ndarray, " n"]
+) -> Points:
+    """A curve that starts at zero and adds no bump of its own, at the `wanted` strengths."""
+    return PchipInterpolator([0, *strengths], np.pad(points, ((0, 0), (1, 0))), axis=1)(wanted)

@@ -15,7 +15,7 @@ from steerlens.errors import SteerlensWarning, check_count
 from steerlens.evaluation.comparing import Comparing
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.evaluate_result import Evaluation
-from steerlens.evaluation.planning import as_controls, fitted_all, plan
+from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of
 from steerlens.evaluation.running import Resources, run
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt
@@ -56,11 +56,10 @@ def evaluate(
     task = Comparing(adapter, pairs, _neutral(adapter, neutral, first))
     task.check(named.values())
     settings, extra = {"seed": check_count("seed", seed, 0)}, as_controls(controls, named, pairs)
-    manifest = plan(
-        adapter, "evaluation", named, strengths, extra, task.keys, is_templated(first), settings
-    )
-    if manifest.prefixes is not None:
-        task.add_prefixes(manifest.prefixes)
+    prefixes = extra.prompt_prefixes(vectors_of(named), is_templated(first))
+    if prefixes is not None:
+        task.add_prefixes(prefixes)
+    manifest = plan(adapter, "evaluation", named, strengths, extra, task.keys, prefixes, settings)
     result = run(adapter, task, replace(manifest, facts=task.facts), where, Evaluation)
     if result.caution:
         warnings.warn(result.caution, SteerlensWarning, stacklevel=2)
@@ -73,8 +72,9 @@ def evaluate_as_given(
     """Only the margins, under fitted interventions that are neither rescaled nor negated."""
     task = Comparing(adapter, pairs, [])
     task.check(named.values())
-    chat, no_controls = is_templated(pairs.texts[0]), Controls(kinds=())
-    manifest = plan(adapter, "evaluation", named, None, no_controls, task.keys, chat, {"seed": 0})
+    manifest = plan(
+        adapter, "evaluation", named, None, Controls(kinds=()), task.keys, None, {"seed": 0}
+    )
     conditions = (BASELINE, *(Condition(name, None, 1) for name in named))
     manifest = replace(manifest, grids=(Grid(conditions, task.keys),), facts=task.facts)
     return run(adapter, task, manifest, where, Evaluation)

@@ -17,6 +17,7 @@ from steerlens.evaluation.results import Result
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import BASELINE, KEY, PREFIX, Condition, Setting
+from steerlens.storage.migrations import REVERSE_KL
 from steerlens.vectors import SteeringVector, held_out
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class Evaluation(Result):
                 row |= _within_one(contrasts.interval(shift, name)).columns(f"{name}_shift")
             kl = UNKNOWN if setting[0] == PREFIX else contrasts.interval(side, "kl", low=0)
             row |= kl.columns("kl")
+            if REVERSE_KL in self.rows and setting[0] != PREFIX:
+                row |= contrasts.interval(side, REVERSE_KL, low=0).columns(REVERSE_KL)
             for letter, chosen in self._letters.items():
                 row[f"shift_if_{letter}"] = moved.where(chosen).mean
             return row | {

@@ -30,12 +30,12 @@ class GenerationJob:
     """All that a worker needs to make some rows."""
 
     keys: pd.DataFrame
-    requests: list[Request]
+    requests: list[tuple[Request]]
     how: Sampling
 
     def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
         read = completions(self.how, costs=True, tick=tick)
-        for indices, found in run(adapter, self.requests, read, batch_size):
+        for indices, found in run(adapter, [only for (only,) in self.requests], read, batch_size):
             rows = self.keys.iloc[list(indices)].assign(
                 text=[decode(adapter, completion.tokens) for completion in found],
                 tokens=[len(completion.tokens) for completion in found],
@@ -63,6 +63,7 @@ class Generating:
             texts |= {(text, sign): prefixed(adapter, text, prefix) for text in self._numbers}
         encoded = encode(adapter, list(texts.values()), room=how.max_new_tokens)
         self._ids: Mapping[tuple[str, int], Ids] = dict(zip(texts, encoded, strict=True))
+        self.longest = max(map(len, encoded)) + how.max_new_tokens
 
     def check(self, steerings: Iterable[Intervention]) -> None:
         """Raise unless every prompt has the tokens that are to be steered."""
@@ -96,7 +97,7 @@ class Generating:
                 )
             else:
                 requests.append(Request(ids, steerings[condition][number], key, text=text))
-        return GenerationJob(keys, requests, self._how)
+        return GenerationJob(keys, [(request,) for request in requests], self._how)
 
     @staticmethod
     def agrees(stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:

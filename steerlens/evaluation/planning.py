@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from steerlens.data import Pairs
+from steerlens.engine.levels import all_ready
 from steerlens.errors import InputError
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.scoring import shared_concept
@@ -26,7 +27,8 @@ def fitted_all(
     for name, steering in named.items():
         if not (any(vec.norm for vec in steering.vectors) or steering.modes - {"add"}):
             raise InputError(f"The vector {name!r} is all zeros, like the baseline. Leave it out.")
-    return {name: steering.fitted_to(adapter).tied_to(texts) for name, steering in named.items()}
+    each = zip(named, all_ready(adapter, named.values()), strict=True)
+    return {name: steering.tied_to(texts) for name, steering in each}
 
 
 def as_controls(
@@ -49,7 +51,7 @@ def plan(
     strengths: float | Iterable[float] | None,
     controls: Controls,
     prompts: Mapping[str, int],
-    chat: bool,
+    prefixes: tuple[str, str] | None,
     settings: Mapping[str, Any],
 ) -> Manifest:
     """Check the grid, and only then draw the controls, which may run the model."""
@@ -58,7 +60,6 @@ def plan(
     for steering in named.values():
         if levels is not None and steering.scales:
             steering.with_strength(levels[0])  # An uncalibrated vector fails here.
-    prefixes = controls.prompt_prefixes(vectors_of(named), chat)
     everything, draws = dict(named), {}
     for pooled, drawn in controls.interventions(adapter, named, settings["seed"]).items():
         for number, control in enumerate(drawn, 1):

@@ -1,25 +1,28 @@
-"""Take a folder's rows over, once it is certain that this call would make the same ones."""
+"""Take a folder's rows over, once it is certain that this call would make the same ones.
+
+The facts that decide a row must be the same: the settings, the weights, what the model computes on
+fixed tokens, the intervention, and the row's own tokens. Where a fact cannot be kept, as of a
+function or a scorer, or was not kept, some stored rows are made or scored again.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import pandas as pd
+import xxhash
 
+from steerlens.engine import Request
 from steerlens.engine.paths import path_for
 from steerlens.errors import FileError
 from steerlens.evaluation.score_columns import ScoreColumns
 from steerlens.evaluation.tasks import Task
 from steerlens.models import Adapter
+from steerlens.steering.tokens import Where
 from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX, Grid
 from steerlens.storage.folder import Folder
 from steerlens.storage.manifest import Manifest
 from steerlens.storage.parts import Parts
-from steerlens.storage.steering_record import (
-    function_record,
-    has_function,
-    same_functions,
-    with_stored_values,
-)
+from steerlens.storage.steering_record import function_record, with_stored_numbers
 
 _REPLAYED = 8  # rows of each kind that cannot be vouched for otherwise
 
@@ -28,11 +31,12 @@ def resume(
     adapter: Adapter, task: Task, manifest: Manifest, folder: Folder, scores: ScoreColumns | None
 ) -> tuple[Manifest, Parts]:
     """Join what the folder holds. Return this call's manifest as it fits in, and the parts."""
-    manifest = replace(manifest, path=_engine_path(adapter, manifest))
     stored, tables = folder.read() if folder.exists() else (manifest, {})
+    manifest = replace(manifest, model=manifest.model.tried_on(adapter, stored.model.trials))
+    if not stored.differences(manifest):
+        manifest = _with_facts(adapter, task, _in_stored_terms(manifest, stored))
     if differences := stored.differences(manifest):
         raise _refusal(folder, "; ".join(differences))
-    manifest = _with_function_records(adapter, _in_stored_terms(manifest, stored))
     parts = Parts(manifest, folder, tables)
     if parts.tables:
         rows = pd.concat(parts.tables, ignore_index=True)
@@ -40,7 +44,7 @@ def resume(
             raise _refusal(folder, doubt)
         if scores is not None:
             stored = _take_scores_over(scores, manifest, stored, parts, folder)
-    folder.write_manifest(stored.joined(manifest))
+    folder.write_manifest(replace(stored, path=manifest.path).joined(manifest))
     return manifest, parts
 
 
@@ -51,22 +55,17 @@ def _refusal(folder: Folder, difference: str) -> FileError:
     )
 
 
-def _engine_path(adapter: Adapter, manifest: Manifest) -> str:
-    places = {place for steering in manifest.interventions.values() for place in steering.places}
-    return str(path_for(adapter, places))
-
-
 def _in_stored_terms(manifest: Manifest, stored: Manifest) -> Manifest:
     """Use the stored vectors, and the stored strength of what has no size, as version 1 had."""
     named = dict(manifest.interventions)
     for name in named.keys() & stored.interventions.keys():
-        named[name] = with_stored_values(named[name], stored.interventions[name])
+        named[name] = with_stored_numbers(named[name], stored.interventions[name])
     sizeless = {name for name, steering in named.items() if not steering.scales}
     stored_conditions = {
         condition.vector: condition
         for grid in stored.grids
         for condition in grid.conditions
-        if condition.vector in sizeless
+        if condition.vector in sizeless and condition.sign == 1
     }
     (grid,) = manifest.grids
     conditions = [stored_conditions.get(asked.vector, asked) for asked in grid.conditions]
@@ -79,34 +78,46 @@ def _in_stored_terms(manifest: Manifest, stored: Manifest) -> Manifest:
     )
 
 
-def _with_function_records(adapter: Adapter, manifest: Manifest) -> Manifest:
+def _with_facts(adapter: Adapter, task: Task, manifest: Manifest) -> Manifest:
+    named, keys = manifest.interventions, manifest.grids[0].keys()
     functions = {
-        name: function_record(steering, adapter.device)
-        for name, steering in manifest.interventions.items()
-        if has_function(steering)
+        name: function_record(steering, adapter.device) for name, steering in named.items()
     }
-    return replace(manifest, functions=functions)
+    telling = [BASELINE_NAME, PREFIX, *(name for name in named if named[name].functions)]
+    keys = keys[keys["vector"].isin(telling)].drop_duplicates(["vector", "prompt"])
+    inputs: dict[str, dict[str, str]] = {}
+    each = zip(keys["vector"], keys["prompt"], task.job(keys, manifest).requests, strict=True)
+    for name, prompt, requests in each:
+        tokens = [_tokens_of(adapter, request) for request in requests]
+        inputs.setdefault(name, {})[prompt] = xxhash.xxh3_64_hexdigest(repr(tokens).encode())
+    return replace(
+        manifest,
+        functions={name: record for name, record in functions.items() if record},
+        inputs=inputs,
+        path=str(path_for(adapter, {place for each in named.values() for place in each.places})),
+    )
+
+
+def _tokens_of(adapter: Adapter, request: Request) -> list[object]:
+    """Its ids, and the positions that a function chooses. Other choices follow from the ids."""
+    text, edits = request.tokenized(adapter), request.steering.edits
+    choices = [edit.tokens for edit in edits if isinstance(edit.tokens, Where)]
+    return [request.ids, *(choice.chosen(text, len(text.ids)).tolist() for choice in choices)]
 
 
 def _doubts(
     adapter: Adapter, task: Task, manifest: Manifest, stored: Manifest, rows: pd.DataFrame
 ) -> Iterator[str]:
     """Reasons to think that the stored `rows` came from another model, hook or function."""
-    for name, record in manifest.functions.items():
-        if not same_functions(stored.functions.get(name, record), record):
-            yield f"another mode function under the name {name!r}"
-    if stored.model.log_probs is None and stored.model.half_precision:
+    if not stored.model.trials and (
+        stored.model.half_precision or _asked_for(rows, manifest).empty
+    ):
         yield (
-            "no record of the model's weights, since it was made without out=, and in half "
-            "precision its rows cannot show whether this is the same model"
-        )
-    if stored.model.log_probs is None and _asked_for(rows, manifest).empty:
-        yield (
-            "no record of the model's weights, since it was made without out=, and none of these "
-            "prompts, whose rows could show whether this is the same model"
+            "no record of the model's weights, since it was made without out=. Only its own "
+            "prompts, in float32, could show whether this is the same model"
         )
     doubtful = [name for name, steering in manifest.interventions.items() if steering.functions]
-    if not stored.model.vouches_for(manifest.model):
+    if not stored.inputs:
         first_shared = [name for name in manifest.interventions if name in stored.interventions][:1]
         doubtful += [BASELINE_NAME, *first_shared]
         if manifest.prefixes is not None:

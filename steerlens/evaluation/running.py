@@ -56,7 +56,7 @@ def run(
 ) -> AnyResult:
     """Whatever is raised once work has begun carries the finished rows as its `.result`."""
     if where.out is not None or where.client is not None:
-        manifest = replace(manifest, model=ModelRecord.of(adapter))
+        manifest = replace(manifest, model=ModelRecord.of(adapter, task.longest))
     if scores is not None:
         manifest = scores.recorded_in(manifest, for_storing=where.out is not None)
     with ExitStack() as stack:

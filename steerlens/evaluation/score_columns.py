@@ -156,7 +156,7 @@ def _is_given_again(column: _Column, manifest: Manifest) -> bool:
 
 def _same_fluency_model(column: _Column, manifest: Manifest, stored: ModelRecord | None) -> bool:
     """A record of its weights settles it. A result that was saved after the run has none."""
-    if stored is not None and stored.weights is not None and not stored.hooks:
+    if stored is not None and stored.weights is not None:
         return True
     return _is_given_again(column, manifest)
 

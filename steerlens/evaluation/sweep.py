@@ -80,9 +80,10 @@ def sweep(
     scores = ScoreColumns(chosen, None if fluency_model is None else adapt(fluency_model))
 
     controls, chat = as_controls(controls, named, judged_pairs(chosen)), is_templated(texts[0])
-    task = Generating(adapter, texts, controls.prompt_prefixes(vectors_of(named), chat), how)
+    prefixes = controls.prompt_prefixes(vectors_of(named), chat)
+    task = Generating(adapter, texts, prefixes, how)
     task.check(named.values())
 
-    manifest = plan(adapter, "sweep", named, strengths, controls, counts, chat, settings)
+    manifest = plan(adapter, "sweep", named, strengths, controls, counts, prefixes, settings)
     manifest = replace(manifest, facts=prompt_facts(counts))
     return run(adapter, task, manifest, where, SweepResult, scores)

@@ -127,10 +127,10 @@ class SweepResult(Result):
         cost: float,
         scorer: str | None = None,
         *,
-        measure: CostMeasure = "nll",
+        measure: CostMeasure = "kl",
         versus: str | None = None,
     ) -> pd.DataFrame:
-        """Return each vector's effect when each of its signs has this cost, by "nll" or "kl".
+        """Return each vector's effect when each of its signs has this cost, by "kl" or "nll".
 
         It is interpolated between strengths whose text is not repetitive. Where none enclose the
         cost it is NaN, and a warning names the strengths to add.
@@ -139,15 +139,16 @@ class SweepResult(Result):
         check_nats("cost", cost)
         check_choice("measure", measure, get_args(CostMeasure))
         column, plan = self._scorer(scorer), self._contrasts.plan
+        signs = {setting[0]: self._contrasts.signs(setting) for setting in self.settings}
         vectors = {
-            name: [self._ladder(name, sign, column, measure) for sign in _SIGNS]
-            for name in dict.fromkeys(name for name, _ in self.settings)
+            name: [self._ladder(name, sign, column, measure) for sign in signs[name]]
+            for name in signs
         }
         if versus is not None:
             check_choice("versus", versus, tuple(vectors))
         rows, lacks = [], []
         for name, ladders in vectors.items():
-            positive, negative = ladders
+            positive, negative, *_ = *ladders, Ladder(-1, [], [], [], None)
             row: dict[str, object] = {
                 "vector": name,
                 "strength": positive.strength_at(cost),

@@ -19,6 +19,7 @@ from steerlens.data import Pairs, builtin_prompts
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
 from steerlens.engine import Sampling
+from steerlens.engine.levels import all_ready
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import InputError, SteerlensWarning, check_count
 from steerlens.evaluation.evaluate import evaluate
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 STRENGTHS = (0.06, 0.12, 0.25, 0.5, 1.0)
-_DEFAULT_NLL_COST, _DEFAULT_KL = 0.3, 0.1
+DEFAULT_KL = 0.1
 _MIN_PROMPTS = 6
 _SHARES = (1 / 4, 1 / 2, 1)  # of the search prompts, by the end of each round
 _SURVIVORS = (1 / 4, 1 / 12)  # of the grid, after each round but the last
@@ -68,8 +69,8 @@ def tune(
     """Search vectors × `strengths` for the largest effect within a budget.
 
     With prompts, the effect is a sweep's, under the first scorer, and both of its signs are within
-    `max_nll_cost`, `max_kl` or both (by default, an NLL cost of 0.3). With `Pairs`, it is the
-    positive sign's shift in `evaluate`, and that sign is within `max_kl` (by default, 0.1).
+    `max_kl`, `max_nll_cost` or both. With `Pairs`, it is the positive sign's shift in `evaluate`,
+    and that sign is within `max_kl`. The default budget is a KL of 0.1.
     A third of either is held out to measure the winner. The other arguments are as for `sweep`.
 
     Args:
@@ -77,6 +78,7 @@ def tune(
         widths: Try every band of this many neighbouring blocks, for each of these numbers.
     """
     named, seed = name_interventions(vectors, positions), check_count("seed", seed, 0)
+    named = dict(zip(named, all_ready(adapt(model), named.values()), strict=True))
     grid = _grid(named, widths, strengths)
     options: dict[str, Any] = {"seed": seed, "batch_size": batch_size, "client": client}
     on_pairs = isinstance(prompts, Pairs)
@@ -128,7 +130,7 @@ def _budgets(max_nll_cost: float | None, max_kl: float | None, on_pairs: bool) -
         if not isinstance(limit, Real) or math.isnan(limit):
             raise InputError(f"max_{cost} must be a number of nats, not {limit!r}.")
         budgets[cost] = float(limit)
-    return budgets or ({"kl": _DEFAULT_KL} if on_pairs else {"nll_cost": _DEFAULT_NLL_COST})
+    return budgets or {"kl": DEFAULT_KL}
 
 
 def _grid(
@@ -168,7 +170,7 @@ def _bands(named: Mapping[str, Intervention], width: int) -> dict[str, Intervent
     spans = (range(first, first + width) for first in sorted(by_block))
     return {
         f"blocks {span[0]} to {span[-1]}": Intervention.of(
-            by_block[block].edits[0] for block in span
+            (by_block[block].edits[0] for block in span), band=True
         )
         for span in spans
         if by_block.keys() >= set(span)

@@ -11,6 +11,7 @@ from steerlens.data.chat import chat_prompts
 from steerlens.data.tokenizing import Ids, encode
 from steerlens.engine import Request, Sampling, in_order, run
 from steerlens.engine.generation import streamed
+from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import costs
 from steerlens.errors import InputError
 from steerlens.exploring.setting import Choices, Setting
@@ -57,7 +58,7 @@ class Comparison:
         self._vector = fitted(adapter, setting.vector(choices))
         self.attached = standing(adapter)
         self.sides = [
-            Side(self.attached + setting.intervention(choices, strength).fitted_to(adapter))
+            Side(self.attached + ready(adapter, setting.intervention(choices, strength)))
             for strength in setting.strengths
         ]
         self.scale: tuple[float, float] | None = None

@@ -16,7 +16,6 @@ from steerlens.models import Model, adapt
 from steerlens.sites import DEFAULT_SITE, Site
 from steerlens.steering import UNSTEERED, Erase, Intervention, Positions
 from steerlens.steering.edit import Edit
-from steerlens.steering.positions import as_tokens
 from steerlens.vectors import SteeringVector
 
 Square = Float[Tensor, "width width"]
@@ -42,26 +41,27 @@ def eraser(
 
     Args:
         pool: The tokens from which the labels are to be unreadable, as in `extract`.
-        positions: The tokens that it edits. By default, all but a massive first one.
+        positions: The tokens that it edits. By default, all but the massive ones.
     """
     adapter, data = adapt(model), Labelled.of(data)
     data.check_classes(1, "An eraser")
     places = resolve_places(adapter, cast(Layers, layer), site)
     read = labelled_readings(adapter, data, pool)
-    tokens = None if positions is None else as_tokens(positions)
-    labels, source = label_columns(data), origin(adapter, data, read, pool)
-    erasing = UNSTEERED
+    labels, erasing, as_read = label_columns(data), UNSTEERED, dict(enumerate(read))
     for place in places:
         moments = JointMoments(adapter.width(site), labels.shape[1])
         for batch in pooled_batches(adapter, read, [place], batch_size, steering=erasing):
             moments.add(batch.values[:, 0], labels[batch.indices])
+            as_read.update(zip(batch.indices, batch.readings, strict=True))
         if (solved := leace(moments)) is None:
             continue
         readers, writers, rank = solved
+        source = origin(adapter, data, list(as_read.values()), pool)
         vectors = [
             SteeringVector(row, place.layer, site=site, method="leace", **source) for row in writers
         ]
-        edit = Edit(Erase.of(vectors, readers, moments.mean, rank), (place.layer,), (site,), tokens)
+        erase = Erase(tuple(vectors), readers, moments.mean, rank)
+        edit = Edit.of(erase, (place.layer,), (site,), positions)
         erasing += Intervention.of([edit]).fitted_to(adapter)
     if not erasing.edits:
         raise InputError(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from steerlens.data import Pairs
-from steerlens.data.chat import Conversation, chat_prompts, templated
+from steerlens.data.chat import Conversation, chat_prompts
 from steerlens.data.texts import Text
 from steerlens.engine import Sampling
 from steerlens.engine.generation import continued
@@ -47,14 +47,9 @@ def persona_pairs(
         for system in (positive, negative)
     ]
     answers = iter(continued(adapter, prompts[0] + prompts[1], UNSTEERED, how, seed))
-    sides = [[(Text.of(p).messages, next(answers).strip()) for p in side] for side in prompts]
-    answered = [pair for pair in zip(*sides, strict=True) if all(answer for _, answer in pair)]
+    # Each text is what the model wrote, which may end within its reasoning.
+    sides = [[Text.of(prompt) + next(answers).rstrip() for prompt in side] for side in prompts]
+    answered = [pair for pair in zip(*sides, strict=True) if all(Text.of(t).response for t in pair)]
     if not answered:
         raise InputError("The model's answers are empty. Check that it is a chat model.")
-    plus, minus = zip(*answered, strict=True)
-    return Pairs(
-        *(
-            [templated(adapter, turns, text, options) for turns, text in side]
-            for side in (plus, minus)
-        )
-    )
+    return Pairs(answered)

@@ -91,8 +91,12 @@ class Adapter(ABC):
         return None if name in ("", "custom", "external") else name
 
     @property
+    def has_tokenizer(self) -> bool:
+        return self.model.tokenizer is not None
+
+    @property
     def tokenizer(self) -> Any:
-        if self.model.tokenizer is None:
+        if not self.has_tokenizer:
             raise ModelError("This model has no tokenizer. Give it one to work with text.")
         return self.model.tokenizer
 
@@ -220,6 +224,13 @@ class Adapter(ABC):
     def plain_copy(self, frozen: bool = False) -> Copy:
         """The model's own layers around the same weights, with no hook and no bridge."""
         return Copy(self.model, frozen)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Every weight, by name."""
+        weights = dict(self.plain_copy().root.named_parameters())
+        if self.departure():  # The model then has weights beside these.
+            weights |= {f"+{name}": weight for name, weight in self.model.named_parameters()}
+        return weights
 
     def state(self) -> list[object]:
         """Equal at two times only if a `plain_copy` from the first still serves at the second."""

@@ -65,6 +65,12 @@ class BridgeAdapter(Adapter):
     def plain_copy(self, frozen: bool = False) -> Copy:
         return Copy(self.model.original_model, frozen)
 
+    def weights(self) -> dict[str, Tensor]:
+        """Without the bias of zeros that TransformerLens 3 adds to a head."""
+        bias = getattr(unwrapped(self.model.unembed), "bias", None)
+        added = bias if bias is not None and not bias.any() else None
+        return {name: weight for name, weight in super().weights().items() if weight is not added}
+
     def departure(self) -> str | None:
         if self.model.compatibility_mode or self.model._weights_processed:
             return "TransformerLens has processed its weights"

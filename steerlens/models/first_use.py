@@ -16,7 +16,7 @@ from steerlens.errors import ModelError, SteerlensError
 from steerlens.models.adapter import Adapter, Model, Resid, TokenIds
 from steerlens.models.bridge import BridgeAdapter
 from steerlens.models.hooked import HookedAdapter
-from steerlens.models.precision import InFloat32
+from steerlens.models.precision import InFloat32, precisely
 from steerlens.models.user_hooks import muted
 from steerlens.sites import DEFAULT_SITE, Place, Site
 
@@ -85,11 +85,22 @@ def trial_tokens(adapter: Adapter, count: int = 4) -> TokenIds:
 
 
 @torch.no_grad()
-def trial_log_probs(adapter: Adapter) -> list[float]:
-    """A few of the numbers that the model gives on a fixed input, by which to know it again."""
-    tokens = trial_tokens(adapter)
-    logits = adapter.logits(tokens, torch.ones_like(tokens), keep=2)
-    return logits.float().log_softmax(-1)[0, :, :16].flatten().tolist()
+def trial_log_probs(adapter: Adapter, length: int) -> tuple[list[float], bool]:
+    """A few numbers by which to know the model again, and whether they are in true float32."""
+    tokens, keep = trial_tokens(adapter, length), min(length // 2, 8)
+    mask = torch.ones_like(tokens)
+
+    def log_probs() -> list[float]:
+        # The last token comes from the cache, since some settings show only there.
+        cache = None if abilities(adapter).no_cache else adapter.new_cache(1)
+        earlier = adapter.logits(tokens[:, :-1], mask[:, :-1], keep=keep - 1, cache=cache)
+        last = adapter.logits(
+            tokens[:, -1:] if cache is not None else tokens, mask, keep=1, cache=cache
+        )
+        logits = torch.cat([earlier, last], 1)
+        return logits.float().log_softmax(-1)[0, :, :16].flatten().tolist()
+
+    return precisely(log_probs, adapter.dtype, adapter.device)
 
 
 def same_logits(a: Tensor, b: Tensor) -> bool:

@@ -12,8 +12,8 @@ from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
 from steerlens.replication.design import Design, Size
 from steerlens.storage.identity import ModelRecord
 
-# Version 1 did not record the model's weights, nor version 2 its config.
-FORMAT, VERSION = "steerlens.replication", 3
+# Its versions differ only in how they record the model.
+FORMAT, VERSION = "steerlens.replication", 4
 _RECORD = "replication.json"
 _MAX_RECORD_BYTES = 2**20
 
@@ -72,7 +72,7 @@ def _differences(record: Path, model: ModelRecord, settings: Mapping[str, object
         if stored["format"] != FORMAT or stored["version"] not in range(1, VERSION + 1):
             return ["format version"]
         changed = [name for name, value in settings.items() if stored["settings"][name] != value]
-        if ModelRecord(**stored["model"]).differences(model):
+        if ModelRecord.from_dict(stored["model"]).differences(model):
             changed.append("model")
         return changed
     except (ValueError, KeyError, TypeError) as error:

@@ -1,9 +1,8 @@
 """What is done to a model, and doing it with TransformerLens hooks."""
 
-from steerlens.steering.attachments import Attachment, attach, attached, detach, steering_hooks
-from steerlens.steering.erasure import Erase
+from steerlens.steering.attachments import Attachment, attached, detach
 from steerlens.steering.intervention import UNSTEERED, Intervention, Steering, as_intervention
-from steerlens.steering.operations import Mode
+from steerlens.steering.operations import Erase, Mode
 from steerlens.steering.positions import Positions
 from steerlens.steering.tokens import Tokens
 
@@ -17,8 +16,6 @@ __all__ = [
     "Steering",
     "Tokens",
     "as_intervention",
-    "attach",
     "attached",
     "detach",
-    "steering_hooks",
 ]

@@ -17,9 +17,7 @@ from steerlens.models import Adapter, Model, adapt
 from steerlens.models.adapter import Resid, own_pass, remove_hooks
 from steerlens.models.own_generate import mend_generate
 from steerlens.steering.hooks import SteeringHook, hooks_for
-from steerlens.steering.intervention import Intervention, Steering, as_intervention
-from steerlens.steering.operations import Mode
-from steerlens.steering.positions import Positions
+from steerlens.steering.intervention import Intervention
 
 _serial = count()
 
@@ -28,7 +26,7 @@ class Attachment:
     """An intervention that steers a model. As a context manager, it restores what was there."""
 
     def __init__(self, adapter: Adapter, name: str, intervention: Intervention) -> None:
-        self.name, self.intervention = name, intervention.fitted_to(adapter)
+        self.name, self.intervention = name, intervention
         self._adapter, self._serial, self._thread = adapter, next(_serial), threading.get_ident()
         self._replaced: list[Attachment] = []
         self._before: list[list[Attachment]] = []
@@ -40,7 +38,7 @@ class Attachment:
                 self._adapter, [other for other in _current(self._adapter) if other is not self]
             )
 
-    def _put_on(self) -> Self:
+    def put_on(self) -> Self:
         with self._adapter.lock:
             now = _current(self._adapter)
             if self not in now:
@@ -54,7 +52,7 @@ class Attachment:
 
     def __enter__(self) -> Self:
         with self._adapter.lock:
-            self._put_on()
+            self.put_on()
             others = [other for other in _current(self._adapter) if self._is_mine(other)]
             if not self._before:  # Only the outermost `with` of a handle takes it off.
                 others = self._replaced + [other for other in others if other is not self]
@@ -73,25 +71,6 @@ class Attachment:
 
     def __repr__(self) -> str:
         return f"Attachment({self.name!r}: {self.intervention.description})"
-
-
-def attach(
-    model: Model,
-    vec: Steering,
-    *,
-    strength: float | None = None,
-    positions: Positions | None = None,
-    mode: Mode = "add",
-    name: str = "default",
-) -> Attachment:
-    """Steer `model` from now on, replacing any attachment of the same `name`.
-
-    Args:
-        vec: One vector, a list, a `VectorSet` or an `Intervention`.
-        strength: Rescale each vector to this fraction of its block's residual norm.
-        positions, mode: For plain vectors, as in `Intervention`.
-    """
-    return Attachment(adapt(model), name, as_intervention(vec, strength, positions, mode))._put_on()
 
 
 def detach(model: Model, name: str | None = None) -> None:
@@ -124,25 +103,6 @@ def taken_off(adapter: Adapter) -> Iterator[None]:
             yield
         finally:
             _install(adapter, before)
-
-
-def steering_hooks(
-    vec: Steering,
-    *,
-    strength: float | None = None,
-    positions: Positions | None = None,
-    mode: Mode = "add",
-    model: Model | None = None,
-) -> list[tuple[str, SteeringHook]]:
-    """Return hooks for TransformerLens's `fwd_hooks=`, with the options of `attach`.
-
-    With `model`, the vectors are checked against it. Negative layers, `positions` and `when`
-    need it. The model itself is left as it is.
-    """
-    intervention = as_intervention(vec, strength, positions, mode)
-    adapter = None if model is None else adapt(model)
-    hooks = hooks_for(intervention if adapter is None else intervention.fitted_to(adapter), adapter)
-    return [(hook.place.hook, hook) for hook in hooks]
 
 
 class _SpliceWatch:

@@ -1,15 +1,19 @@
 """`Edit`: an operation, some places and a choice of tokens. An `Intervention` is a list of them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 from steerlens.data.tokenizing import Ids
 from steerlens.errors import InputError, check_choice
 from steerlens.models import Adapter, check_place, has_place
+from steerlens.models.massive import norm_ceiling
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
-from steerlens.steering.operations import Operation
+from steerlens.steering.operation import Draw, Operation
+from steerlens.steering.positions import Positions, as_tokens
+from steerlens.steering.reference import Reference
 from steerlens.steering.tokens import ALL, AllButFirst, Tokens
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import check_belongs, fitted
@@ -18,7 +22,6 @@ from steerlens.vectors.vector import describe_blocks
 Everywhere = Literal["all"]
 
 
-@runtime_checkable
 class PromptTest(Protocol):
     """What `when=` needs: a test on a prompt's unsteered activations."""
 
@@ -36,10 +39,6 @@ class PromptTest(Protocol):
         self, adapter: Adapter, prompts: Sequence[Ids], texts: Sequence[str | None]
     ) -> list[bool]: ...
 
-    def as_test(self) -> "PromptTest":
-        """The test alone, as it is stored."""
-        ...
-
     def to_dict(self) -> Mapping[str, Any]: ...
 
 
@@ -49,6 +48,8 @@ class Step(NamedTuple):
     place: Place
     operation: Operation
     keep_norm: bool
+    ceiling: float
+    """A token with a greater norm is left as it is."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,25 @@ class Edit:
     """None until the model is known, which decides whether the first token is spared."""
     keep_norm: bool = False
     when: PromptTest | None = None
+    spares_massive: bool = False
+    ceilings: tuple[float, ...] = ()
+    """For each of its places, the norm past which a token is massive, once the model is known."""
+
+    @classmethod
+    def of(
+        cls,
+        operation: Operation,
+        layers: tuple[int, ...] | Everywhere,
+        sites: tuple[Site, ...] | Everywhere,
+        positions: Positions | None = None,
+    ) -> Self:
+        """An operation that removes something spares massive tokens, unless they are asked for."""
+        if positions is None and operation.removes:
+            return cls(operation, layers, sites, None, spares_massive=True)
+        tokens = as_tokens("all" if positions is None else positions)
+        return cls(
+            operation, layers, sites, tokens, spares_massive=operation.removes and tokens.broad
+        )
 
     def __post_init__(self) -> None:
         if not (self.layers and self.sites):
@@ -75,9 +95,21 @@ class Edit:
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
+        ceilings = self.ceilings or [math.inf] * len(self.places)
         return tuple(
-            Step(place, self.operation.at(place.layer), self.keep_norm) for place in self.places
+            Step(place, self.operation.at(place.layer), self.keep_norm, ceiling)
+            for place, ceiling in zip(self.places, ceilings, strict=True)
         )
+
+    @property
+    def unmeasured(self) -> Reference | None:
+        """The texts on which a fitted edit's levels have yet to be measured."""
+        return self.operation.unmeasured([place.layer for place in self.places])
+
+    def randomised(self, draw: Draw) -> Self:
+        control = replace(self, operation=self.operation.randomised(draw))
+        moved = control.operation.place
+        return control if moved is None else replace(control, layers=(moved.layer,), ceilings=())
 
     def fitted_to(self, adapter: Adapter) -> list[Self]:
         """This edit with its blocks, sites and tokens settled, or an error if it does not suit."""
@@ -87,17 +119,23 @@ class Edit:
             fitted(adapter, self.when.vector)
         settled = replace(
             self,
-            operation=self.operation.for_depth(adapter.n_layers),
+            operation=self.operation.fitted_to(adapter),
             layers=layers,
             tokens=self.tokens or default_tokens(adapter),
         )
         edits = settled._along_the_stream(adapter, layers) if self.sites == "all" else [settled]
-        for edit in edits:
-            for step in edit.steps:
-                check_place(adapter, step.place)
-            for vector in edit.operation.vectors:
-                check_belongs(adapter, vector)
-        return edits
+        return [edit._checked(adapter) for edit in edits]
+
+    def _checked(self, adapter: Adapter) -> Self:
+        for place in self.places:
+            check_place(adapter, place)
+            if not self.unmeasured:
+                self.operation.at(place.layer)
+        for vector in self.operation.vectors:
+            check_belongs(adapter, vector)
+        if not self.spares_massive or adapter.post_norm:
+            return replace(self, spares_massive=False)
+        return replace(self, ceilings=tuple(norm_ceiling(adapter, place) for place in self.places))
 
     def _along_the_stream(self, adapter: Adapter, layers: Sequence[int]) -> list[Self]:
         """Once at each point where the stream is read: before, within and after the blocks."""
@@ -121,10 +159,12 @@ class Edit:
         if self.sites != (DEFAULT_SITE,):
             extras.append("every site" if self.sites == "all" else " and ".join(self.sites))
         extras += self.operation.settings
-        if isinstance(self.tokens, AllButFirst):
-            extras.append("sparing the first token")
-        elif self.tokens not in (None, ALL):
+        if self.tokens not in (None, ALL, AllButFirst()):
             extras.append(f"positions={self.tokens!r}")
+        if self.ceilings:
+            extras.append("sparing massive tokens")
+        elif self.tokens == AllButFirst():
+            extras.append("sparing the first token")
         if self.keep_norm:
             extras.append("keeping the norm")
         if self.when is not None:
@@ -155,6 +195,8 @@ class Edit:
             "tokens": self.tokens and self.tokens.to_dict(),
             "keep_norm": self.keep_norm,
             "when": self.when and self.when.to_dict(),
+            "spares_massive": self.spares_massive,
+            "ceilings": self.ceilings,
         }
 
 

@@ -53,7 +53,7 @@ class Steerer:
         }
 
     def steer(self, resid: Resid, place: Place, hook: HookPoint) -> Resid:
-        if resid.shape[-1] != self._widths[place]:
+        if resid.shape[-1] != self._widths.get(place, resid.shape[-1]):
             raise ModelError(
                 f"This vector has width {self._widths[place]}, but {hook.name} has "
                 f"{resid.shape[-1]}. Extract a vector from this model."

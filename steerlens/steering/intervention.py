@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import compress, groupby
 from typing import Any, Literal, Self
 
 from steerlens.data.tokenizing import Ids
 from steerlens.documents import write_document
-from steerlens.errors import InputError, check_choice
+from steerlens.errors import InputError
 from steerlens.files import PathLike
 from steerlens.models import Adapter
 from steerlens.sites import Place, Site
-from steerlens.steering.edit import Edit, Everywhere, PromptTest
+from steerlens.steering.edit import Edit, PromptTest
+from steerlens.steering.operation import Draw, Operation
 from steerlens.steering.operations import (
     Ablate,
     Add,
-    Cap,
-    Clamp,
-    Draw,
     Function,
-    Level,
     Mode,
-    Operation,
 )
+from steerlens.steering.options import EditOptions, Levels
 from steerlens.steering.positions import Positions, as_tokens, for_each, tied_to
 from steerlens.steering.tokens import (
     ALL,
@@ -37,12 +33,12 @@ from steerlens.steering.tokens import (
     Where,
     function_name,
 )
-from steerlens.vectors import SteeringVector
-from steerlens.vectors.checks import check_layer, check_number, is_number
-from steerlens.vectors.fitting import Vectors, as_items, as_vectors, check_same_space
-from steerlens.vectors.vector import describe_blocks
+from steerlens.vectors import SteeringVector, VectorSet
+from steerlens.vectors.checks import check_number, is_number
+from steerlens.vectors.fitting import Vectors, as_items, as_vectors
+from steerlens.vectors.vector import describe_blocks, factor_for
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -50,7 +46,7 @@ class Intervention:
     """Immutable edits, applied in order. `a + b` does both.
 
     Neighbouring ablations remove their whole span. `*`, `-` and `with_strength` scale every edit
-    that has a size; ablating and capping have none.
+    that has a size, and keep their proportions. Ablating and capping have no size.
 
     Args:
         vectors: One vector, a list, or a `VectorSet`. Each acts at its own block and site.
@@ -58,15 +54,19 @@ class Intervention:
         sites: Act at each of these sites instead. "all" is every point of the residual stream.
         mode: "add", "ablate", "clamp", "cap", or `f(resid, values)`, which gives the new residual.
         positions: "all", "prompt", "response", indices, a slice, a boolean mask, or `Tokens`. By
-            default every token, but ablating, clamping and capping spare the first.
+            default every token, but ablating, clamping and capping spare massive ones.
         keep_norm: Rescale each edited token to the norm that it had.
         amount: For "ablate", the share to remove.
-        to: For "ablate", the projection to leave: one number, or one for each block.
-        limit: For "cap", the largest projection to allow: one number, or one for each block.
+        to: For "ablate", the projection to leave: each direction's own mean on some texts, one
+            number, or one for each block.
+        limit: For "cap", the largest projection to allow, in the same forms.
+        quantile: With `limit=texts`, the share of their tokens that lies below the limit.
         when: Steer only the texts whose unsteered prompt this probe calls positive.
     """
 
     edits: tuple[Edit, ...]
+    band: bool
+    """Whether a strength goes to each block by itself, as for the set that `extract` returns."""
 
     # Makes `np.float32(2) * intervention` call __rmul__ instead of building an object array.
     __array_ufunc__ = None
@@ -81,32 +81,23 @@ class Intervention:
         positions: Positions | None = None,
         keep_norm: bool = False,
         amount: float | None = None,
-        to: float | Mapping[int, float] | None = None,
-        limit: float | Mapping[int, float] | None = None,
+        to: Levels | None = None,
+        limit: Levels | None = None,
+        quantile: float | None = None,
         when: PromptTest | None = None,
     ) -> None:
-        listed = as_vectors(vectors)
-        if layers is not None and len(listed) > 1 and mode != "ablate":
-            raise InputError(
-                "layers= applies one vector at several blocks. To give each block its own, "
-                "pass a slice of the set, such as vectors[5:10]."
-            )
-        if not isinstance(when, PromptTest | None):
-            raise InputError("when takes one block's probe, such as probe(model, pairs)[8].")
-        edits = []
-        for vec in listed:
-            operation = _operation(vec, mode, amount, to, limit)
-            where = _blocks(layers, vec), _sites(sites, vec)
-            tokens = _tokens(positions, operation)
-            edits.append(Edit(operation, *where, tokens, bool(keep_norm), when and when.as_test()))
-            check_same_space(vec, *where)
-        _check_levels(edits, by_block=hasattr(to, "keys"))
-        vars(self)["edits"] = tuple(edits)
+        options = EditOptions(
+            layers, sites, mode, positions, keep_norm, amount, to, limit, quantile, when
+        )
+        edits = options.edits(as_vectors(vectors))
+        is_band = isinstance(vectors, VectorSet) and not vectors.joint
+        vars(self).update(vars(self.of(edits, is_band)))
 
     @classmethod
-    def of(cls, edits: Iterable[Edit]) -> Self:
-        made = object.__new__(cls)
-        vars(made)["edits"] = tuple(edits)
+    def of(cls, edits: Iterable[Edit], band: bool = False) -> Self:
+        made, listed = object.__new__(cls), tuple(edits)
+        sized = {edit.operation for edit in listed if edit.operation.sized} if band else ()
+        vars(made).update(edits=listed, band=len(sized) > 1)
         return made
 
     @property
@@ -144,14 +135,18 @@ class Intervention:
 
     @property
     def scales(self) -> bool:
-        """Whether it has a size, and so a strength and a negative."""
+        """Whether it has a size, and so a strength."""
         return any(edit.operation.scales for edit in self.edits)
+
+    @property
+    def signed(self) -> bool:
+        """Whether its negative differs from it. A mode function is tried when it is fitted."""
+        return any(edit.operation.signed for edit in self.edits)
 
     @property
     def strength(self) -> float | None:
         """The strength that all its sized vectors share, if they do."""
-        sized = [v for edit in self.edits if edit.operation.scales for v in edit.operation.vectors]
-        known = {None if vec.resid_norm is None else rounded(vec.strength) for vec in sized}
+        known = {None if vec.resid_norm is None else rounded(vec.strength) for vec in self._sized}
         return known.pop() if len(known) == 1 else None
 
     @property
@@ -172,30 +167,33 @@ class Intervention:
         return "; ".join(phrases)
 
     def with_strength(self, strength: float) -> Self:
-        """Rescale each vector to this fraction of its own block's norm. Negative flips it."""
+        """Rescale until the strongest vector is this fraction of its block's norm. Negative flips.
+
+        In a `band`, every vector gets the strength.
+        """
         check_number("strength", strength)
-        return self._scaled(lambda vec: vec.with_strength(strength))
+        if self.band:
+            return self._scaled(lambda vec: vec.with_strength(strength))
+        if self.scales and not self._sized:
+            raise InputError(
+                f"{self.description!r} has no vector to give a strength. Use * instead."
+            )
+        return self._scaled(lambda tensor: tensor * factor_for(self._sized, strength))
 
     def with_amount(self, amount: float) -> Self:
         """The same, with every ablation removing this share."""
         if "ablate" not in self.modes:
             raise InputError('Only mode="ablate" has an amount. Give the others a strength.')
         share = check_number("amount", amount)
-        return self._changed(lambda op: replace(op, amount=share) if isinstance(op, Ablate) else op)
-
-    def with_vectors(self, vectors: Sequence[SteeringVector]) -> Self:
-        """The same edits with others in the place of `self.vectors`."""
-        remaining = iter(vectors)
-        return self._changed(lambda operation: operation.with_vectors(remaining))
+        return self._changed(lambda op: op.replace(amount=share) if isinstance(op, Ablate) else op)
 
     def randomised(self, draw: Draw) -> Self:
-        """A control: the same places and tokens, with `draw(vector)` for each vector."""
-        drawn_once = cache(draw)
-        return self._changed(lambda operation: operation.randomised(drawn_once))
+        """A control: the same procedure with random directions or parts, yet to be fitted."""
+        return self.of((edit.randomised(draw) for edit in self.edits), self.band)
 
     def fitted_to(self, adapter: Adapter) -> Self:
         """With its blocks, sites and tokens settled, or an error if it does not suit the model."""
-        return self.of(fitted for edit in self.edits for fitted in edit.fitted_to(adapter))
+        return self.of((each for edit in self.edits for each in edit.fitted_to(adapter)), self.band)
 
     def tied_to(self, texts: Sequence[str]) -> Self:
         """With a note of the texts that any choice of tokens for each text is meant for."""
@@ -249,12 +247,13 @@ class Intervention:
         write_document(path, "intervention", VERSION, self.to_dict())
 
     def to_dict(self) -> dict[str, Any]:
-        return {"edits": [edit.to_dict() for edit in self.edits]}
+        return {"edits": [edit.to_dict() for edit in self.edits], "band": self.band}
 
     def __add__(self, other: Intervention) -> Self:
         if not isinstance(other, Intervention):
             return NotImplemented
-        return self.of(self.edits + other.edits)
+        sized = [part for part in (self, other) if part.scales]
+        return self.of(self.edits + other.edits, len(sized) == 1 and sized[0].band)
 
     def __radd__(self, other: int) -> Self:  # sum() starts from 0.
         return self if isinstance(other, int) and other == 0 else NotImplemented
@@ -278,21 +277,26 @@ class Intervention:
             return f"Intervention({self.edits[0]})"
         return "Intervention(\n" + "".join(f"  {edit}\n" for edit in self.edits) + ")"
 
-    def _scaled(self, change: Callable[[SteeringVector], SteeringVector]) -> Self:
+    @property
+    def _sized(self) -> list[SteeringVector]:
+        operations = [edit.operation for edit in self.edits if edit.operation.scales]
+        tensors = [item for operation in operations for item in operation.tensors(operation.sized)]
+        return [item for item in tensors if isinstance(item, SteeringVector)]
+
+    def _scaled(self, change: Callable[[Any], Any]) -> Self:
         if not self.scales:
             raise InputError(
                 f"{self.description!r} has no size, so it cannot be scaled, negated or given a "
                 "strength. To ablate in part, use amount=; to cap harder, lower the limit."
             )
-        return self._changed(
-            lambda op: op.with_vectors(map(change, op.vectors)) if op.scales else op
-        )
+        return self._changed(lambda op: op.changed(change, op.sized) if op.scales else op)
 
     def _changed(self, change: Callable[[Operation], Operation]) -> Self:
-        return self.of(replace(edit, operation=change(edit.operation)) for edit in self.edits)
+        return self.of((replace(e, operation=change(e.operation)) for e in self.edits), self.band)
 
     def _with_tokens(self, change: Callable[[Tokens], Tokens]) -> Self:
-        return self.of(replace(e, tokens=e.tokens and change(e.tokens)) for e in self.edits)
+        edits = (replace(edit, tokens=edit.tokens and change(edit.tokens)) for edit in self.edits)
+        return self.of(edits, self.band)
 
 
 Steering = Intervention | Vectors | Sequence[Intervention | SteeringVector]
@@ -306,17 +310,19 @@ def as_intervention(
     mode: Mode = "add",
 ) -> Intervention:
     """Expand the short form: plain vectors, with `positions` and `mode` beside them."""
-    edits: list[Edit] = []
-    for item in as_items(steering):
+    whole = UNSTEERED
+    items: list[Any] = [steering] if isinstance(steering, VectorSet) else as_items(steering)
+    for item in items:
         if not isinstance(item, Intervention):
-            item = Intervention([item], mode=mode, positions=positions)
+            item = Intervention(
+                item if isinstance(item, VectorSet) else [item], mode=mode, positions=positions
+            )
         elif mode != "add" or not _agrees(item, positions):
             raise InputError(
                 "An Intervention has its own mode and positions. Give them to Intervention(...), "
                 "and leave them out here."
             )
-        edits += item.edits
-    whole = Intervention.of(edits)
+        whole += item
     return whole if strength is None else whole.with_strength(strength)
 
 
@@ -346,64 +352,6 @@ def gated(
 def rounded(strength: float) -> float:
     """Drop float32 noise, so that 0.25 is one key wherever it came from."""
     return float(f"{strength:.6g}")
-
-
-def _operation(vec: SteeringVector, mode: Mode, amount: Any, to: Any, limit: Any) -> Operation:
-    if not callable(mode):
-        check_choice("mode", mode, ("add", "ablate", "clamp", "cap"))
-    owners = [("amount", amount, "ablate"), ("to", to, "ablate"), ("limit", limit, "cap")]
-    for option, value, owner in owners:
-        if value is not None and mode != owner:
-            raise InputError(f"This mode takes no {option}. Leave it out, or use mode={owner!r}.")
-    if callable(mode):
-        return Function(vec, mode)
-    if mode == "ablate":
-        share = 1.0 if amount is None else check_number("amount", amount)
-        return Ablate(vec, share, 0.0 if to is None else _level("to", to))
-    if mode == "cap":
-        if limit is None:
-            raise InputError('Give a limit: Intervention(vec, mode="cap", limit=...).')
-        return Cap(vec, _level("limit", limit))
-    return Add(vec) if mode == "add" else Clamp(vec)
-
-
-def _level(name: str, level: Any) -> Level:
-    if not hasattr(level, "keys"):
-        return check_number(name, level)
-    return tuple((check_layer(block), check_number(name, value)) for block, value in level.items())
-
-
-def _check_levels(edits: Sequence[Edit], by_block: bool) -> None:
-    for edit in edits:
-        for layer in () if edit.layers == "all" else edit.layers:
-            if layer >= 0:  # A negative one is checked once the model's depth is known.
-                edit.operation.at(layer)
-    if by_block and max(Counter(edit.layers for edit in edits).values()) > 1:
-        raise InputError(
-            "to= has one level for each block, but several vectors act at a block. Give each "
-            "vector an Intervention with its own levels, and add those up."
-        )
-
-
-def _blocks(layers: Any, vec: SteeringVector) -> tuple[int, ...] | Everywhere:
-    if isinstance(layers, str) and layers == "all":
-        return "all"
-    several = isinstance(layers, Iterable) and not isinstance(layers, str)
-    listed = layers if several else [vec.layer if layers is None else layers]
-    return tuple(dict.fromkeys(map(check_layer, listed)))
-
-
-def _sites(sites: Any, vec: SteeringVector) -> tuple[Site, ...] | Everywhere:
-    if sites == "all":
-        return "all"
-    listed: Any = [sites or vec.site] if isinstance(sites, str | None) else sites
-    return tuple(dict.fromkeys(listed))
-
-
-def _tokens(positions: Positions | None, operation: Operation) -> Tokens | None:
-    if positions is not None:
-        return as_tokens(positions)
-    return None if operation.spares_first_token else ALL
 
 
 def _agrees(steering: Intervention, positions: Positions | None) -> bool:

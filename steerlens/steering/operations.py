@@ -1,20 +1,22 @@
-"""What an edit does to one token's activation x. Below, u is the direction of the vector v.
-
-An operation scales, stores and randomises itself. A new mode is one more class here.
-"""
+"""The built-in operations on a token's activation x. Below, u is the direction of the vector v."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import field
+from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from steerlens.errors import InputError
+from steerlens.models import Adapter
+from steerlens.sites import Component, Place
 from steerlens.steering import kernels
-from steerlens.steering.kernels import Kernel, Rows, Terms
+from steerlens.steering.kernels import Rows, Terms
+from steerlens.steering.operation import Draw, Operation
+from steerlens.steering.reference import Reference
 from steerlens.steering.tokens import StoredFunction, function_name
 from steerlens.vectors import SteeringVector
 
@@ -22,97 +24,32 @@ Values = Float[Tensor, " width"]
 Mode = str | Callable[[Rows, Values], Rows]
 Level = float | tuple[tuple[int, float], ...]
 """A projection: one number, or each block with its own."""
-Draw = Callable[[SteeringVector], SteeringVector]
-"""From a vector to the one that stands in for it in a control."""
 
 _DEPENDENT = 1e-5  # Unit vectors that leave less than this of a new direction add none.
+_TRIAL_NORMS = (0.1, 0.5, 1, 2, 10, 100)  # as multiples of the block's usual norm
 
 
-class Operation:
-    mode: ClassVar[str]
-    kernel: ClassVar[type[Kernel]]
-    scales: ClassVar[bool] = False
-    """Whether its vectors' size and sign matter, so that it has a strength and a negative."""
-    spares_first_token: ClassVar[bool] = False
-    """Whether it would take away the first token's massive activation."""
+class Add(Operation):
+    """x + v"""
 
-    @property
-    def name(self) -> str:
-        return self.mode
-
-    @property
-    def vectors(self) -> tuple[SteeringVector, ...]:
-        """Those that it was made from."""
-        return ()
-
-    @property
-    def settings(self) -> list[str]:
-        """What tells it from others of its mode, in words."""
-        return []
-
-    @property
-    def measurements(self) -> list[str]:
-        """Its figures in words, which may differ by rounding between two runs."""
-        return []
-
-    @property
-    def numbers(self) -> list[Any]:
-        """Whatever decides its result at one block, for comparing it with a stored one."""
-        return [vector.values for vector in self.vectors]
-
-    def with_vectors(self, vectors: Iterator[SteeringVector]) -> Self:
-        """The same operation on as many of these vectors as it needs."""
-        return self
-
-    def randomised(self, draw: Draw) -> Self:
-        """A control of the same size and rank."""
-        return self.with_vectors(map(draw, self.vectors))
-
-    def for_depth(self, n_layers: int) -> Self:
-        """With negative blocks counted from the end of a model of this depth."""
-        return self.with_vectors(vector.counted_from_start(n_layers) for vector in self.vectors)
-
-    def at(self, layer: int) -> Self:
-        """What it does at one block."""
-        return self
-
-    def to_dict(self) -> dict[str, Any]:
-        raise InputError(f"An edit that does {self.name!r} cannot be stored.")
-
-    @classmethod
-    def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class _OnVector(Operation):
     vector: SteeringVector
+    mode, sized, kernel = "add", ("vector",), kernels.Shifts
 
     @property
-    def vectors(self) -> tuple[SteeringVector, ...]:
-        return (self.vector,)
-
-    def with_vectors(self, vectors: Iterator[SteeringVector]) -> Self:
-        return replace(self, vector=next(vectors))
-
-    def to_dict(self) -> dict[str, Any]:
-        settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"mode": self.mode, **settings, "vector": self.vector.to_dict()}
-
-    @classmethod
-    def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        settings: dict[str, Any] = {
-            name: tuple(map(tuple, value)) if isinstance(value, list | tuple) else value
-            for name, value in record.items()
-            if name not in ("mode", "vector")
-        }
-        return cls(SteeringVector.from_dict(record["vector"]), **settings)
+    def shift(self) -> Values:
+        return self.vector.values
 
 
-@dataclass(frozen=True)
-class _OnDirection(_OnVector):
-    kernel = kernels.Projections
-    spares_first_token = True
+class Shift(Operation):
+    """x + shift, for a live tensor through which gradients flow."""
+
+    shift: Values
+    mode, kernel = "shift", kernels.Shifts
+
+
+class _OnDirection(Operation):
+    vector: SteeringVector
+    kernel, removes = kernels.Projections, True
 
     def __post_init__(self) -> None:
         if self.vector.norm == 0:
@@ -121,23 +58,62 @@ class _OnDirection(_OnVector):
             )
 
 
-@dataclass(frozen=True)
-class Add(_OnVector):
-    """x + v"""
+class Levelled(_OnDirection):
+    """Its `level` is given or, if there is a `reference`, is the direction's own on those texts."""
 
-    mode, kernel, scales = "add", kernels.Shifts, True
+    level: Level = 0.0
+    reference: Reference | None = field(default=None, compare=False)
 
     @property
-    def shift(self) -> Values:
-        return self.vector.values
+    def fields(self) -> dict[str, Any]:
+        """The texts count, and are stored, only until the levels have been measured."""
+        return super().fields | ({"reference": self.reference} if self.level == () else {})
+
+    def unmeasured(self, layers: Collection[int]) -> Reference | None:
+        known = dict(self.level) if isinstance(self.level, tuple) else layers
+        return None if all(layer in known for layer in layers) else self.reference
+
+    def with_levels(self, levels: Mapping[int, float]) -> Self:
+        return self.replace(level=tuple(levels.items()))
+
+    def randomised(self, draw: Draw) -> Self:
+        control = super().randomised(draw)
+        if self.reference is not None:
+            return control.with_levels({})
+        if self.level != 0:
+            raise InputError(
+                f"A random direction needs its own level to {self.mode} at, and this one is only "
+                "a number. Give the texts that it came from, as to=texts, or as limit=texts with "
+                "quantile=."
+            )
+        return control
+
+    def fitted_to(self, adapter: Adapter) -> Self:
+        fitted = super().fitted_to(adapter)
+        if not isinstance(self.level, tuple):
+            return fitted
+        depth = adapter.n_layers
+        return fitted.with_levels({n + depth if n < 0 else n: level for n, level in self.level})
+
+    def at(self, layer: int) -> Self:
+        if not isinstance(self.level, tuple):
+            return self
+        if layer not in (by_block := dict(self.level)):
+            raise InputError(
+                f"The level to {self.mode} at has no entry for block {layer}. Give one for each "
+                "block, or give texts, and pass the model, so that it is measured on those."
+            )
+        return self.replace(level=by_block[layer])
+
+    @property
+    def _level_in_words(self) -> str:
+        return "each block's level" if isinstance(self.level, tuple) else f"{self.level:.3g}"
 
 
-@dataclass(frozen=True)
-class Ablate(_OnDirection):
-    """x − amount · (x·u − to) u. If it `joins`, it acts on one span with its neighbours."""
+class Ablate(Levelled):
+    """x − amount · (x·u − level) u. If it `joins`, it acts on one span with its neighbours."""
 
     amount: float = 1.0
-    to: Level = 0.0
     joins: bool = True
     mode = "ablate"
 
@@ -147,39 +123,33 @@ class Ablate(_OnDirection):
 
     @property
     def measurements(self) -> list[str]:
-        return [] if self.to == 0 else [f"to {_describe(self.to)}"]
-
-    @property
-    def numbers(self) -> list[Any]:
-        return [self.vector.values, self.to, self.joins]
-
-    @property
-    def level(self) -> Level:
-        return self.to
+        return [] if self.level == 0 else [f"to {self._level_in_words}"]
 
     @property
     def terms(self) -> Terms:
         return Span((self,)).terms
 
-    def for_depth(self, n_layers: int) -> Self:
-        return replace(super().for_depth(n_layers), to=_from_start(self.to, n_layers))
 
-    def at(self, layer: int) -> Self:
-        if not isinstance(self.to, tuple):
-            return self
-        return replace(self, to=_level_at("to", self.to, layer))
+class Cap(Levelled):
+    """x − max(x·u − level, 0) u"""
+
+    mode = "cap"
+
+    @property
+    def measurements(self) -> list[str]:
+        return [f"limit {self._level_in_words}"]
+
+    @property
+    def terms(self) -> Terms:
+        unit = self.vector.unit[None]
+        return Terms(unit, unit, unit.new_tensor([self.level]), unit.new_zeros(1))
 
 
-@dataclass(frozen=True)
 class Clamp(_OnDirection):
     """x − (x·u) u + v. If it `joins`, it acts on one span with its neighbours."""
 
     joins: bool = True
-    mode, scales, amount = "clamp", True, 1.0
-
-    @property
-    def numbers(self) -> list[Any]:
-        return [self.vector.values, self.joins]
+    mode, sized, amount = "clamp", ("vector",), 1.0
 
     @property
     def level(self) -> Level:
@@ -190,98 +160,6 @@ class Clamp(_OnDirection):
         return Span((self,)).terms
 
 
-@dataclass(frozen=True)
-class Cap(_OnDirection):
-    """x − max(x·u − limit, 0) u"""
-
-    limit: Level
-    mode = "cap"
-
-    @property
-    def measurements(self) -> list[str]:
-        return [f"limit {_describe(self.limit)}"]
-
-    @property
-    def numbers(self) -> list[Any]:
-        return [self.vector.values, self.limit]
-
-    @property
-    def terms(self) -> Terms:
-        unit = self.vector.unit[None]
-        return Terms(unit, unit, unit.new_tensor([self.limit]), unit.new_zeros(1))
-
-    def for_depth(self, n_layers: int) -> Self:
-        return replace(super().for_depth(n_layers), limit=_from_start(self.limit, n_layers))
-
-    def at(self, layer: int) -> Self:
-        if not isinstance(self.limit, tuple):
-            return self
-        return replace(self, limit=_level_at("limit", self.limit, layer))
-
-
-@dataclass(frozen=True)
-class Function(_OnVector):
-    """function(x, v)"""
-
-    function: Callable[[Rows, Values], Rows]
-    mode, kernel, scales = "function", kernels.Functions, True
-
-    @property
-    def name(self) -> str:
-        return function_name(self.function)
-
-    def apply(self, x: Rows) -> Rows:
-        result = self.function(x.clone(), self.vector.values.to(x.device))
-        if not isinstance(result, Tensor) or result.shape != x.shape:
-            raise InputError(
-                "A mode function takes the activations, [tokens, d_model], and the vector's "
-                "values, [d_model]. It must return new activations of the same shape."
-            )
-        return result
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"function": self.name}
-
-    @classmethod
-    def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        return super().from_dict({**record, "function": StoredFunction(record["function"])})
-
-
-@dataclass(frozen=True, eq=False)
-class Shift(Operation):
-    """x + shift, for a live tensor through which gradients flow."""
-
-    shift: Values
-    mode, kernel = "shift", kernels.Shifts
-
-
-@dataclass(frozen=True)
-class Hold(Operation):
-    """Some channels of x keep the values that they have when nothing is steered."""
-
-    start: int
-    stop: int
-    width: int
-    mode, kernel = "hold", kernels.Holds
-
-    @property
-    def settings(self) -> list[str]:
-        return [f"channels {self.start} to {self.stop - 1}"]
-
-    @property
-    def channels(self) -> Bool[Tensor, " width"]:
-        indices = torch.arange(self.width)
-        return (self.start <= indices) & (indices < self.stop)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"mode": self.mode, **vars(self)}
-
-    @classmethod
-    def from_dict(cls, record: Mapping[str, Any]) -> Self:
-        return cls(record["start"], record["stop"], record["width"])
-
-
-@dataclass(frozen=True)
 class Span(Operation):
     """Ablations and clamps as one, so that none undoes another: each x·u goes to its level."""
 
@@ -324,27 +202,149 @@ class Span(Operation):
         return basis[kept], (wanted @ left / sizes)[kept]
 
 
-STORED: dict[str, type[Operation]] = {
-    kind.mode: kind for kind in (Add, Ablate, Clamp, Cap, Function, Hold)
-}
-"""The operations that a stored record may name."""
+class Erase(Operation):
+    """x − (x − centre) · readersᵀ · writers, which is a projection of this `rank`."""
+
+    writers: tuple[SteeringVector, ...]
+    readers: Float[Tensor, "row width"]
+    centre: Values
+    rank: int
+    mode, kernel, removes = "erase", kernels.Projections, True
+
+    def __post_init__(self) -> None:
+        widths = {len(self.centre), self.readers.shape[1], *(w.d_model for w in self.writers)}
+        if len(widths) > 1 or not 0 < self.rank <= len(self.writers) == len(self.readers):
+            raise InputError("An eraser needs a reader for each writer, all of one width.")
+
+    @property
+    def settings(self) -> list[str]:
+        return [f"rank {self.rank}"]
+
+    @property
+    def terms(self) -> Terms:
+        readers = self.readers.float()
+        levels = (readers.double() @ self.centre).float()
+        writers = torch.stack([writer.values for writer in self.writers])
+        return Terms(readers, writers, levels, torch.full_like(levels, math.inf))
+
+    def randomised(self, draw: Draw) -> Self:
+        """The orthogonal projection, about the same centre, that removes as many drawn vectors."""
+        drawn = [draw.vector(writer) for writer in self.writers if writer.norm][: self.rank]
+        values = torch.stack([vector.values for vector in drawn]).double()
+        return self.replace(writers=tuple(drawn), readers=torch.linalg.pinv(values).T)
 
 
-def _from_start(level: Level, n_layers: int) -> Level:
-    if not isinstance(level, tuple):
-        return level
-    return tuple((block + n_layers if block < 0 else block, value) for block, value in level)
+class Function(Operation):
+    """function(x, v). `follows` is the first thing about v that turned out to change the result."""
+
+    vector: SteeringVector
+    function: Callable[[Rows, Values], Rows]
+    follows: Literal["sign", "size", "direction", "nothing"] = "sign"
+    mode, sized = "function", ("vector",)
+
+    @property
+    def name(self) -> str:
+        return function_name(self.function)
+
+    @property
+    def scales(self) -> bool:
+        return self.follows in ("sign", "size")
+
+    @property
+    def signed(self) -> bool:
+        return self.follows == "sign"
+
+    def apply(self, x: Rows) -> Rows:
+        return self._with_values(x, self.vector.values)
+
+    def randomised(self, draw: Draw) -> Self:
+        if self.follows == "nothing":
+            raise InputError(
+                f"{self.name} ignores its vector, so a random one would give the same edit. Leave "
+                "controls out or, to remove heads or MLPs, use steerlens.knock_out."
+            )
+        return super().randomised(draw)
+
+    @torch.no_grad()
+    def fitted_to(self, adapter: Adapter) -> Self:
+        fitted, values = super().fitted_to(adapter), self.vector.values
+        if isinstance(self.function, StoredFunction):
+            return fitted
+        x = self.trial_rows().to(adapter.device)
+        usual = self._with_values(x, values)
+        others = {"sign": -values, "size": 2 * values, "direction": values.roll(1)}
+        for aspect, other in others.items():
+            if not torch.allclose(self._with_values(x, other), usual, 1e-4, 1e-5, equal_nan=True):
+                return fitted.replace(follows=aspect)
+        return fitted.replace(follows="nothing")
+
+    def trial_rows(self) -> Rows:
+        """Of many norms, both across the vector and along it."""
+        vec, random = self.vector, np.random.RandomState(0)  # Its draws are promised not to change.
+        noise = torch.from_numpy(random.randn(4, vec.d_model)).float()
+        directions = torch.cat([noise, vec.values[None], -vec.values[None]])
+        rows = torch.nn.functional.normalize(directions) * (vec.resid_norm or vec.norm or 1)
+        return torch.cat([factor * rows for factor in _TRIAL_NORMS])
+
+    def _with_values(self, x: Rows, values: Values) -> Rows:
+        result = self.function(x.clone(), values.to(x.device))
+        if not isinstance(result, Tensor) or result.shape != x.shape:
+            raise InputError(
+                "A mode function takes the activations, [tokens, d_model], and the vector's "
+                "values, [d_model]. It must return new activations of the same shape."
+            )
+        return result
 
 
-def _level_at(name: str, levels: Sequence[tuple[int, float]], layer: int) -> float:
-    by_block = dict(levels)
-    if layer not in by_block:
-        raise InputError(
-            f"{name} has no entry for block {layer}. Give one for each block, as "
-            'steerlens.project(model, vec, texts, layers="all") can.'
-        )
-    return by_block[layer]
+class KnockOut(Operation):
+    """A head or an MLP gives zeros or, with a `reference`, its `mean` on those texts."""
+
+    part: str
+    n_heads: int
+    mean: Values | None = None
+    """Of the whole place."""
+    reference: Reference | None = field(default=None, compare=False)
+    mode, removes = "knock out", True
+
+    @property
+    def place(self) -> Place:
+        return Component.named(self.part).place
+
+    @property
+    def settings(self) -> list[str]:
+        return [self.part] if self.mean is None else [self.part, "to its mean"]
+
+    def apply(self, x: Rows) -> Rows:
+        channels = Component.named(self.part).channels(x.shape[1], self.n_heads)
+        edited = x.clone()
+        edited[:, channels] = 0 if self.mean is None else self.mean[channels].to(x)
+        return edited
+
+    def unmeasured(self, layers: Collection[int]) -> Reference | None:
+        return self.reference if self.mean is None else None
+
+    def randomised(self, draw: Draw) -> Self:
+        if self.mean is not None and self.reference is None:
+            raise InputError(
+                "Another part needs its own mean, and a stored knock-out keeps no texts. Call "
+                "steerlens.knock_out with the texts again."
+            )
+        return self.replace(part=str(draw.component(Component.named(self.part))), mean=None)
 
 
-def _describe(level: Level) -> str:
-    return "each block's level" if isinstance(level, tuple) else f"{level:.3g}"
+class Hold(Operation):
+    """Some channels of x keep the values that they have when nothing is steered."""
+
+    start: int
+    stop: int
+    width: int
+    mode, kernel = "hold", kernels.Holds
+
+    @property
+    def settings(self) -> list[str]:
+        return [f"channels {self.start} to {self.stop - 1}"]
+
+    @property
+    def channels(self) -> Bool[Tensor, " width"]:
+        indices = torch.arange(self.width, device="cpu")
+        return (self.start <= indices) & (indices < self.stop)

@@ -25,6 +25,10 @@ from steerlens.steering.tokens import (
 Positions = Literal["all", "prompt", "response"] | int | slice | Sequence[Any] | Tokens
 
 
+class OtherTexts(InputError):
+    """Tokens that were chosen for each of some texts were given others."""
+
+
 def as_tokens(positions: Any) -> Tokens:
     """A list of indices, or a mask, is for every text. A list of those has one for each text."""
     if isinstance(positions, Tokens):
@@ -59,7 +63,7 @@ def for_each(tokens: Tokens, count: int) -> Sequence[Tokens]:
     if not isinstance(tokens, PerText):
         return [tokens] * count
     if len(tokens.choices) != count:
-        raise InputError(
+        raise OtherTexts(
             f"Tokens are chosen for {len(tokens.choices):,} texts, but there are {count:,}. "
             "Give one choice for each, or one for all."
         )
@@ -73,7 +77,7 @@ def tied_to(tokens: Tokens, texts: Sequence[str]) -> Tokens:
     for_each(tokens, len(texts))
     digest = hashlib.blake2b("\0".join(texts).encode(), digest_size=8).hexdigest()
     if tokens.texts not in (None, digest):
-        raise InputError(
+        raise OtherTexts(
             "These tokens were chosen for each of some other texts. Choose them anew for these."
         )
     return replace(tokens, texts=digest)
@@ -84,7 +88,7 @@ def tokens_from_dict(record: Mapping[str, Any]) -> Tokens:
     values: dict[str, Any] = {
         name: tuple(v) if isinstance(v, list) else v for name, v in record.items()
     }
-    kind = {kind.__name__: kind for kind in Tokens.__subclasses__()}[values.pop("kind")]
+    kind = Tokens.kinds[values.pop("kind")]
     if kind is PerText:
         values["choices"] = tuple(map(tokens_from_dict, values["choices"]))
     if kind is Where:

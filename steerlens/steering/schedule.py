@@ -127,6 +127,8 @@ class _Stage:
         ]
         keeps = np.array([bool(step and step.keep_norm) for step in steps])
         self._keeps_norm = to_device(keeps[:, None], device) if keeps.any() else None
+        ceilings = np.array([step.ceiling if step else np.inf for step in steps], np.float32)
+        self._ceilings = to_device(ceilings[:, None], device) if ceilings.min() < np.inf else None
 
     @property
     def shifts(self) -> Float[Tensor, "label width"] | None:
@@ -142,6 +144,9 @@ class _Stage:
             unit = F.normalize(edited.float(), dim=-1, eps=1e-30)
             rescaled = unit * x.float().norm(dim=-1, keepdim=True)
             edited = torch.where(self._keeps_norm.index_select(0, tokens.labels), rescaled, edited)
+        if self._ceilings is not None:
+            norms = torch.linalg.vector_norm(x.detach().float(), dim=-1, keepdim=True)
+            edited = torch.where(norms > self._ceilings.index_select(0, tokens.labels), x, edited)
         return edited.to(x.dtype)
 
 
@@ -152,7 +157,7 @@ def triggers(steering: Intervention) -> list[After]:
 
 def _append(steps: list[Step], step: Step) -> None:
     """Add a step to those at its place, joined with the last one if the two form a span."""
-    alike = steps and steps[-1].keep_norm == step.keep_norm
+    alike = steps and (steps[-1].keep_norm, steps[-1].ceiling) == (step.keep_norm, step.ceiling)
     if alike and (span := Span.joining(steps[-1].operation, step.operation)):
         steps[-1] = step._replace(operation=span)
     else:

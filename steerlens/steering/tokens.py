@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from jaxtyping import Bool
 
-from steerlens.data.chat import turn_span
 from steerlens.data.texts import Text, as_texts
 from steerlens.data.tokenizing import Ids, matches, spell_each, tokens_overlapping
+from steerlens.data.turns import ThisTurn, this_turn, turn_span
 from steerlens.errors import InputError, brief, check_choice, check_count
 from steerlens.models import Adapter
 
@@ -40,11 +40,22 @@ class Tokenized:
 class Tokens(ABC):
     """A choice of tokens, to steer (`positions=`) or to read (`pool=`).
 
-    Make one with `Tokens.new`, `.matching`, `.after`, `.turn` or `.where`.
+    Make one with `Tokens.new`, `.matching`, `.after`, `.before`, `.turn` or `.where`.
     """
 
+    kinds: ClassVar[dict[str, type[Tokens]]] = {}
     counts_only: ClassVar[bool] = False
     """Whether the lengths of a text and its prompt are all that it looks at."""
+
+    def __init_subclass__(cls) -> None:
+        Tokens.kinds[cls.__name__] = cls
+
+    @property
+    def broad(self) -> bool:
+        """Whether it names a stretch of the text, and so does not ask for a massive token in it."""
+        return self != ALL and isinstance(
+            self, Part | AllButFirst | New | After | Turn | Last | Answer
+        )
 
     @staticmethod
     def new(n: int) -> Tokens:
@@ -60,8 +71,16 @@ class Tokens(ABC):
 
     @staticmethod
     def after(text: str) -> Tokens:
-        """From the last token of the first `text` on, also when the model writes it."""
+        """From the last token of the first `text` on, also when the model writes it.
+
+        In a chat, earlier turns and the system prompt do not count.
+        """
         return After(_check_string(text))
+
+    @staticmethod
+    def before(text: str) -> Tokens:
+        """The assistant's last turn up to where `after(text)` begins, such as its reasoning."""
+        return Before(_check_string(text))
 
     @staticmethod
     def turn(role: Literal["system", "user", "assistant", "tool"]) -> Tokens:
@@ -79,6 +98,13 @@ class Tokens(ABC):
     @abstractmethod
     def chosen(self, text: Tokenized, length: int) -> Chosen:
         """Whether each of the first `length` positions is chosen."""
+
+    def read(self, text: Tokenized) -> Sequence[int]:
+        """The positions that it reads in a whole text, where −1 is the last, as in Python."""
+        count = len(text.ids)
+        whole = replace(text, prompt_length=count) if isinstance(self, At | Slice) else text
+        self.check_reached(whole, count)
+        return np.flatnonzero(self.chosen(whole, count)).tolist()
 
     def check_reached(self, text: Tokenized, length: int) -> None:
         """Raise if a position that was asked for lies past the first `length`."""
@@ -123,6 +149,34 @@ class AllButFirst(Tokens):
 
     def __repr__(self) -> str:
         return "slice(1, None)"
+
+
+@dataclass(frozen=True, repr=False)
+class Last(Tokens):
+    """What `pool="last"` reads."""
+
+    def chosen(self, text: Tokenized, length: int) -> Chosen:
+        return _mask([len(text.ids) - 1], length)
+
+    def __repr__(self) -> str:
+        return "'last'"
+
+
+@dataclass(frozen=True, repr=False)
+class Answer(Tokens):
+    """What `pool="response"` reads: the tokens that "response" draws, or all of a plain text."""
+
+    def chosen(self, text: Tokenized, length: int) -> Chosen:
+        given = Text.of(text.text or "")
+        if given.chat is not None and not given.response:
+            raise InputError(
+                f"{text} has no response to read. Give prompt + answer, or use pool='last'."
+            )
+        first = min(text.prompt_length, length - 1) if given.prompt and given.response else 0
+        return np.arange(length) >= first
+
+    def __repr__(self) -> str:
+        return "'response'"
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,8 +272,19 @@ class After(Tokens):
     trigger: str
 
     def chosen(self, text: Tokenized, length: int) -> Chosen:
-        found = matches(text.adapter, text.ids + text.generated, self.trigger)
-        return np.arange(length) >= (found[0][-1] if found else length)
+        return np.arange(length) >= self.start(text, length)
+
+    def start(self, text: Tokenized, length: int) -> int:
+        """The position that completes the trigger, or `length` if there is none."""
+        ids, first = text.ids + text.generated, self._turn(text).asked
+        if ids and ids[0] == text.adapter.tokenizer.bos_token_id:  # It may spell a separator.
+            first = max(first, 1)
+        found = matches(text.adapter, ids[first:], self.trigger)
+        return first + found[0][-1] if found else length
+
+    @staticmethod
+    def _turn(text: Tokenized) -> ThisTurn:
+        return this_turn(text.adapter, text.ids[: text.prompt_length], Text.of(text.text or ""))
 
     def is_near_the_end(self, adapter: Adapter, ids: Ids) -> bool:
         """Whether the last token may complete the trigger. A token has at least one byte."""
@@ -230,6 +295,16 @@ class After(Tokens):
 
     def __repr__(self) -> str:
         return f"Tokens.after({self.trigger!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class Before(After):
+    def chosen(self, text: Tokenized, length: int) -> Chosen:
+        first = min(self._turn(text).answered, text.prompt_length - 1)
+        return _mask(range(first, self.start(text, length)), length)
+
+    def __repr__(self) -> str:
+        return f"Tokens.before({self.trigger!r})"
 
 
 @dataclass(frozen=True, repr=False)

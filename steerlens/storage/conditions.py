@@ -80,11 +80,11 @@ def conditions_in(rows: pd.DataFrame) -> list[Condition]:
 def conditions_for(
     named: Mapping[str, Intervention], strengths: list[float] | None, prefix: bool
 ) -> tuple[Condition, ...]:
-    """Both signs at each strength. What has no size runs once, with the sign 1."""
+    """Both signs at each strength. What has no sign runs with 1, and what has no size once."""
     conditions = [BASELINE]
     for name, steering in named.items():
         levels = strengths if strengths and steering.scales else [steering.strength]
-        signs = (1, -1) if steering.scales else (1,)
+        signs = (1, -1) if steering.signed else (1,)
         conditions += [Condition(name, level, sign) for level in levels for sign in signs]
     if prefix:
         conditions += [Condition(PREFIX, None, 1), Condition(PREFIX, None, -1)]
@@ -105,8 +105,8 @@ def name_interventions(
     mode: Mode = "add",
     amounts: float | Iterable[float] | None = None,
 ) -> dict[str, Intervention]:
-    """A list or set holds separate conditions, and each value of a dict is one."""
-    items = as_items(vectors)
+    """A list or set holds separate conditions. A joint set is one, as is each value of a dict."""
+    items = [vectors] if isinstance(vectors, VectorSet) and vectors.joint else as_items(vectors)
     listed = [as_intervention(item, None, positions, mode) for item in items]
     if isinstance(vectors, Mapping) and not isinstance(vectors, VectorSet):
         names = [str(name) for name in vectors]

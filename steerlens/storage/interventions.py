@@ -13,8 +13,11 @@ from steerlens.files import PathLike
 from steerlens.steering import Intervention
 from steerlens.steering.edit import Edit
 from steerlens.steering.intervention import VERSION
-from steerlens.steering.operations import STORED, Ablate, Clamp
+from steerlens.steering.operation import Operation
+from steerlens.steering.operations import Ablate, Clamp
 from steerlens.steering.positions import as_tokens, tokens_from_dict
+
+_RENAMED = {"to": "level", "limit": "level"}
 
 
 def load_intervention(path: PathLike) -> Intervention:
@@ -24,21 +27,38 @@ def load_intervention(path: PathLike) -> Intervention:
 
 def intervention_from_dict(record: Mapping[str, Any]) -> Intervention:
     """What `Intervention.to_dict` described, in any version."""
-    if all("operation" in edit for edit in record["edits"]):
-        return Intervention.of(map(_edit, record["edits"]))
-    return _in_sequence([_edit(_from_version_1(edit)) for edit in record["edits"]])
+    edits = record["edits"]
+    if "band" in record:
+        return Intervention.of(map(_edit, edits), record["band"])
+    # Until version 3, a strength went to each vector by itself.
+    if all("operation" in edit for edit in edits):
+        return Intervention.of((_edit(_from_version_2(edit)) for edit in edits), band=True)
+    oldest = [_edit(_from_version_2(_from_version_1(edit))) for edit in edits]
+    return Intervention.of(_in_sequence(oldest), band=True)
 
 
 def _edit(record: Mapping[str, Any]) -> Edit:
     layers, sites = (v if v == "all" else tuple(v) for v in (record["layers"], record["sites"]))
     return Edit(
-        STORED[record["operation"]["mode"]].from_dict(record["operation"]),
+        Operation.from_dict(record["operation"]),
         layers,
         sites,
         record["tokens"] and tokens_from_dict(record["tokens"]),
         record["keep_norm"],
         record["when"] and Gate.from_dict(record["when"]),
+        record["spares_massive"],
+        tuple(record["ceilings"]),
     )
+
+
+def _from_version_2(record: Mapping[str, Any]) -> dict[str, Any]:
+    """It spared no massive token but the first, and each operation stored itself in its own way."""
+    operation = {_RENAMED.get(name, name): value for name, value in record["operation"].items()}
+    if "function" in operation:
+        operation["function"] = {"function": operation["function"]}
+    for name in operation.keys() & {"readers", "centre"}:
+        operation[name] = {"tensor": operation[name], "dtype": "float64"}
+    return {**record, "operation": operation, "spares_massive": False, "ceilings": ()}
 
 
 def _from_version_1(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,17 +73,17 @@ def _from_version_1(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**record, "operation": operation, "tokens": as_tokens(positions).to_dict()}
 
 
-def _in_sequence(edits: Sequence[Edit]) -> Intervention:
+def _in_sequence(edits: Sequence[Edit]) -> Sequence[Edit]:
     """Version 1 applied ablations and clamps one after another, where they now form a span."""
     joining = [edit for edit in edits if isinstance(edit.operation, Ablate | Clamp)]
     if not any(_may_meet(*pair) for pair in combinations(joining, 2)):
-        return Intervention.of(edits)
-    return Intervention.of(
-        replace(edit, operation=replace(edit.operation, joins=False))
+        return edits
+    return [
+        replace(edit, operation=edit.operation.replace(joins=False))
         if isinstance(edit.operation, Ablate | Clamp)
         else edit
         for edit in edits
-    )
+    ]
 
 
 def _may_meet(a: Edit, b: Edit) -> bool:

@@ -8,13 +8,13 @@ from importlib.metadata import version
 from itertools import islice
 from typing import Any, Literal, Self
 
-from steerlens.errors import check_version
+from steerlens.errors import brief, check_version
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Condition, Grid
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.interventions import intervention_from_dict
 from steerlens.storage.migrations import VERSION, migrated
-from steerlens.storage.steering_record import FunctionRecord, same_steering
+from steerlens.storage.steering_record import FunctionRecord, same_functions, same_steering
 
 RunKind = Literal["sweep", "evaluation"]
 
@@ -45,6 +45,8 @@ class Manifest:
     fluency_model: ModelRecord | None = None
     functions: Mapping[str, FunctionRecord] = field(default_factory=dict)
     """What the mode functions did, for each intervention that has some and ran with `out=`."""
+    inputs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """With `out=`, a hash of each prompt's tokens, and of those that a function chose, by name."""
     path: str = ""
     """Which of the engine's paths the model took, and why, if it ran with `out=`."""
     libraries: Mapping[str, str] = field(default_factory=_installed_versions)
@@ -71,6 +73,10 @@ class Manifest:
             scorers=extended(other.scorers, self.scorers),
             fluency_model=other.fluency_model or self.fluency_model,
             functions=extended(self.functions, other.functions),
+            inputs={
+                name: {**self.inputs.get(name, {}), **other.inputs.get(name, {})}
+                for name in {**self.inputs, **other.inputs}
+            },
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -93,8 +99,9 @@ class Manifest:
         fields = migrated(fields, stored_version)
         fields |= {
             "kind": kind,
-            "model": ModelRecord(**fields["model"]),
-            "fluency_model": fields["fluency_model"] and ModelRecord(**fields["fluency_model"]),
+            "model": ModelRecord.from_dict(fields["model"]),
+            "fluency_model": fields["fluency_model"]
+            and ModelRecord.from_dict(fields["fluency_model"]),
             "prefixes": fields["prefixes"] and tuple(fields["prefixes"]),
             "interventions": {
                 name: intervention_from_dict(stored)
@@ -121,12 +128,21 @@ class Manifest:
             yield "another fluency_model"
         if self.prefixes and other.prefixes and self.prefixes != other.prefixes:
             yield "other prefixes"
+        for name, known in self.inputs.items():
+            if changed := [
+                p for p, now in other.inputs.get(name, {}).items() if known.get(p, now) != now
+            ]:
+                chosen = f" chosen by {name!r}" if name in self.interventions else ""
+                yield f"other tokens{chosen} in {brief(changed[0])}"
+        for name, record in other.functions.items():
+            if not same_functions(self.functions.get(name, record), record):
+                yield f"another mode function under the name {name!r}"
         for name, ours in self.interventions.items():
             if (theirs := other.interventions.get(name)) is None:
                 continue
             if ours.description != theirs.description:
                 yield f"{name!r} as {ours.description}, not {theirs.description}"
-            elif not same_steering(ours, theirs):
+            elif not same_steering(ours, theirs, self.model.half_precision):
                 yield f"another vector under the name {name!r}"
 
 

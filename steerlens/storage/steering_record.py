@@ -1,6 +1,7 @@
 """What tells one intervention from another."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,77 +9,79 @@ import torch
 
 from steerlens.steering import Intervention
 from steerlens.steering.edit import Edit
-from steerlens.steering.operations import Function, Operation
+from steerlens.steering.operation import Operation
+from steerlens.steering.operations import Function
 
 FunctionRecord = list[list[float]]
 """A few numbers for each trial of an intervention's mode functions."""
 
-_ROUNDING = 1e-3
 _FACTORS = (1, -1, 0.1, -10)  # of the vector, since a sweep runs other signs and strengths
-_ROW_NORMS = (0.1, 0.5, 1, 1, 1, 2, 10, 100)  # as multiples of the block's usual norm
 
 
-def same_steering(a: Intervention, b: Intervention) -> bool:
-    """Whether two fitted interventions are equal but for rounding."""
-    first, second = ([(e, step) for e in each.edits for step in e.steps] for each in (a, b))
-    return len(first) == len(second) and all(
-        step.place == other_step.place
-        and _manner(edit) == _manner(other)
-        and _close(_numbers(edit, step.operation), _numbers(other, other_step.operation))
-        for (edit, step), (other, other_step) in zip(first, second, strict=True)
+def same_steering(a: Intervention, b: Intervention, half_precision: bool) -> bool:
+    """Whether two ready interventions are equal, but for how the model that made them rounds."""
+    rounding = 0.03 if half_precision else 1e-3
+    return len(a.edits) == len(b.edits) and all(
+        _manner(edit) == _manner(other) and _close(_numbers(edit), _numbers(other), rounding)
+        for edit, other in zip(a.edits, b.edits, strict=True)
     )
 
 
-def with_stored_values(steering: Intervention, stored: Intervention) -> Intervention:
+def with_stored_numbers(steering: Intervention, stored: Intervention) -> Intervention:
     """`steering`, which holds the functions, with the very numbers of its stored twin."""
-    return steering.with_vectors(stored.vectors)
-
-
-def has_function(steering: Intervention) -> bool:
-    return any(isinstance(edit.operation, Function) for edit in steering.edits)
+    edits = [
+        replace(
+            edit,
+            operation=edit.operation.replace(**_numeric_fields(twin.operation)),
+            when=twin.when,
+            ceilings=twin.ceilings,
+        )
+        for edit, twin in zip(steering.edits, stored.edits, strict=True)
+    ]
+    return Intervention.of(edits, steering.band)
 
 
 @torch.no_grad()
 def function_record(steering: Intervention, device: torch.device) -> FunctionRecord:
-    """What its functions do to fixed activations in float32.
+    """What its mode functions do to fixed activations. Empty if it has none.
 
     A file holds no code, and in half precision rounding would hide a change in generated text.
     """
-    operations = [edit.operation for factor in _FACTORS for edit in (factor * steering).edits]
-    return [trial for op in operations if isinstance(op, Function) for trial in _trials(op, device)]
+    record = []
+    for function in (e.operation for e in steering.edits if isinstance(e.operation, Function)):
+        x = function.trial_rows()
+        for factor in _FACTORS:
+            edited = function.replace(vector=factor * function.vector).apply(x.to(device)).cpu()
+            record += ((edited - x).nan_to_num() @ x[:4].T / x.norm(dim=1, keepdim=True)).tolist()
+    return record
 
 
 def same_functions(ours: FunctionRecord, theirs: FunctionRecord) -> bool:
-    if np.shape(ours) != np.shape(theirs):
-        return False
-    allowed = 1e-5 + _ROUNDING * np.abs(ours).max(axis=1, keepdims=True)
-    return bool((np.abs(np.subtract(ours, theirs)) <= allowed).all())
-
-
-def _trials(function: Function, device: torch.device) -> FunctionRecord:
-    """How far it moves each of some random rows along four directions, for its norm."""
-    vec = function.vector
-    width, usual_norm = vec.d_model, vec.resid_norm or vec.norm or 1
-    random = np.random.RandomState(0)  # NumPy promises that this generator's draws never change.
-    norms = usual_norm * np.array(_ROW_NORMS)[:, None]
-    rows = (norms * random.randn(len(norms), width) / width**0.5).astype(np.float32)
-    edited = function.apply(torch.tensor(rows).to(device)).cpu().numpy()
-    return (np.nan_to_num(edited - rows) / norms @ random.randn(width, 4)).tolist()
+    return _close(ours, theirs, 1e-3)
 
 
 def _manner(edit: Edit) -> tuple[object, ...]:
-    return edit.manner, edit.tokens and edit.tokens.to_dict()
+    return edit.places, edit.manner, edit.tokens and edit.tokens.to_dict()
 
 
-def _numbers(edit: Edit, operation: Operation) -> list[Any]:
+def _numeric_fields(operation: Operation) -> dict[str, Any]:
+    return {
+        name: v for name, v in operation.fields.items() if not (callable(v) or isinstance(v, str))
+    }
+
+
+def _numbers(edit: Edit) -> list[Any]:
     """A strength refers to the block's norm, so that counts where there is a size."""
+    operation = edit.operation
+    values = [value for value in _numeric_fields(operation).values() if value is not None]
     norms = [vector.resid_norm or 0 for vector in operation.vectors if operation.scales]
-    return [*operation.numbers, *norms, *(edit.when.numbers if edit.when else ())]
+    return [*values, *norms, *(edit.when.numbers if edit.when else ())]
 
 
-def _close(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def _close(first: Sequence[Any], second: Sequence[Any], rounding: float) -> bool:
     def close(x: np.ndarray, y: np.ndarray) -> bool:
-        return x.shape == y.shape and bool(np.linalg.norm(x - y) <= _ROUNDING * np.linalg.norm(x))
+        allowed = rounding * np.linalg.norm(x) + 1e-6
+        return x.shape == y.shape and bool(np.linalg.norm(x - y) <= allowed)
 
     arrays = ([np.asarray(numbers, float) for numbers in each] for each in (first, second))
     return len(first) == len(second) and all(map(close, *arrays))

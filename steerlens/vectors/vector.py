@@ -233,10 +233,7 @@ class SteeringVector:
 
     def with_strength(self, strength: float) -> "SteeringVector":
         """Rescale to a norm of |strength| × `resid_norm`. A negative strength flips the sign."""
-        wanted = checks.check_number("strength", strength)
-        current = self.strength
-        self._check_direction()
-        return self * (wanted / current)
+        return self * factor_for([self], strength)
 
     def without(self, *others: "SteeringVector") -> "SteeringVector":
         """The part that is orthogonal to all the others, which may be from any block."""
@@ -334,6 +331,13 @@ class SteeringVector:
 
     def __repr__(self) -> str:
         return display.one_line(self)
+
+
+def factor_for(vectors: Iterable[SteeringVector], strength: float) -> float:
+    """The factor that gives the strongest of `vectors` this strength."""
+    strongest = max(vectors, key=lambda vec: vec.strength)
+    strongest._check_direction()
+    return checks.check_number("strength", strength) / strongest.strength
 
 
 def summarise(vectors: list[SteeringVector]) -> str:

@@ -16,11 +16,13 @@ from steerlens.files import PathLike
 from steerlens.vectors import checks, formats, signs
 from steerlens.vectors.combining import check_shared
 from steerlens.vectors.summing_guard import FirstBlock, calling_instruction
-from steerlens.vectors.vector import SteeringVector, describe_blocks, summarise
+from steerlens.vectors.vector import SteeringVector, describe_blocks, factor_for, summarise
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_JOINT_KINDS, _JOINT_METHODS = ("compressed", "trained"), ("trained", "distilled")
 
 
 class MissingBlockError(InputError, KeyError):
@@ -56,6 +58,18 @@ class VectorSet(Mapping[int, SteeringVector]):
         return self._n_layers
 
     @property
+    def joint(self) -> bool:
+        """Whether its vectors were found together, and so are one steering with set proportions."""
+        vectors = list(self.values())
+        if len(vectors) == 1:
+            return False
+        if all(vec.kind in _JOINT_KINDS or vec.method in _JOINT_METHODS for vec in vectors):
+            return True
+        # Signs of one magnitude, as a search's are when they come back from their printed form.
+        all_signs = all(vec.kind == "one_bit" for vec in vectors)
+        return all_signs and len({float(vec.values.abs().max()) for vec in vectors}) == 1
+
+    @property
     def table(self) -> pd.DataFrame:
         """A row per block. What is unknown is NaN."""
         rows = [
@@ -87,7 +101,9 @@ class VectorSet(Mapping[int, SteeringVector]):
         return cls(map(SteeringVector.from_text, signs.each_block(text)))
 
     def with_strength(self, strength: float) -> "VectorSet":
-        """Rescale every vector to this strength at its own block."""
+        """Give every vector this strength at its own block or, in a `joint` set, the strongest."""
+        if self.joint:
+            return self * factor_for(self.values(), strength)
         return VectorSet((v.with_strength(strength) for v in self.values()), self.n_layers)
 
     def save(self, path: PathLike, *, drop_block_0: bool = False) -> None:

@@ -47,7 +47,7 @@ def test_a_massive_activation_moves_neither_the_colours_nor_a_cap(tiny_model):
     result = sl.project(model, vec, sl.builtin_prompts()[:8])
     usual = result.table.query("position not in (0, 2)")["projection"]
     assert result.quantile(0.9).to_dict() == pytest.approx({1: usual.quantile(0.9)})
-    assert sl.Intervention(vec, mode="cap", limit=result.quantile(1)).edits[0].operation.limit == (
+    assert sl.Intervention(vec, mode="cap", limit=result.quantile(1)).edits[0].operation.level == (
         (1, usual.max()),
     )
     spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")

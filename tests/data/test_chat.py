@@ -178,9 +178,7 @@ def test_persona_pairs_are_the_models_own_answers_under_each_system_prompt(model
     for side, system in ((pairs.positive, "be glad"), (pairs.negative, "be sad")):
         prompts = sl.chat_prompts(model, QUESTIONS, system=system)
         answers = sl.generate(model, prompts, max_new_tokens=4, seed=2)
-        assert list(side) == [
-            f"{p.rstrip()} {a.strip()}" for p, a in zip(prompts, answers, strict=True)
-        ]
+        assert list(side) == [f"{p}{a.rstrip()}" for p, a in zip(prompts, answers, strict=True)]
     assert sl.Controls(pairs).prompt_prefixes([], chat=True) == ("be glad", "be sad")
 
 

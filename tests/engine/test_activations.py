@@ -81,7 +81,7 @@ def test_a_prefix_runs_once_and_no_block_runs_past_the_last_that_is_read(
     )
     if general:
         model.add_hook("blocks.1.hook_resid_pre", lambda x, hook: pytest.fail("block 1 ran"))
-    sl.activations(model, texts, layers=0)
+    sl.activations(model, texts, layers=0, pool=-1)
     assert general or seen == [len({ids[: n + 1] for ids in rows for n in range(len(ids))})] * 2
 
 

@@ -36,7 +36,7 @@ def test_one_sign_cannot_pay_for_the_other():
 
 
 def test_each_sign_is_taken_to_the_cost_by_itself():
-    table = lopsided().at_cost(1.5, versus="a").set_index("vector")
+    table = lopsided().at_cost(1.5, measure="nll", versus="a").set_index("vector")
     expected = {
         "strength": 1.5,
         "negative_strength": 0.75,
@@ -45,15 +45,15 @@ def test_each_sign_is_taken_to_the_cost_by_itself():
         "negative_shift": -0.75 * 1.5,
         "effect": 2.25 * 1.5,
     }
-    assert table.loc["a", list(expected)].to_dict() == pytest.approx(expected)
+    assert table.loc["a", list(expected)].to_dict() == pytest.approx(expected, rel=1e-3)
     assert (table["effect_low"] < table["effect"]).all()
     assert table.loc["b", ["ratio", "ratio_low", "ratio_high"]].tolist() == pytest.approx([2] * 3)
-    assert table["difference"].tolist() == pytest.approx([0, expected["effect"]])
+    assert table["difference"].tolist() == pytest.approx([0, expected["effect"]], rel=1e-3)
 
 
 @pytest.mark.parametrize("kl", [0.05, 0.15, 0.2])
 def test_by_kl_up_to_the_very_ends(kl):
-    row = lopsided().at_cost(kl, measure="kl").iloc[0]
+    row = lopsided().at_cost(kl).iloc[0]
     assert row[["kl", "strength", "effect"]].tolist() == pytest.approx([kl, 10 * kl, 30 * kl])
 
 
@@ -72,14 +72,16 @@ def test_by_kl_up_to_the_very_ends(kl):
 )
 def test_it_never_extrapolates_and_names_what_to_add(cost, columns, advice):
     with pytest.warns(sl.SteerlensWarning, match=advice):
-        table = lopsided(**columns).at_cost(cost, versus="b")
+        table = lopsided(**columns).at_cost(cost, measure="nll", versus="b")
     assert table.filter(regex="effect|ratio|difference").isna().all(axis=None)
 
 
 def test_a_sign_that_loops_past_the_cost_is_marked_but_does_not_hinder():
     result = lopsided(repetition=lambda k: 0.3 * (k["sign"] * k["strength"] == -2))
     assert result.summary()["repetitive"].tolist() == [False, False, True] * 2
-    assert result.at_cost(1.5)["effect"].equals(lopsided().at_cost(1.5)["effect"])
+    assert result.at_cost(1.5, measure="nll")["effect"].tolist() == pytest.approx(
+        [3.375, 6.75], rel=1e-3
+    )
     assert "loops" in result._repr_html_()
 
 
@@ -91,3 +93,19 @@ def test_rows_without_a_kl_are_passed_over():
         lopsided(kl=lambda _: math.nan).at_cost(0.15, measure="kl")
     with pytest.raises(sl.InputError, match="measure"):
         partly.at_cost(0.15, measure="perplexity")
+
+
+@pytest.mark.parametrize("curve", [lambda s: s, np.tanh, lambda s: s / (1 + s), np.sqrt])
+@pytest.mark.parametrize("power", [1.5, 2, 2.5])
+def test_it_follows_the_true_curve_between_strengths_a_factor_of_two_apart(curve, power):
+    result = made_up.sweep(
+        ["a"],
+        6,
+        [0.25, 0.5, 1, 2],
+        score=lambda k: k["sign"] * curve(k["strength"]),
+        kl=lambda k: 0.1 * k["strength"] ** power,
+    )
+    for strength in (0.35, 0.7, 1.4):
+        row = result.at_cost(0.1 * strength**power).iloc[0]
+        assert row["strength"] == pytest.approx(strength, rel=1e-3)
+        assert row["effect"] == pytest.approx(2 * curve(strength), rel=0.015)

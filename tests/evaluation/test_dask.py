@@ -42,7 +42,7 @@ def test_a_worker_refuses_a_model_changed_after_loading(run, client, loaded):
 
 def test_a_worker_refuses_a_model_whose_config_was_changed(run, client, loaded):
     loaded.original_model.config.sliding_window = 8
-    with pytest.raises(sl.ModelError, match="sliding_window: 8, not None"):
+    with pytest.raises(sl.ModelError, match="differs in its outputs"):
         run(model=loaded, client=client)
 
 

@@ -52,7 +52,7 @@ def test_the_summary_follows_from_the_margins_and_the_kl_from_transformers(tiny_
         "probability": (1 / (1 + np.exp(-plus))).mean(),
         "accuracy": (plus > 0).mean(),
         "accuracy_shift": (plus > 0).mean() - (base > 0).mean(),
-        "kl": (p.exp() * (p - q)).sum(-1).mean().item(),
+        "kl": (q.exp() * (q - p)).sum(-1).mean().item(),
     }
     assert summary.loc[1, list(expected)].to_dict() == pytest.approx(expected, abs=1e-5)
     assert summary["shift_low"][1] < summary["shift"][1] < summary["shift_high"][1]

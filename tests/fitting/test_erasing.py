@@ -111,9 +111,11 @@ def test_a_probe_no_longer_reads_the_label(tiny_model):
 def test_it_is_saved_and_fitted_again_the_same(tiny_model, erasing, tmp_path):
     erasing.save(tmp_path / "eraser.safetensors")
     assert sl.load_intervention(tmp_path / "eraser.safetensors") == erasing
-    assert same_steering(erasing, sl.eraser(tiny_model("llama"), THREE, [1, 0], batch_size=5))
-    assert not same_steering(erasing, sl.eraser(tiny_model("llama"), THREE, [1, 0], pool=-2))
-    assert erasing.description == "erase at blocks 0, 1, rank 2, sparing the first token"
+    assert same_steering(
+        erasing, sl.eraser(tiny_model("llama"), THREE, [1, 0], batch_size=5), False
+    )
+    assert not same_steering(erasing, sl.eraser(tiny_model("llama"), THREE, [1, 0], pool=-2), False)
+    assert erasing.description == "erase at blocks 0, 1, rank 2, sparing massive tokens"
 
 
 def test_evaluate_gives_its_cost_beside_a_control_of_its_rank(

@@ -189,7 +189,7 @@ def test_calibration_gives_an_imported_vector_a_strength(tiny_model):
         (PAIRS, {"layers": [3]}, "has 3 blocks"),
         (PAIRS, {"layers": []}, "layers is empty"),
         (PAIRS, {"pool": 0}, "position 0"),
-        (PAIRS, {"pool": 40}, "pool must be"),
+        (PAIRS, {"pool": 40}, "Position 40 is never reached"),
         (PAIRS, {"method": "mean"}, "method must be"),
         (PAIRS, {"method": lambda p, n: p}, "returned shape"),
         (sl.Pairs(["word " * 99], ["b"]), {}, "past the model's limit"),

@@ -300,7 +300,7 @@ def test_each_figure_shows_its_table(tiny_model, three, by_head):
         (lambda m, r: sl.probe(m, THREE, k=33), "from 1 to 32"),
         (lambda m, r: sl.probe(m, THREE, k=9, site="z"), "from 1 to 8"),
         (lambda m, r: sl.probe(m, THREE, penalty=[1, 0]), "positive number"),
-        (lambda m, r: r[1].vector, "Choose one"),
+        (lambda m, r: r[1].vector, "Name the one"),
         (lambda m, r: sl.Intervention(tiny.vector(), when=r[1]), r"when=probe\['bad'\]"),
         (lambda m, r: r[1]["fine"], "no class 'fine'"),
         (lambda m, r: r[1].score(m, LENGTHS), "reads classes"),
@@ -311,3 +311,36 @@ def test_each_figure_shows_its_table(tiny_model, three, by_head):
 def test_errors_name_the_remedy(tiny_model, three, call, message):
     with pytest.raises(sl.InputError, match=message):
         call(tiny_model("llama"), three)
+
+
+@pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
+def test_two_named_classes_must_be_named(tiny_model):
+    pairs, model = sl.Pairs.builtin()[::10], tiny_model("llama")
+    data = sl.Labelled(pairs.texts, ["harmful"] * len(pairs) + ["harmless"] * len(pairs))
+    result = sl.probe(model, data, layers=1)
+    for unnamed in (
+        lambda: result[1].vector,
+        lambda: sl.Intervention(tiny.vector(), when=result[1]),
+    ):
+        with pytest.raises(sl.InputError, match=r"Name the one.*harmful"):
+            unnamed()
+    assert list(result.vectors) == ["harmful", "harmless"]
+    assert (result[1].predict(model, pairs.positive)["harmful"] > 0.5).all()
+
+
+@pytest.mark.filterwarnings("error::steerlens.SteerlensWarning")
+def test_a_probe_of_responses_reads_only_responses(tiny_model):
+    model, plain = tiny_model("llama"), sl.Pairs.builtin()[::7]
+    pairs = sl.chat_pairs(model, plain, request="how was it?")
+    kept, answer = sl.probe(model, pairs, layers=1, pool="response")[1], plain.positive[0]
+    text, expected = pairs.texts[0], kept.predict(model, pairs)[0]
+    turns = [*text.messages, {"role": "assistant", "content": answer}]
+    assert kept.predict(model, [turns]) == pytest.approx([expected], abs=1e-4)
+    (prompt,) = sl.chat_prompts(model, "how was it?")
+    joined = kept.predict(model, [prompt + answer])
+    assert joined == pytest.approx(kept.predict(model, [prompt], [answer]), abs=1e-4)
+    assert joined != pytest.approx(kept.predict(model, [prompt + answer], pool=slice(None)))
+    with pytest.raises(sl.InputError, match="continuations"):
+        kept.predict(model, [f"{prompt}{answer}"])
+    with pytest.raises(sl.InputError, match="fitted on answers"):
+        sl.Intervention(tiny.vector(), when=kept)

@@ -137,7 +137,7 @@ def test_a_vector_that_goes_backwards_or_only_loops_is_refused(found):
         affordable_scale(lambda *_: found, 3)
 
 
-@pytest.mark.parametrize("cost", [0, -1, math.nan, math.inf, "0.2", None])
+@pytest.mark.parametrize("cost", [0, -1, math.nan, math.inf, "0.2"])
 def test_a_budget_is_a_positive_number(tiny_model, cost):
     with pytest.raises(sl.InputError, match="max_nll_cost"):
         sl.train(tiny_model(), PAIRS, 1, max_nll_cost=cost)

@@ -155,7 +155,7 @@ def test_a_random_control(rng, covers, spread):
 @pytest.mark.parametrize("cost_noise", [0.05, 0.5])
 def test_at_cost(rng, covers, cost_noise):
     """Each trial compares two vectors, of which one has half the other's effect."""
-    strengths, plan = np.array([0.5, 1, 1.5]), SamplingPlan([*map(str, range(48))], {})
+    strengths, plan = np.array([0.3, 0.6, 1.2]), SamplingPlan([*map(str, range(48))], {})
 
     def measured(means, noise):
         baseline = rng.normal(0, noise, (48, 1))
@@ -170,7 +170,7 @@ def test_at_cost(rng, covers, cost_noise):
         half, whole = ([ladder(1, gain), ladder(-1, gain)] for gain in (0.5, 1))
         if not any(side.lack(0.3) for side in half + whole):
             found.append([effect_at(plan, half, 0.3), *compared_at(plan, half, whole, 0.3)])
-    effect = np.interp(0.3, 0.4 * strengths**2, strengths)
+    effect = np.sqrt(0.3 / 0.4)
     truths = {"effect": effect / 2, "difference": -effect / 2, "ratio": 0.5}
     for (name, truth), intervals in zip(truths.items(), np.swapaxes(found, 0, 1), strict=True):
         covers(intervals, truth, name)

@@ -156,8 +156,10 @@ def test_mean_ablation_leaves_each_blocks_mean(tiny_model):
     one_block = sl.Intervention(
         A, mode="ablate", layers="all", to=sl.project(model, A, TEXT).mean()
     )
-    with pytest.raises(sl.InputError, match=r"no entry for block 0.*layers="):
-        sl.attach(model, one_block)
+    with sl.attach(model, one_block) as measured_anew:
+        assert len(measured_anew.intervention.edits[0].operation.level) == tiny.LAYERS
+    with pytest.raises(sl.InputError, match=r"no entry for block 0.*give texts"):
+        sl.attach(model, sl.Intervention(A, mode="ablate", layers="all", to={1: 0.5}))
     with pytest.raises(sl.InputError, match="several vectors"):
         sl.Intervention([A, B], mode="ablate", to=means)
 

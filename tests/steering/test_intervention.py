@@ -69,7 +69,7 @@ def test_it_saves_and_loads_whole(tiny_model, tmp_path):
         sl.Intervention(BAND, mode=torch.add).save(path)
     with pytest.raises(sl.FileError, match="holds no probe"):
         sl.load_probe(path)
-    path.write_bytes(path.read_bytes().replace(b'{\\"version\\": 2', b'{\\"version\\": 9', 1))
+    path.write_bytes(path.read_bytes().replace(b'{\\"version\\": 3', b'{\\"version\\": 9', 1))
     with pytest.raises(sl.FileError, match="Upgrade"):
         sl.load_intervention(path)
 

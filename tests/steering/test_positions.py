@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import steerlens as sl
-from steerlens.data.tokenizing import encode, pad
+from steerlens.data.tokenizing import encode
 from steerlens.models import adapt
 from tests import naive, tiny
 
@@ -29,7 +29,7 @@ def test_log_probabilities_match_a_plain_torch_hook(tiny_model, family, mode):
 def test_padding_moves_no_position(tiny_model, family, positions, padding):
     model, vec, plain = tiny_model(family), tiny.vector(), tiny.reference(family)
     rows = encode(adapt(model), TEXTS)
-    tokens, mask = pad(adapt(model), rows, left=padding == "left")
+    tokens, mask = naive.padded(rows, left=padding == "left")
     with sl.attach(model, vec, positions=positions):
         logits = (
             model(TEXTS, padding_side="right")

@@ -132,7 +132,7 @@ def test_another_hook_in_the_same_place_or_another_function_is_refused(run, tiny
 
     assert_same(sweep(late, lambda x, v: x + v), sweep(late, lambda x, v: x + v))
     for hook, mode in ((lambda x, hook: x, lambda x, v: x + v), (late, lambda x, v: x - v)):
-        with pytest.raises(sl.FileError, match="function"):
+        with pytest.raises(sl.FileError, match=r"hook|function"):
             sweep(hook, mode)
     assert len(sl.SweepResult.load(tmp_path).summary()) == 4
 
@@ -282,7 +282,7 @@ def test_damage_and_newer_versions_are_named(run, tmp_path):
     part.write_bytes(part.read_bytes()[:100])
     with pytest.raises(sl.FileError, match=part.name):
         sl.SweepResult.load(tmp_path)
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 4}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(sl.FileError, match="Upgrade steerlens"):
         sl.SweepResult.load(tmp_path)
     manifest.write_text('{"name": "a web app"}')

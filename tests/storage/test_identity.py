@@ -1,8 +1,6 @@
 """Rows of two models, hooks or functions never share a folder, and only storing pays for that."""
 
 import copy
-import json
-from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -32,34 +30,22 @@ def record(model):
     return ModelRecord.of(adapt(model))
 
 
-def edit_manifest(folder, change):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    change(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
-
-
 def test_another_window_or_rope_is_refused(run, tmp_path):
     run(model=mistral(torch.bfloat16), out=tmp_path, **SMALL)
     rope = {"rope_type": "default", "rope_theta": 20000.0}
-    for changes, message in (
-        ({"sliding_window": 40}, "sliding_window: 6, not 40"),
-        ({"rope_parameters": rope}, "rope_theta: 10000.0, not 20000.0"),
-    ):
-        with pytest.raises(sl.FileError, match=message):
+    for changes in ({"sliding_window": 40}, {"rope_parameters": rope}):
+        with pytest.raises(sl.FileError, match="differs in its outputs"):
             run(model=mistral(torch.bfloat16, **changes), out=tmp_path, **SMALL)
 
 
-@pytest.mark.parametrize(
-    ("family", "setting", "value"),
-    [("gpt1", "eps", 2e-5), *([("hooked-gemma2", "window_size", 7)] if tiny.TL3 else [])],
-)
-def test_a_hooked_models_config_counts_too(family, setting, value):
+@pytest.mark.parametrize("family", ["gpt1", *["hooked-gemma2"] * tiny.TL3])
+def test_a_hooked_models_settings_count_if_they_change_what_it_computes(family):
     model = tiny.build(family)
     before = record(model)
     model.cfg.model_name, model.cfg.use_attn_result = "renamed", True
     assert not before.differences(record(model))
-    setattr(model.cfg, setting, value)
-    assert before.differences(record(model))[0].startswith(f"{setting}: ")
+    model.blocks[0].ln1.eps = 0.1
+    assert before.differences(record(model))[0].startswith("outputs")
 
 
 def test_how_a_model_was_loaded_does_not_count(tiny_model, tmp_path):
@@ -68,7 +54,7 @@ def test_how_a_model_was_loaded_does_not_count(tiny_model, tmp_path):
     plain.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     built, loaded = record(tiny_model("llama")), record(sl.load_model(tmp_path, device="cpu"))
-    assert built.config.items() <= loaded.config.items()
+    assert not built.differences(loaded)
     assert built.weights == loaded.weights
 
 
@@ -81,18 +67,34 @@ def test_the_zero_bias_that_transformer_lens_3_adds_does_not_count():
     absent, zero, real = records
     assert absent.weights == zero.weights
     assert absent.differences(real) == ["weights"]
-    for stored in (zero.weights, zero.weights_with_bias):  # by version 2, on either library
-        assert not replace(zero, weights=stored, weights_with_bias=None).differences(absent)
 
 
-def test_an_upgrade_may_add_and_drop_entries_of_the_config(run, tiny_model, tmp_path):
-    def as_another_release(manifest):
-        config = manifest["model"]["config"]
-        config["old_name"] = config.pop("rms_norm_eps")
+def test_other_tokens_are_refused_whether_a_function_or_the_tokenizer_changed(run, tmp_path):
+    model, chosen = tiny.build("llama"), [-1]
+    small = SMALL | {"model": model, "positions": sl.Tokens.where(lambda strings: chosen)}
+    small["prompts"] = [*sl.builtin_prompts()[:20], "it"]
+    first = run(out=tmp_path, **small)
+    chosen.append(0)
+    with pytest.raises(sl.FileError, match="other tokens chosen by 'a'"):
+        run(out=tmp_path, **small)
+    chosen.pop()
+    assert run(out=tmp_path, **small).rows.equals(first.rows)
+    small |= {"positions": None, "prompts": [*tiny.PROMPTS, "zo"], "out": tmp_path / "plain"}
+    run(**small)
+    model.tokenizer.add_tokens(["zo"])
+    with pytest.raises(sl.FileError, match="other tokens in 'zo'"):
+        run(**small)
 
-    first = run(model=tiny_model("llama"), out=tmp_path, **SMALL)
-    edit_manifest(tmp_path, as_another_release)
-    assert run(model=tiny_model("llama"), out=tmp_path, **SMALL).rows.equals(first.rows)
+
+def test_a_vector_that_half_precision_rounded_otherwise_resumes(run, tmp_path):
+    model, vec = tiny.build("llama", torch.bfloat16), tiny.vector(1)
+    first = run(model=model, out=tmp_path, **SMALL)
+    moved = vec + 0.007 * tiny.vector(1, seed=1)
+    assert run(model=model, out=tmp_path, **SMALL | {"vectors": {"a": moved}}).rows.equals(
+        first.rows
+    )
+    with pytest.raises(sl.FileError, match="another vector"):
+        run(model=model, out=tmp_path, **SMALL | {"vectors": {"a": vec + 0.1 * tiny.vector(1, 1)}})
 
 
 def test_a_slightly_changed_function_is_refused_in_bfloat16(run, tmp_path):
@@ -115,14 +117,14 @@ def test_a_slightly_changed_hook_is_refused_in_bfloat16(run, tmp_path):
 
 
 def test_only_storing_reads_the_weights_or_tries_the_model(run, tiny_model, tmp_path, monkeypatch):
-    costly = {name: Mock(wraps=getattr(identity, name)) for name in ("_digests", "trial_log_probs")}
+    costly = {name: Mock(wraps=getattr(identity, name)) for name in ("_digest", "trial_log_probs")}
     for name, spy in costly.items():
         monkeypatch.setattr(identity, name, spy)
     arguments = SMALL | {"fluency_model": tiny_model("llama")}
     run(**arguments).save(tmp_path / "saved")
     assert [spy.call_count for spy in costly.values()] == [0, 0]
     run(**arguments, out=tmp_path / "stored")
-    assert [spy.call_count for spy in costly.values()] == [2, 2]
+    assert [spy.call_count for spy in costly.values()] == [2, 4]
 
 
 def test_a_result_saved_after_its_model_changed_belongs_to_the_old_model(run, tiny_model, tmp_path):
@@ -133,10 +135,10 @@ def test_a_result_saved_after_its_model_changed_belongs_to_the_old_model(run, ti
     assert sl.SweepResult.load(tmp_path).manifest.model.weights is None
     with pytest.raises(sl.FileError, match="another model"):
         run(model=model, out=tmp_path, **SMALL)
-    with pytest.raises(sl.FileError, match="none of these prompts"):
+    with pytest.raises(sl.FileError, match="Only its own prompts"):
         run(model=model, out=tmp_path, prompts=["a new one"], **SMALL)
     assert run(out=tmp_path, **SMALL).rows.equals(result.rows)
-    assert sl.SweepResult.load(tmp_path).manifest.model == record(tiny_model())
+    assert sl.SweepResult.load(tmp_path).manifest.model.weights == record(tiny_model()).weights
 
 
 def test_a_saved_result_is_not_continued_on_a_guess(run, tiny_model, tmp_path):

@@ -94,7 +94,8 @@ def test_a_folder_resumes_and_grows(tiny_model, tmp_path, name):
     model, folder = tiny_model("llama"), shutil.copytree(V2 / name, tmp_path / name)
     function, arguments = calls(model)[name]
     resumed = function(model, **arguments, out=folder)
-    assert parts(folder) == parts(V2 / name)
+    new_parts = parts(folder).items() ^ parts(V2 / name).items()
+    assert len(new_parts) == (name == "evaluation")  # with the KL in today's direction
     fresh = function(model, **arguments).rows
     shared = [column for column in fresh if resumed.rows[column].notna().any()]
     pd.testing.assert_frame_equal(resumed.rows[shared], fresh[shared], atol=1e-4)
@@ -116,8 +117,8 @@ def test_resuming_raises_the_version_and_leaves_old_rows_without_a_kl(tiny_model
     rows = sl.sweep(model, **calls(model)["sweep"][1], samples=2, out=folder).rows
     assert rows["kl"].isna().tolist() == (rows["sample"] == 0).tolist()
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["version"], manifest["scorers"]) == (3, {"vowels": ""})
-    assert manifest["model"]["config"]["rope_parameters.rope_theta"] == 10000
+    assert (manifest["version"], manifest["scorers"]) == (4, {"vowels": ""})
+    assert manifest["model"]["weights"]
     assert list(manifest["functions"]) == ["function"]
 
 

@@ -75,7 +75,7 @@ def test_a_folder_gives_the_estimates_that_it_gave(folder):
 
 
 @pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
-@pytest.mark.parametrize("folder", ["v3/tied_sweep", "v3/sweep", "v3/evaluation"])
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_resumes_and_grows(tiny_model, tmp_path, folder):
     family, function, arguments = call(folder)
     model, copy = tiny_model(family), shutil.copytree(STORED / folder, tmp_path / "run")
@@ -86,6 +86,13 @@ def test_a_folder_resumes_and_grows(tiny_model, tmp_path, folder):
     pd.testing.assert_frame_equal(resumed.rows[shared], fresh[shared], atol=1e-4)
     function(model, **arguments | {"strengths": [0.75]}, out=copy)
     assert len(type(resumed).load(copy).rows) > len(resumed.rows)
+
+
+def test_an_evaluation_keeps_its_kl_under_the_name_that_says_which_it_is():
+    summary = sl.Evaluation.load(V3 / "evaluation").summary()
+    expected = pd.read_csv(V3 / "evaluation_summary.csv")["kl"]
+    assert summary["reverse_kl"].tolist() == pytest.approx(expected.tolist(), nan_ok=True)
+    assert summary["kl"].isna().all()
 
 
 def test_a_replication_resumes(tiny_model, tmp_path):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Int
+from scipy import stats
 
 from steerlens.evaluation.scoring.scorer import Scores
 
@@ -13,8 +14,8 @@ Picks = Int[np.ndarray, " text"]
 LEAST_TEXTS, SECONDS = 16, 3.0
 # Gaps that are too small to matter, as shares of the stored scores' standard deviation.
 _SMALL_TYPICAL_GAP, _SMALL_WORST_GAP = 0.01, 0.05
-_SHUFFLES, _MOST_SHUFFLED_TEXTS = 2000, 256
-_FALSE_ALARMS = 0.002  # of each of the three tests
+_NOISE = 3  # how many times its own noise a scorer may be off
+_MOST_TRIED_TWICE, _FALSE_ALARMS = 256, 0.002
 
 
 def gives_again(score: Callable[[Picks], Scores], stored: Scores) -> bool:
@@ -22,18 +23,29 @@ def gives_again(score: Callable[[Picks], Scores], stored: Scores) -> bool:
 
     A quick scorer is checked on every text, and a slow one, which may cost money, on a few.
     """
-    random = np.random.default_rng(0)
-    order = _checking_order(stored, random)
+    order = _checking_order(stored, np.random.default_rng(0))
     first = _score_for_a_while(score, order)
-    checked = order[: len(first)]
+    gaps = np.abs(first - stored[order[: len(first)]])
     spread = max(stored.std(), 1e-4 * np.abs(stored).max())
-    gaps = np.abs(first - stored[checked])
-    typical_gap = np.sqrt(np.mean(gaps**2))
-    if typical_gap <= _SMALL_TYPICAL_GAP * spread and gaps.max() <= _SMALL_WORST_GAP * spread:
+    if _typical(gaps) <= _SMALL_TYPICAL_GAP * spread and gaps.max() <= _SMALL_WORST_GAP * spread:
         return True
-    # A second try tells a scorer that is noisy from one that has changed.
-    second = score(checked[::-1])[::-1]
-    return _within_noise(stored[checked], first, second, random)
+    # A second try, a text at a time, tells a scorer that is noisy from one that has changed.
+    again = np.union1d(np.arange(min(len(first), _MOST_TRIED_TWICE)), gaps.argmax())
+    second = np.concatenate([score(one) for one in order[again, None]])
+    return _within_noise(stored[order[again]], first[again], second)
+
+
+def _within_noise(stored: Scores, first: Scores, second: Scores) -> bool:
+    """Whether the stored scores are about as near the tries as those are, and lean no one way."""
+    off, level = stored - (first + second) / 2, stored + first + second
+    if np.abs(off).max() > _NOISE * np.abs(first - second).max():
+        return False
+    leanings = stats.ttest_1samp([off, off * (level - level.mean())], 0, axis=1)
+    return not (leanings.pvalue < _FALSE_ALARMS).any()
+
+
+def _typical(gaps: Scores) -> float:
+    return float(np.sqrt(np.mean(gaps**2)))
 
 
 def _checking_order(stored: Scores, random: np.random.Generator) -> Picks:
@@ -52,24 +64,3 @@ def _score_for_a_while(score: Callable[[Picks], Scores], order: Picks) -> Scores
         spent = max(time.monotonic() - began, 1e-9)
         size = int(len(found) * min(SECONDS / spent - 1, 1))
     return found
-
-
-def _within_noise(
-    stored: Scores, first: Scores, second: Scores, random: np.random.Generator
-) -> bool:
-    """Whether the stored scores could be a third try of the scorer that gave the other two."""
-    from_both_tries = np.minimum(np.abs(stored - first), np.abs(stored - second))
-    if from_both_tries.max() > 3 * np.abs(first - second).max():
-        return False
-    # A permutation test: with one scorer, any of a text's three scores could be the stored one.
-    tries = np.stack([stored, first, second], axis=1)
-    tries = tries[np.argsort(-np.ptp(tries, axis=1))[:_MOST_SHUFFLED_TEXTS]]
-    means = tries.mean(axis=1)
-    deviations = tries - means[:, None]
-    chosen = random.integers(3, size=(_SHUFFLES, len(tries)))
-    chosen[0] = 0  # the scores that really were stored
-    draws = deviations[np.arange(len(tries)), chosen]
-    offset = np.abs(draws.sum(axis=1))
-    stretch = np.abs(draws @ (means - means.mean()))
-    scatter = np.square(draws).sum(axis=1)
-    return all(np.mean(sizes >= sizes[0]) > _FALSE_ALARMS for sizes in (offset, stretch, scatter))

@@ -29,7 +29,7 @@ def calibrate(
     source = Pairs.builtin("sentiment") if texts is None else texts
     if isinstance(source, Pairs):
         source = [text.without(source.unread_suffix) for text in source.texts]
-    read = [Reading(ids, range(1)) for ids in encode(adapter, as_texts(source, "text"))]
+    read = [Reading(ids, range(1), len(ids)) for ids in encode(adapter, as_texts(source, "text"))]
     batches = pooled_batches(adapter, read, [vector.place for vector in vectors], norms=True)
     norms = block_norms([text for batch in batches for text in batch.token_norms])
     calibrated = [

@@ -55,9 +55,11 @@ def extract(
         else torch.empty(len(read), *shape, dtype=torch.float32)
     )
     token_norms: list[torch.Tensor] = []
+    as_read = dict(enumerate(read))
     for batch in pooled_batches(adapter, read, blocks, batch_size, norms=True):
         moments.add(batch.indices, batch.values)
         token_norms += batch.token_norms
+        as_read.update(zip(batch.indices, batch.readings, strict=True))
         if kept is not None:
             kept[batch.indices] = batch.values
     if method == "gradient":
@@ -78,7 +80,7 @@ def extract(
             [fit(method, *block, pairs.paired) for block in zip(*sides, strict=True)]
         )
 
-    labels = origin(adapter, pairs, read, pool)
+    labels = origin(adapter, pairs, list(as_read.values()), pool)
     labels["method"] = method if isinstance(method, str) else getattr(method, "__name__", "custom")
     vectors = _vectors(blocks, directions, moments, block_norms(token_norms), labels)
     return VectorSet(vectors, adapter.n_layers)

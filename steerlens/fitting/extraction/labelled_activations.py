@@ -58,6 +58,8 @@ def labelled_activations(
     for batch in pooled_batches(adapter, read, places, batch_size, steering=steering, norms=True):
         values[batch.indices] = batch.values
         norms.update(zip(batch.indices, batch.token_norms, strict=True))
+        for index, reading in zip(batch.indices, batch.readings, strict=True):
+            read[index] = reading
     at_tokens_read = [text[list(read[index].span)].mean(0) for index, text in norms.items()]
     return LabelledActivations(
         data,

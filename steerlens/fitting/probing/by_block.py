@@ -19,6 +19,7 @@ from jaxtyping import Float
 from steerlens.data import Labelled, Pairs
 from steerlens.data.relations import Flags, Relations
 from steerlens.engine.gates import Readout
+from steerlens.engine.levels import ready
 from steerlens.engine.pooling import Layers
 from steerlens.engine.reading import Pool, Reading
 from steerlens.errors import InputError, SteerlensWarning, check_choice, check_count
@@ -82,7 +83,7 @@ def probe(
         data.check_classes(fewest, "A probe")
     heads = adapter.n_heads if site == "z" else None
     recipe = recipe_for(labelled, adapter.width(site) // (heads or 1), k, penalty)
-    edits = UNSTEERED if steering is None else as_intervention(steering).fitted_to(adapter)
+    edits = UNSTEERED if steering is None else ready(adapter, as_intervention(steering))
     read = labelled_activations(
         model, labelled, layers=layers, site=site, pool=pool, steering=edits, batch_size=batch_size
     )
@@ -139,7 +140,7 @@ def probe_activations(
         pd.DataFrame(rows),
         scoring.words,
         _held_out(data, validation.related),
-        _token_gap(read.readings, sides),
+        _token_gap(read.readings, sides) if _reads_one_token(read.readings) else 0.0,
         probes,
         confusions,
         read.n_layers,
@@ -216,13 +217,21 @@ def _kept(
         )
         for values in with_norm_of(torch.from_numpy(toward), torch.from_numpy(differences))
     )
-    return Probe(read.data.classes, directions, Readout.of(centre, weights, linear.intercepts))
+    readout = Readout.of(centre, weights, linear.intercepts)
+    answered = all(text.prompt and text.response for text in read.data.texts)
+    on_answers = answered and directions[0].pool == "response"
+    return Probe(read.data.classes, directions, readout, on_answers)
 
 
 def _held_out(data: Labelled, related: Relations) -> str:
     if not (factors := len(related.factors)):
         return "pairs" if data.paired else "texts"
     return "whole groups" if factors == 1 else f"whole groups of {factors} factors"
+
+
+def _reads_one_token(readings: Sequence[Reading]) -> bool:
+    """A mean over whole answers is meant to cover the words that differ."""
+    return all(len(reading.span) == 1 for reading in readings)
 
 
 def _token_gap(readings: Sequence[Reading], sides: Sequence[Flags]) -> float:

@@ -1,7 +1,7 @@
 """`Probe`: a linear model on one block's activations, to keep and to apply."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +12,10 @@ from scipy.special import softmax
 from steerlens.data import Labelled, Pairs
 from steerlens.data.label_values import Label, find_class
 from steerlens.data.texts import Text
-from steerlens.data.tokenizing import Ids
 from steerlens.documents import read_document, write_document
-from steerlens.engine.activations import Texts, listed_texts
+from steerlens.engine.activations import Texts, text_readings
 from steerlens.engine.gates import Gate, Readout, pool_of
-from steerlens.engine.reading import Pool, labelled_readings, readings
+from steerlens.engine.reading import Pool, Reading
 from steerlens.errors import InputError, brief, listing
 from steerlens.files import PathLike
 from steerlens.fitting.probing.metrics import NEW_TEXTS, ClassMetrics, NumberMetrics
@@ -25,11 +24,11 @@ from steerlens.models import Adapter, Model, adapt
 from steerlens.stats.folds import Targets
 from steerlens.stats.intervals import Interval
 from steerlens.steering.attachments import standing
-from steerlens.steering.positions import tied_to
+from steerlens.steering.positions import OtherTexts
 from steerlens.steering.tokens import PerText
 from steerlens.vectors import SteeringVector
 
-VERSION = 2
+VERSION = 3
 
 SIDES = ("negative", "positive")
 
@@ -38,19 +37,21 @@ SIDES = ("negative", "positive")
 class Probe:
     """`readout` gives each class's logit, or the number. Its weights include the scaling.
 
-    `probe[label]` is the test for one class, to give as `when=`. Of two classes, the probe itself
-    tests for the second.
+    `probe[label]` is the test for one class, to give as `when=`. If the classes are the sides of
+    pairs, or false and true, the probe itself tests for the second.
 
     Attributes:
         classes: In sorted order, or None for numbers.
         directions: One for each row of the readout, at the norm of the mean difference between
             that class and the rest, or the larger numbers and the smaller. They also record the
             model, the place and the tokens that the probe reads.
+        on_answers: Whether it was fitted on responses, without the prompts that they follow.
     """
 
     classes: tuple[Label, ...] | None
     directions: tuple[SteeringVector, ...]
     readout: Readout
+    on_answers: bool = False
 
     def __post_init__(self) -> None:
         if not len(self.classes or [None]) == len(self.directions) == len(self.readout.weights):
@@ -63,17 +64,14 @@ class Probe:
 
     @property
     def pool(self) -> Pool:
-        return pool_of(self.directions[0])
+        stored = self.directions[0].pool
+        return stored if isinstance(stored, str | int) else pool_of(self.directions[0])
 
     @property
     def vector(self) -> SteeringVector:
-        """The direction toward the second of two classes, or toward larger numbers."""
-        if self.classes is not None and len(self.classes) > 2:
-            example = brief(self.classes[0])
-            raise InputError(
-                f"This probe has {len(self.classes)} classes. Choose one: its direction is "
-                f"probe.vectors[{example}], and its test is when=probe[{example}]."
-            )
+        """The direction toward the positive side, or toward larger numbers."""
+        if self.classes is not None:
+            self._check_has_sides(f"probe.vectors[{brief(self.classes[0])}]")
         return self.directions[-1]
 
     @property
@@ -82,23 +80,26 @@ class Probe:
         return dict(zip(self._classes(), self.directions, strict=True))
 
     def predict(
-        self, model: Model, texts: Texts, *, pool: Pool | None = None
+        self,
+        model: Model,
+        texts: Texts,
+        continuations: str | Iterable[str] | None = None,
+        *,
+        pool: Pool | None = None,
     ) -> Float[np.ndarray, " text"] | pd.DataFrame:
-        """Return each text's number, or its probability of the second of two classes.
+        """Return each text's number, or its probability of the positive side.
 
-        With more classes, it is a table with a column of probabilities for each. The model runs
-        under whatever is attached. `pool` is by default the one that the probe was fitted with.
+        With named classes, it is a table with a column of probabilities for each. `texts` may be
+        conversations, or the prompts of `continuations`. The model runs under whatever is
+        attached. `pool` is by default the one that the probe was fitted with.
         """
-        adapter, listed = adapt(model), listed_texts(texts, whole=False)
-        if isinstance(texts, Pairs | Labelled):
-            read = labelled_readings(adapter, Labelled.of(texts), self._pool_for(listed, pool))
-        else:
-            read = readings(adapter, listed, self._pool_for(listed, pool))
+        adapter = adapt(model)
+        read = self._readings(adapter, texts, continuations, pool)
         scores = self.readout.scores(adapter, self.directions[0], read, standing(adapter))
         if self.classes is None:
             return scores[:, 0]
         probabilities = softmax(scores, axis=1)
-        if len(self.classes) == 2:
+        if has_sides(self.classes):
             return probabilities[:, 1]
         return pd.DataFrame(probabilities, columns=list(self.classes))
 
@@ -106,8 +107,7 @@ class Probe:
         """Return the balanced accuracy on `data`, or R² for numbers, with its 95 % interval."""
         adapter, data = adapt(model), Labelled.of(data)
         targets = self._targets(data)
-        chosen = self._pool_for(listed_texts(data, whole=False), pool)
-        read = labelled_readings(adapter, data, chosen)
+        read = self._readings(adapter, data, None, pool)
         related = relations_of(data.with_template_groups(), read)
         kind = NumberMetrics if self.classes is None else ClassMetrics
         scores = self.readout.scores(adapter, self.directions[0], read)
@@ -125,34 +125,29 @@ class Probe:
                 "This probe's tokens were chosen text by text, so it cannot test new prompts. "
                 "Fit it with a pool that suits any text, such as 'last' or Tokens.matching(word)."
             )
+        if self.on_answers:
+            raise InputError(
+                "This probe was fitted on answers, and when= tests a prompt before it has one. "
+                "Fit it on prompts, as chat_pairs(..., role='user') gives them."
+            )
         row = classes.index(find_class(label, classes))
         weights, intercepts = (
             rows[row] - np.delete(rows, row, axis=0)
             for rows in map(np.array, (self.readout.weights, self.readout.intercepts))
         )
-        return Gate(self.directions[row], Readout.of(self.readout.centre, weights, intercepts))
+        margins = Readout.of(self.readout.centre, weights, intercepts)
+        margins = replace(margins, spares_massive=self.readout.spares_massive)
+        return Gate(self.directions[row], margins)
 
     def as_test(self) -> Gate:
         classes = self._classes()
-        if len(classes) > 2:
-            raise InputError(
-                f"This probe has {len(classes)} classes. Say which one to test for, as in "
-                f"when=probe[{brief(classes[0])}]."
-            )
+        self._check_has_sides(f"when=probe[{brief(classes[0])}]")
         return self[classes[1]]
-
-    @property
-    def numbers(self) -> list[Any]:
-        return self.as_test().numbers
-
-    def accepts(
-        self, adapter: Adapter, prompts: Sequence[Ids], texts: Sequence[str | None]
-    ) -> list[bool]:
-        return self.as_test().accepts(adapter, prompts, texts)
 
     def to_dict(self) -> dict[str, Any]:
         directions = [vector.to_dict() for vector in self.directions]
-        return {"classes": self.classes, "directions": directions, **self.readout.to_dict()}
+        fields = {"classes": self.classes, "directions": directions, "on_answers": self.on_answers}
+        return {**fields, **self.readout.to_dict()}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
@@ -160,14 +155,17 @@ class Probe:
             return cls._from_version_1(Gate.from_dict(record))
         directions = tuple(map(SteeringVector.from_dict, record["directions"]))
         classes = None if record["classes"] is None else tuple(record["classes"])
-        return cls(classes, directions, Readout.from_dict(record))
+        # Version 2 recorded only whether its texts were chats, which always have a prompt.
+        on_chat_answers = directions[0].pool == "response" and directions[0].chat is not None
+        on_answers = record.get("on_answers", on_chat_answers)
+        return cls(classes, directions, Readout.from_dict(record), on_answers)
 
     @classmethod
     def _from_version_1(cls, gate: Gate) -> Self:
         """It was the test for the positive side."""
         (weights,), (intercept,) = gate.margins.weights, gate.margins.intercepts
         readout = Readout.of(gate.margins.centre, [(0.0,) * len(weights), weights], [0, intercept])
-        return cls(SIDES, (-gate.vector, gate.vector), readout)
+        return cls(SIDES, (-gate.vector, gate.vector), replace(readout, spares_massive=False))
 
     def __repr__(self) -> str:
         source = self.directions[0]
@@ -182,18 +180,32 @@ class Probe:
             )
         return self.classes
 
-    def _pool_for(self, texts: Sequence[Text], given: Pool | None) -> Pool:
-        if given is not None:
-            return given
-        if isinstance(fitted_with := self.pool, PerText):
-            try:
-                tied_to(fitted_with, texts)
-            except InputError:
+    def _check_has_sides(self, example: str) -> None:
+        if not has_sides(classes := self._classes()):
+            raise InputError(
+                f"This probe has {len(classes)} classes, {listing(classes, 5)}, and none is "
+                f"plainly the positive one. Name the one that you mean, as in {example}."
+            )
+
+    def _readings(
+        self, adapter: Adapter, texts: Texts, continuations: Any, pool: Pool | None
+    ) -> list[Reading]:
+        source, own = self.directions[0], self.pool
+        chosen = own if pool is None else pool
+        try:
+            read = text_readings(adapter, texts, chosen, continuations, source.chat)
+        except OtherTexts:
+            raise InputError(
+                "This probe's tokens were chosen text by text, and these are other texts. "
+                "Give pool= for them."
+            ) from None
+        for text in (Text.of(each.text or "") for each in read if pool is None and self.on_answers):
+            if not (text.prompt and text.response):
                 raise InputError(
-                    "This probe's tokens were chosen text by text, and these are other texts. "
-                    "Give pool= for them."
-                ) from None
-        return fitted_with
+                    f"This probe reads answers, and none is marked in {brief(text)}. "
+                    "Give predict(model, prompts, continuations), or conversations."
+                )
+        return read
 
     def _targets(self, data: Labelled) -> Targets:
         """In the terms of this probe's classes."""
@@ -209,6 +221,12 @@ class Probe:
             return data.targets
         codes = [self.classes.index(find_class(label, self.classes)) for label in data.classes]
         return np.array(codes)[data.targets]
+
+
+def has_sides(classes: Sequence[Label]) -> bool:
+    """Whether the second of two classes is plainly the positive one."""
+    names = tuple(str(label).casefold() for label in classes)
+    return tuple(classes) in ((False, True), (-1, 1)) or names in (SIDES, ("neg", "pos"))
 
 
 def load_probe(path: PathLike) -> Probe:

@@ -16,7 +16,7 @@ from steerlens.drawing import (
     table_html,
 )
 from steerlens.errors import InputError, check_choice, listing
-from steerlens.fitting.probing.fitted import SIDES, Probe
+from steerlens.fitting.probing.fitted import SIDES, Probe, has_sides
 from steerlens.stats.intervals import Interval
 from steerlens.vectors import VectorSet
 
@@ -67,11 +67,11 @@ class ProbeResult:
 
     @property
     def vectors(self) -> VectorSet | dict[Label, VectorSet]:
-        """Each block's direction. With over two classes, there is a set for each class."""
+        """Each block's direction. With named classes, there is a set for each class."""
         if self._key_names != ["block"]:
             raise InputError(f"A block has several probes here. Take one, as {self._key_form}.")
         probes = self.probes.values()
-        if self.classes is None or len(self.classes) == 2:
+        if self.classes is None or has_sides(self.classes):
             return VectorSet([kept.vector for kept in probes], self._n_layers)
         return {
             label: VectorSet([kept.vectors[label] for kept in probes], self._n_layers)

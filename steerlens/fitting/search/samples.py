@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from steerlens.data import Pairs
-from steerlens.data.chat import template_options, templated
+from steerlens.data.chat import after_turns
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths
 from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
@@ -61,7 +61,7 @@ def examples(adapter: Adapter, pairs: Pairs, texts: Sequence[Text], seed: int) -
         drawn = random.Random(seed).sample(side, min(len(side), _EXAMPLES))
         rows = encode(adapter, drawn)
         each = zip(rows, prompt_lengths(adapter, drawn, rows), strict=True)
-        sides.append([_split(ids, start if 0 < start < len(ids) else 1) for ids, start in each])
+        sides.append([_split(ids, start if start < len(ids) else 1) for ids, start in each])
     length = sum(len(text.ids) for side in sides for text in side) // sum(map(len, sides))
     most = max(_EXAMPLE_TOKENS // length, _EXAMPLES // 4)
     return Examples(sides[0][:most], sides[1][:most], pairs.paired)
@@ -75,7 +75,7 @@ def impartial(adapter: Adapter, pairs: Pairs) -> list[Text]:
 
     def without_system(text: Text) -> Text:
         turns = [turn for turn in text.messages if turn["role"] != "system"]
-        return templated(adapter, turns, text.response or None, template_options(text))
+        return after_turns(adapter, text, turns)
 
     return [without_system(t) if t.system and t.chat is not None else t for t in texts]
 

@@ -14,6 +14,7 @@ from steerlens.data import Pairs, check_pairs
 from steerlens.errors import InputError, NoEffectError, SteerlensWarning, check_count, check_nats
 from steerlens.evaluation.scoring import Scorer, as_scorers, pair_judge
 from steerlens.evaluation.scoring.choosing import Spec
+from steerlens.evaluation.tuning import DEFAULT_KL
 from steerlens.fitting.extraction import extract
 from steerlens.fitting.search import blocks
 from steerlens.fitting.search.agreement import FEWEST_PAIRS, pairs_direction
@@ -53,7 +54,7 @@ def train(
     and its `method` says so. Raises `NoEffectError` if nothing steers.
 
     Args:
-        max_nll_cost, max_kl: What each of its two signs may cost, in nats. Give one, or both.
+        max_nll_cost, max_kl: What each of its two signs may cost, in nats: by default, a KL of 0.1.
         k: Find this many signs in all, of equal magnitude. By default, it is dense.
         scorer: Decides between the search's result and the mean difference, and takes no part in
             the search. By default, it is the pairs' judge.
@@ -84,6 +85,8 @@ def train(
         winner, values = stage.decide(finalists)
 
     fields: dict[str, Any] = {"kind": "dense" if k is None else "one_bit"}
+    if k is None and len(means) > 1:  # Their proportions were set here, so the set stays joint.
+        fields = {"kind": _TRAINED}
     if winner == _TRAINED:
         kind = "dense" if k is None else _TRAINED
         fields = {"kind": kind, "method": _TRAINED, "split_half": None}
@@ -100,9 +103,9 @@ def _rival(means: VectorSet, k: int | None) -> Values | None:
 
 
 def _budget(max_nll_cost: float | None, max_kl: float | None) -> Budget:
-    given = {"max_nll_cost": max_nll_cost, "max_kl": max_kl}
     if max_nll_cost is None and max_kl is None:
-        raise InputError("Say what steering may cost, as in max_kl=0.1 or max_nll_cost=0.2.")
+        max_kl = DEFAULT_KL
+    given = {"max_nll_cost": max_nll_cost, "max_kl": max_kl}
     for name, limit in given.items():
         if limit is not None:
             check_nats(name, limit)

@@ -1,0 +1,100 @@
+"""Interventions that are ready to run: fitted to the model, with every level measured."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from steerlens.engine.batch import Batch
+from steerlens.engine.pooling import ordinary_readings, with_progress, with_witness
+from steerlens.engine.reading import Reading, pooled, readings, requests_for
+from steerlens.engine.requests import Read
+from steerlens.errors import InputError
+from steerlens.models import Adapter
+from steerlens.sites import Place
+from steerlens.steering import UNSTEERED, Intervention
+from steerlens.steering.edit import Edit
+from steerlens.steering.operations import KnockOut
+from steerlens.steering.reference import Reference
+from steerlens.steering.tokens import AllButFirst
+from steerlens.vectors import SteeringVector
+
+
+def ready(adapter: Adapter, steering: Intervention) -> Intervention:
+    return all_ready(adapter, [steering])[0]
+
+
+def all_ready(adapter: Adapter, steerings: Iterable[Intervention]) -> list[Intervention]:
+    """All that measure their levels on the same texts share one pass of the unsteered model."""
+    fitted = [steering.fitted_to(adapter) for steering in steerings]
+    waiting: dict[Reference, list[Edit]] = defaultdict(list)
+    for edit in (edit for steering in fitted for edit in steering.edits):
+        if reference := edit.unmeasured:
+            waiting[reference].append(edit)
+    measured = {
+        id(edit): done
+        for reference, edits in waiting.items()
+        for edit, done in zip(edits, _measured(adapter, edits, reference), strict=True)
+    }
+    return [
+        Intervention.of((measured.get(id(edit), edit) for edit in steering.edits), steering.band)
+        for steering in fitted
+    ]
+
+
+def _measured(adapter: Adapter, edits: Sequence[Edit], reference: Reference) -> list[Edit]:
+    directions: dict[Place, list[SteeringVector]] = defaultdict(list)
+    for edit in edits:
+        for place in edit.places:
+            directions[place] += edit.operation.vectors
+    by_quantile = reference.quantile is not None
+    whole = readings(adapter, reference.texts, None)
+    read = [pooled(adapter, text, AllButFirst()) for text in whole if len(text.ids) > 1]
+    if not read:
+        raise InputError("These texts have one token each, which shows no level. Give sentences.")
+    take = partial(_projections if by_quantile else _sums, read, directions)
+    places = with_witness(adapter, directions, read)
+    batches = with_progress(adapter, requests_for(read, UNSTEERED), Read(take, places), None)
+    counts, parts = zip(*(found for _, found in batches), strict=True)
+    tables = {place: torch.cat([part[place] for part in parts]) for place in directions}
+
+    def level(place: Place, vec: SteeringVector) -> float:
+        if reference.quantile is None:
+            return float(tables[place].sum(0) @ vec.unit.double()) / sum(counts)
+        column = tables[place][:, directions[place].index(vec)]
+        return float(np.quantile(column.double().numpy(), reference.quantile))
+
+    def completed(edit: Edit) -> Edit:
+        operation: Any = edit.operation
+        if isinstance(operation, KnockOut):
+            mean = tables[operation.place].sum(0) / sum(counts)
+            return replace(edit, operation=operation.replace(mean=mean.float()))
+        levels = {place.layer: level(place, operation.vector) for place in edit.places}
+        return replace(edit, operation=operation.with_levels(levels))
+
+    return list(map(completed, edits))
+
+
+def _sums(
+    read: Sequence[Reading], places: Iterable[Place], batch: Batch
+) -> tuple[int, dict[Place, Float[Tensor, "1 width"]]]:
+    """How many ordinary tokens the batch has, and the sum of their activations."""
+    spots = batch.spots([reading.span for reading in ordinary_readings(batch, read)])
+    sums = {place: batch.activations(place, spots).values().float().sum(0) for place in places}
+    return len(spots[0]), {place: total.cpu().double()[None] for place, total in sums.items()}
+
+
+def _projections(
+    read: Sequence[Reading], directions: dict[Place, list[SteeringVector]], batch: Batch
+) -> tuple[int, dict[Place, Float[Tensor, "token direction"]]]:
+    spots, found = batch.spots([reading.span for reading in ordinary_readings(batch, read)]), {}
+    for place, vectors in directions.items():
+        x = batch.activations(place, spots).values().float()
+        found[place] = (x @ torch.stack([vec.unit for vec in vectors], 1).to(x.device)).cpu()
+    return len(spots[0]), found
