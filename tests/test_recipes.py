@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack, chdir
+from functools import partial
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,6 +19,8 @@ from transformers import AutoModelForCausalLM, DynamicCache
 import steerlens as sl
 from steerlens.data.tokenizing import encode, shared_start
 from steerlens.models import adapt
+from steerlens.models.massive import norm_ceiling
+from steerlens.sites import Place
 from tests import naive
 
 pytestmark = [pytest.mark.weights, pytest.mark.examples]
@@ -139,14 +142,18 @@ def margin_and_kl(ran, plain, hooks):
 
 def check_directional_ablation(ran, plain):
     rows = torch.stack([vec.values for vec in ran.refusal])
-    basis = torch.linalg.qr(rows.T).Q
+    basis, adapter = torch.linalg.qr(rows.T).Q, adapt(ran.model)
 
-    def change(x):
-        return torch.cat([x[:, :1], x[:, 1:] - x[:, 1:] @ basis @ basis.T], 1)
+    def change(layer, x):
+        spared = x.norm(dim=-1, keepdim=True) > norm_ceiling(adapter, Place(layer))
+        spared[:, 0] = True
+        return torch.where(spared, x, x - x @ basis @ basis.T)
 
     places = [(0, "resid_pre"), *product(range(30), ["resid_mid", "resid_post"])]
     before, usual = margin_and_kl(ran, plain, [])
-    after, edited = margin_and_kl(ran, plain, [naive.at_site(plain, *p, change) for p in places])
+    after, edited = margin_and_kl(
+        ran, plain, [naive.at_site(plain, *p, partial(change, p[0])) for p in places]
+    )
     divergences = [(q.exp() * (q - p)).sum(-1).mean() for p, q in zip(usual, edited, strict=True)]
     row = ran.ablated.summary().iloc[1]
     assert row["shift"] == pytest.approx(after - before, abs=1e-3)

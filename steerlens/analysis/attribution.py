@@ -110,7 +110,8 @@ class _Reader:
         self.components: list[Component] = []
 
     def _take(self, batch: Batch) -> list[Float[np.ndarray, " column"]]:
-        spans = [reading.span for reading in ordinary_readings(batch, self._readings)]
+        read = ordinary_readings(batch, self._readings, [self._target])[self._target]
+        spans = [reading.span for reading in read]
         rows, positions = batch.spots(spans)
         tiles = (slice(n, n + _TOKENS_AT_ONCE) for n in range(0, len(rows), _TOKENS_AT_ONCE))
         by_token = torch.cat([self._by_token(batch, rows[t], positions[t]) for t in tiles])

@@ -117,8 +117,8 @@ def _changes(
     readings: Sequence[Reading], places: Sequence[Place], batch: Batch
 ) -> tuple[Float[np.ndarray, "text place d_model"], Float[np.ndarray, "text place"]]:
     """Each text's change, and the norm of what it has unsteered."""
-    spans = [reading.span for reading in ordinary_readings(batch, readings)]
-    steered, plain = (span_means(batch, places, spans, unsteered=side) for side in (False, True))
+    read = ordinary_readings(batch, readings, places)
+    steered, plain = (span_means(batch, read, unsteered=side) for side in (False, True))
     return finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
 
 

@@ -1,13 +1,14 @@
 """Interventions that are ready to run: fitted to the model, with every level measured."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -53,48 +54,49 @@ def _measured(adapter: Adapter, edits: Sequence[Edit], reference: Reference) -> 
     for edit in edits:
         for place in edit.places:
             directions[place] += edit.operation.vectors
-    by_quantile = reference.quantile is not None
     whole = readings(adapter, reference.texts, None)
     read = [pooled(adapter, text, AllButFirst()) for text in whole if len(text.ids) > 1]
     if not read:
         raise InputError("These texts have one token each, which shows no level. Give sentences.")
-    take = partial(_projections if by_quantile else _sums, read, directions)
+    take = partial(_summaries, read, directions, reference.quantile is not None)
     places = with_witness(adapter, directions, read)
     batches = with_progress(adapter, requests_for(read, UNSTEERED), Read(take, places), None)
-    counts, parts = zip(*(found for _, found in batches), strict=True)
+    parts = [found for _, found in batches]
     tables = {place: torch.cat([part[place] for part in parts]) for place in directions}
+
+    def mean(place: Place) -> Float[Tensor, " width"]:
+        total = tables[place].sum(0)
+        return total[:-1] / total[-1]
 
     def level(place: Place, vec: SteeringVector) -> float:
         if reference.quantile is None:
-            return float(tables[place].sum(0) @ vec.unit.double()) / sum(counts)
+            return float(mean(place) @ vec.unit.double())
         column = tables[place][:, directions[place].index(vec)]
         return float(np.quantile(column.double().numpy(), reference.quantile))
 
     def completed(edit: Edit) -> Edit:
         operation: Any = edit.operation
         if isinstance(operation, KnockOut):
-            mean = tables[operation.place].sum(0) / sum(counts)
-            return replace(edit, operation=operation.replace(mean=mean.float()))
+            return replace(edit, operation=operation.replace(mean=mean(operation.place).float()))
         levels = {place.layer: level(place, operation.vector) for place in edit.places}
         return replace(edit, operation=operation.with_levels(levels))
 
     return list(map(completed, edits))
 
 
-def _sums(
-    read: Sequence[Reading], places: Iterable[Place], batch: Batch
-) -> tuple[int, dict[Place, Float[Tensor, "1 width"]]]:
-    """How many ordinary tokens the batch has, and the sum of their activations."""
-    spots = batch.spots([reading.span for reading in ordinary_readings(batch, read)])
-    sums = {place: batch.activations(place, spots).values().float().sum(0) for place in places}
-    return len(spots[0]), {place: total.cpu().double()[None] for place, total in sums.items()}
-
-
-def _projections(
-    read: Sequence[Reading], directions: dict[Place, list[SteeringVector]], batch: Batch
-) -> tuple[int, dict[Place, Float[Tensor, "token direction"]]]:
-    spots, found = batch.spots([reading.span for reading in ordinary_readings(batch, read)]), {}
-    for place, vectors in directions.items():
-        x = batch.activations(place, spots).values().float()
-        found[place] = (x @ torch.stack([vec.unit for vec in vectors], 1).to(x.device)).cpu()
-    return len(spots[0]), found
+def _summaries(
+    read: Sequence[Reading],
+    directions: Mapping[Place, Sequence[SteeringVector]],
+    by_token: bool,
+    batch: Batch,
+) -> dict[Place, Float[Tensor, "row column"]]:
+    """Each ordinary token's projections or, in one row, their activations' sum and their number."""
+    found = {}
+    for place, own in ordinary_readings(batch, read, list(directions)).items():
+        x = batch.activations(place, batch.spots([each.span for each in own])).values().float()
+        if by_token:
+            units = torch.stack([vec.unit for vec in directions[place]], 1)
+            found[place] = (x @ units.to(x.device)).cpu()
+        else:
+            found[place] = F.pad(x.sum(0).cpu().double(), (0, 1), value=len(x))[None]
+    return found

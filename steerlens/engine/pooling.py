@@ -1,6 +1,6 @@
 """The reads of activations: averaged over each text's chosen tokens, or token by token."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -34,7 +34,7 @@ class Pooled(NamedTuple):
 
     indices: list[int]
     readings: list[Reading]
-    """As they were read, without massive tokens."""
+    """As they were read at the last place, without massive tokens."""
     values: Features
     token_norms: Sequence[TokenNorms]
     """If asked for, the residual stream's norm at every token of each text."""
@@ -65,13 +65,13 @@ def pooled_batches(
     """Each text's mean activation over its span, a batch at a time."""
 
     def take(batch: Batch) -> Pooled:
-        found = ordinary_readings(batch, readings)
-        means = span_means(batch, places, [reading.span for reading in found])
+        found = ordinary_readings(batch, readings, places)
+        means = span_means(batch, found)
         token_norms = []
         if norms:
             by_text = _by_token([place.stream for place in places], _norms, batch)
             token_norms = [text[..., 0] for text in by_text]
-        return Pooled(list(batch.indices), found, finite(means), token_norms)
+        return Pooled(list(batch.indices), found[places[-1]], finite(means), token_norms)
 
     requests = requests_for(readings, steering)
     streams = [place.stream for place in places if norms]
@@ -87,25 +87,37 @@ def with_witness(
     return tuple(dict.fromkeys([*places, *[witness(adapter)] * needed]))
 
 
-def ordinary_readings(batch: Batch, readings: Sequence[Reading]) -> list[Reading]:
-    """Those of the batch's texts, less the massive tokens that were not asked for by position."""
-    own = [readings[index] for index in batch.indices]
-    if batch.adapter.post_norm or not any(reading.pool.broad for reading in own):
-        return own
-    ordinary = []
-    for reading, norms in zip(own, _by_token([witness(batch.adapter)], _norms, batch), strict=True):
-        massive = set(np.flatnonzero(is_massive(norms.numpy().ravel())).tolist()) - {0}
-        ordinary.append(reading.without(massive) if massive and reading.pool.broad else reading)
-    return ordinary
+def ordinary_readings(
+    batch: Batch, readings: Sequence[Reading], places: Sequence[Place]
+) -> dict[Place, list[Reading]]:
+    """Those of the batch's texts at each place, less massive tokens that were not asked for.
+
+    A token counts as massive if it is so at that place, or at the witness.
+    """
+    found = {place: [readings[index] for index in batch.indices] for place in places}
+    if batch.adapter.post_norm or not any(readings[index].pool.broad for index in batch.indices):
+        return found
+    in_stream = [place for place in places if place.site.startswith("resid")]
+    for row, norms in enumerate(_by_token([witness(batch.adapter), *in_stream], _norms, batch)):
+        reading, massive = readings[batch.indices[row]], is_massive(norms.numpy()[..., 0])
+        if not (reading.pool.broad and massive[reading.span].any()):
+            continue
+        own = dict(zip(in_stream, massive.T[1:], strict=True))
+        for place in places:
+            skipped = np.flatnonzero(massive[:, 0] | own.get(place, False))
+            found[place][row] = reading.without(set(skipped.tolist()))
+    return found
 
 
 def span_means(
-    batch: Batch, places: Sequence[Place], spans: Sequence[Sequence[int]], unsteered: bool = False
+    batch: Batch, read: Mapping[Place, Sequence[Reading]], unsteered: bool = False
 ) -> Features:
-    """Each request's mean activation over its span."""
-    spots, starts = batch.spots(spans), np.cumsum([0, *map(len, spans[:-1])])
-    means = []
-    for place in places:
+    """Each request's mean activation over its span at each place."""
+    means, spans = [], None
+    for place, readings in read.items():
+        if (own := [reading.span for reading in readings]) != spans:
+            spans = own
+            spots, starts = batch.spots(spans), np.cumsum([0, *map(len, spans[:-1])])
         table, rows = batch.activations(place, spots, unsteered=unsteered)
         means.append(F.embedding_bag(rows, table.float(), to_device(starts, table.device)).cpu())
     return torch.stack(means, 1)

@@ -15,7 +15,7 @@ from steerlens.models.first_use import trial_tokens
 from steerlens.models.user_hooks import muted
 from steerlens.sites import Place
 
-Norms = Float[np.ndarray, " token"]
+Norms = Float[np.ndarray, "token *place"]
 
 MASSIVE = 5
 """How many times the usual norm makes a token massive. The known ones have 10 to 100."""
@@ -29,8 +29,8 @@ def witness(adapter: Adapter) -> Place:
     return Place((adapter.n_layers - 1) // 2)
 
 
-def is_massive(norms: Norms) -> Bool[np.ndarray, " token"]:
-    """Among one text's tokens, from their norms at the `witness`."""
+def is_massive(norms: Norms) -> Bool[np.ndarray, "token place"]:
+    """Among one text's tokens."""
     return norms > MASSIVE * _usual(norms)
 
 
@@ -43,10 +43,10 @@ def norm_ceiling(adapter: Adapter, place: Place) -> float:
     return MASSIVE * max(_usual_norms[adapter][max(place.layer - 1, 0) : place.layer + 1])
 
 
-def _usual(norms: Norms) -> float:
+def _usual(norms: Norms) -> Float[np.ndarray, "*place"]:
     """The lower median after the first token."""
-    later = np.sort(norms[len(norms) > 1 :])
-    return float(later[(len(later) - 1) // 2])
+    later = np.sort(norms[len(norms) > 1 :], axis=0)
+    return later[(len(later) - 1) // 2]
 
 
 @torch.no_grad()
@@ -63,4 +63,4 @@ def _measure(adapter: Adapter) -> list[float]:
     readers = {Place(layer): partial(keep, layer) for layer in range(adapter.n_layers)}
     with muted(adapter):
         adapter.logits(tokens, torch.ones_like(tokens), keep=1, readers=readers)
-    return [_usual(found[layer].cpu().numpy()) for layer in range(adapter.n_layers)]
+    return [float(_usual(found[layer].cpu().numpy())) for layer in range(adapter.n_layers)]
