@@ -14,7 +14,13 @@ def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 
 def out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
-    phrases = ("can't allocate memory", "cannot allocate memory", "out of memory", "enough memory")
+    phrases = (
+        "can't allocate memory",
+        "cannot allocate memory",
+        "out of memory",
+        "enough memory",
+        "alloc_failed",
+    )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
         phrase in str(error).lower() for phrase in phrases
     )

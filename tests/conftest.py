@@ -78,7 +78,7 @@ def tiny_model():
 
     def get(family="gpt1"):
         model = build(family)
-        model.reset_hooks()
+        model.reset_hooks() if hasattr(model, "cfg") else sl.detach(model)
         return model
 
     return get

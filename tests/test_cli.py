@@ -166,7 +166,8 @@ def test_a_closed_pipe_ends_quietly(folder):
     command = [sys.executable, "-m", "steerlens", "inspect", folder / "two.safetensors"]
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
-    assert (done.returncode, done.stderr) == (141, b"")
+    said = [line for line in done.stderr.splitlines() if b"gemm_4bit" not in line]  # bitsandbytes'
+    assert (done.returncode, said) == (141, [])
 
 
 def test_a_bare_tensor_is_calibrated_and_swept(run, tmp_path):

@@ -1,6 +1,9 @@
-"""lm-evaluation-harness under `attach` gives what a torch hook on plain transformers gives."""
+"""A steered model in lm-evaluation-harness gives what a torch hook on plain transformers gives."""
 
 import json
+import sys
+from functools import cache
+from importlib import import_module
 
 import pytest
 import torch
@@ -51,10 +54,22 @@ def tasks(tmp_path_factory):
     return TaskManager(include_path=folder, include_defaults=False).load(list(KINDS))
 
 
-def harness(model, **options):
-    from lm_eval.models.huggingface import HFLM
+@pytest.fixture(autouse=True)
+def as_if_never_imported_afterwards():
+    """While the harness's model class is imported, hooks are wary of passes without a mask."""
+    name = "lm_eval.models.huggingface"
+    sys.modules[name] = _imported(name)
+    yield
+    del sys.modules[name]
 
-    return HFLM(model.original_model, tokenizer=model.tokenizer, **{"batch_size": 5} | options)
+
+_imported = cache(import_module)
+
+
+def harness(model, vec=None, options=None, **how):
+    from steerlens.harness import SteeredLM
+
+    return SteeredLM(model, vec and sl.Intervention(vec, **how), **options or {})
 
 
 def scores(lm, *requests):
@@ -70,13 +85,12 @@ def expected_score(plain, lm, context, continuation, vec=VEC, **how):
     return -naive.nll(plain, start, ending, vec, **how) * len(ending)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "plain-llama"])
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_local_task(tiny_model, tasks, family, setting):
     model, plain, (ours, how) = tiny_model(family), tiny.reference(family), SETTINGS[setting]
-    lm = harness(model)
-    with sl.attach(model, VEC, **ours):
-        samples = lm_eval.evaluate(lm, tasks, bootstrap_iters=0, log_samples=True)["samples"]
+    lm = harness(model, VEC, **ours)
+    samples = lm_eval.evaluate(lm, tasks, bootstrap_iters=0, log_samples=True)["samples"]
     both = zip(tiny.PROMPTS, samples["multiple_choice"], samples["generate_until"], strict=True)
     changed = 0
     for prompt, scored, written in both:
@@ -90,14 +104,14 @@ def test_a_local_task(tiny_model, tasks, family, setting):
         changed += steered != unsteered
     assert changed
     request = tiny.PROMPTS[0], CHOICES[1]
-    assert scores(lm, request) == pytest.approx(
+    assert scores(harness(model), request) == pytest.approx(
         [expected_score(plain, lm, *request, None)], abs=1e-3
     )
 
 
 def test_a_context_that_is_cut_and_a_batch_size_that_is_found(tiny_model):
     model, plain = tiny_model("llama"), tiny.reference("llama")
-    lm = harness(model, max_length=10, batch_size="auto", max_batch_size=2)
+    lm = harness(model, options={"max_length": 10, "batch_size": "auto"})
     context, continuation = tiny.PROMPTS[1] * 3, " awful"
     with sl.attach(model, VEC, positions="response"):
         found = scores(lm, (context, continuation), ("it", " a"))
@@ -109,34 +123,45 @@ def test_a_context_that_is_cut_and_a_batch_size_that_is_found(tiny_model):
 
 def test_requests_that_share_tokens_but_not_contexts(tiny_model):
     model, plain = tiny_model("llama"), tiny.reference("llama")
-    requests, lm = [("it", " was a"), ("it was", " a")], harness(model, logits_cache=False)
+    requests, lm = [("it", " was a"), ("it was", " a")], harness(model)
     with sl.attach(model, VEC, positions="response"):
-        with pytest.raises(sl.ModelError, match="logits_cache=False"):
-            scores(harness(model), *requests)
         expected = [expected_score(plain, lm, *each, positions="response") for each in requests]
         assert scores(lm, *requests) == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_harness_that_hides_its_contexts_is_refused(tiny_model):
-    model, tokens = tiny_model("gpt2"), torch.tensor([[5, 6, 7]])
+def test_the_harnesss_own_class_is_refused_where_it_would_be_wrong(tiny_model):
+    from lm_eval.models.huggingface import HFLM
 
-    def _loglikelihood_tokens():
-        return model.original_model(tokens).logits
-
+    model, plain, request = tiny_model("llama"), tiny.reference("llama"), ("it", " was a")
+    lm = HFLM(model.original_model, tokenizer=model.tokenizer)
     with sl.attach(model, VEC):
-        torch.testing.assert_close(_loglikelihood_tokens(), model(tokens))
-    refused = pytest.raises(sl.ModelError, match="where its contexts end")
-    with sl.attach(model, VEC, positions="response"), refused:
-        _loglikelihood_tokens()
+        assert scores(lm, request) == pytest.approx([expected_score(plain, lm, *request)], abs=1e-3)
+    with (
+        sl.attach(model, VEC, positions="response"),
+        pytest.raises(sl.ModelError, match="SteeredLM"),
+    ):
+        scores(lm, request)
 
 
-def test_the_harness_ties_weights_again_and_that_changes_nothing():
-    model, tokens = tiny.build("gpt2"), torch.tensor([[5, 6, 7]])
-    before = model(tokens)
-    lm = harness(model)
-    torch.testing.assert_close(model(tokens), before)
-    with sl.attach(model, VEC):
-        torch.testing.assert_close(lm.model(tokens).logits, model(tokens))
+def test_a_bridge_in_compatibility_mode_stays_whole():
+    model, tokens, request = tiny.build("gpt2"), torch.tensor([[5, 6, 7]]), ("it", " was a")
+    model.enable_compatibility_mode(disable_warnings=True)
+    before, lm = model(tokens), harness(model)
+    assert torch.equal(model(tokens), before)
+    expected = expected_score(tiny.reference("gpt2"), lm, *request, None)
+    assert scores(lm, request) == pytest.approx([expected], abs=1e-3)
+
+
+def test_a_cache_serves_one_steering(tiny_model, tmp_path):
+    from lm_eval.api.model import CachingLM
+
+    def cached(vec):
+        return scores(CachingLM(harness(tiny_model("llama"), vec), f"{tmp_path}/db"), ("it", " a"))
+
+    assert cached(VEC) == cached(VEC)
+    for other in (None, -VEC):
+        with pytest.raises(sl.InputError, match="another model or steering"):
+            cached(other)
 
 
 def test_tokens_that_are_found_by_their_text(tiny_model):

@@ -9,7 +9,8 @@ from importlib.metadata import version
 import torch
 import transformers as hf
 from packaging.version import Version
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformer_lens.model_bridge import TransformerBridge
 
 import steerlens as sl
@@ -149,12 +150,33 @@ def blocks(plain):
 def build(family, dtype=torch.float32, device="cpu"):
     """A new TransformerLens model with the weights of `reference(family)`."""
     plain = reference(family).to(device, dtype)
+    if family.startswith(("plain-", "peft-")):
+        return with_tokenizer(with_lora(plain) if "peft" in family else plain)
     if family == "gpt1":
         return from_transformers(plain, tokenizer(pad_token=END))
     with warnings.catch_warnings(action="ignore"):
         if family.startswith("hooked-"):
             return _hooked(family.removeprefix("hooked-"), plain)
     return bridged(plain, f"tiny-{family}")
+
+
+def with_tokenizer(plain):
+    """Its tokenizer adds a BOS, so that it reads the very tokens that its bridge does."""
+    plain.tokenizer = tokenizer()
+    if plain.config.model_type != "openai-gpt":
+        plain.tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            f"{END} $A", special_tokens=[(END, 0)]
+        )
+    return plain
+
+
+def with_lora(plain, targets="all-linear", **options):
+    torch.manual_seed(1)
+    config = LoraConfig(
+        r=2, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM", **options
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return get_peft_model(plain, config).eval()
 
 
 def bridged(plain, name="tiny", tokens=None):
@@ -225,6 +247,12 @@ def greedy(model, tokens, count, **options):
     """The model's own `generate`."""
     if hasattr(model, "cfg"):
         options |= {"stop_at_eos": False, "verbose": False}
+    else:
+        options |= {
+            "eos_token_id": None,
+            "pad_token_id": 0,
+            "attention_mask": options.get("attention_mask", torch.ones_like(tokens)),
+        }
     return model.generate(tokens, max_new_tokens=count, do_sample=False, **options)
 
 

@@ -132,7 +132,7 @@ class _Reader:
 def _checked(adapter: Adapter, measured: _Measured) -> _Measured:
     """Raise unless every text's rows add up. Half precision's rounding gets a row of its own."""
     components, contributions, projections = measured
-    unexplained, half = projections - contributions.sum(1), adapter.dtype.itemsize < 4
+    unexplained, half = projections - contributions.sum(1), adapter.rounds
     allowed = (_HALF_PRECISION_ROUNDING if half else _ROUNDING) * np.abs(contributions).sum(1)
     if (np.abs(unexplained) > allowed).any():
         raise ModelError(

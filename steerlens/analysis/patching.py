@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,8 @@ from steerlens.evaluation.planning import fitted_all
 from steerlens.evaluation.running import Resources
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt, has_place
+from steerlens.models.first_use import blocks_only_add
+from steerlens.models.layers import stream_norms
 from steerlens.sites import DEFAULT_SITE, Component, Place
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.stats.resampling import Resampler, sampled_factors
@@ -118,7 +121,8 @@ def _holds(
         for part in _parts(adapter, place)
     }
     # What passes through a part that has no hook would count as direct.
-    if all(len(found) == 2 for found in by_block.values()):
+    whole = all(len(found) == 2 for found in by_block.values())
+    if whole and _holds_every_branch(adapter, [*chain(*by_block.values())]):
         holds[_DIRECT] = [_hold(adapter, place, _DIRECT) for place in outputs]
     if not holds:
         raise ModelError(
@@ -126,6 +130,15 @@ def _holds(
             "to hold. steerlens.trace follows the steering from block to block."
         )
     return holds
+
+
+def _holds_every_branch(adapter: Adapter, outputs: list[Place]) -> bool:
+    """A block that norms the stream itself cannot show that, and none such has a third branch."""
+    return (
+        not outputs
+        or any(stream_norms(adapter, outputs[0].layer))
+        or blocks_only_add(adapter, outputs)
+    )
 
 
 def _outputs(adapter: Adapter, layer: int) -> list[Place]:
@@ -156,7 +169,7 @@ def _parts(adapter: Adapter, place: Place) -> Iterator[Component]:
 
 def _hold(adapter: Adapter, place: Place, part: Component) -> Edit:
     """Hold one head, or everything at the place."""
-    width = adapter.width(place.site)
+    width = adapter.width(place)
     held = part.channels(width, adapter.n_heads)
     # What the last block writes reaches only its own position, so the prompt need not run again.
     tokens = RESPONSE if place.layer == adapter.n_layers - 1 else ALL

@@ -8,7 +8,7 @@ from typing import Any
 import steerlens as sl
 from steerlens.cli import inputs, printing
 from steerlens.cli.explaining import explain as explain
-from steerlens.cli.inputs import Workspace
+from steerlens.cli.inputs import Assignment
 from steerlens.cli.printing import say
 from steerlens.data.texts import shown
 from steerlens.files import atomic_path, write_csv
@@ -18,7 +18,7 @@ from steerlens.vectors.vector import summarise
 
 
 def sweep(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     vectors = work.vectors()
     with inputs.cluster(args) as client:
         result = sl.sweep(
@@ -45,7 +45,7 @@ def sweep(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     share = 0.25 if args.test is None and work.stored is None else args.test
     train, test = (work.pairs, work.pairs) if share is None else work.pairs.split(share, args.seed)
     named = _conditions(args, work, work.vectors(source=train), ks=[])
@@ -63,7 +63,7 @@ def evaluate(args: Namespace) -> None:
 
 
 def extract(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     work.check_saving(work.layers(every=True))
     vectors = work.vectors(every=True)
     vectors.save(args.save, drop_block_0=args.drop_block_0)
@@ -72,7 +72,7 @@ def extract(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     prompts, vectors = work.prompts(4, args.prompt), work.vectors()
     if (strength := work.strength(args.strength)) is not None:
         vectors = vectors.with_strength(strength)
@@ -89,7 +89,7 @@ def generate(args: Namespace) -> None:
 
 
 def project(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     result = sl.project(work.model, work.vectors(), work.prompts(4, args.prompt))
     if args.csv:
         write_csv(result.table, args.csv)
@@ -102,7 +102,7 @@ def project(args: Namespace) -> None:
 
 
 def compress(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     work.check_saving(args.across or work.layers())
     vectors, strength = work.vectors(), work.strength(args.strength)
     if work.stored is not None and len(vectors) > 1 and not (args.layer or args.across):
@@ -117,7 +117,7 @@ def compress(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     work.check_saving(layers := work.layers())
     options = {name: getattr(args, name) for name in ("max_nll_cost", "max_kl", "k", "seed")}
     scorer = None if args.judge == "pairs" else args.judge
@@ -139,7 +139,7 @@ def distil(args: Namespace) -> None:
 
 
 def tune(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     work.check_saving(work.layers(every=True)[-1:])
     with inputs.cluster(args) as client:
         result = sl.tune(
@@ -166,7 +166,7 @@ def tune(args: Namespace) -> None:
 
 def probe(args: Namespace) -> None:
     labelled = inputs.labelled(args)
-    work = Workspace(args)
+    work = Assignment(args)
     if labelled is not None and args.chat:
         labelled = sl.chat_pairs(work.model, labelled, system=args.system)
     result = sl.probe(
@@ -195,7 +195,7 @@ def probe(args: Namespace) -> None:
 def replicate(args: Namespace) -> None:
     built_in = args.more_prompts is True
     more = sl.builtin_prompts() if built_in else inputs.prompts(args, args.more_prompts)
-    work = Workspace(args)
+    work = Assignment(args)
     if more and args.chat:
         more = sl.chat_prompts(work.model, more, system=args.system)
     scorer, *others = work.scorers
@@ -228,7 +228,7 @@ def inspect(args: Namespace) -> None:
 
 
 def _conditions(
-    args: Namespace, work: Workspace, vectors: sl.VectorSet, ks: list[int] | None
+    args: Namespace, work: Assignment, vectors: sl.VectorSet, ks: list[int] | None
 ) -> dict[str, sl.Intervention]:
     """Each block alone or, with --band or a whole stored file, all together; and sparse forms."""
     together = args.band or (work.stored is not None and not args.layer)
@@ -246,7 +246,7 @@ def _conditions(
     return {name: inputs.intervention(args, group) for name, group in named.items()}
 
 
-def _comparing(args: Namespace, work: Workspace, pairs: sl.Pairs | None = None) -> dict[str, Any]:
+def _comparing(args: Namespace, work: Assignment, pairs: sl.Pairs | None = None) -> dict[str, Any]:
     """The options that `sweep` and `evaluate` share."""
     return {
         "strengths": work.strength(args.strength),

@@ -7,7 +7,7 @@ import pandas as pd
 
 import steerlens as sl
 from steerlens.cli import inputs, printing
-from steerlens.cli.inputs import Workspace
+from steerlens.cli.inputs import Assignment
 from steerlens.cli.printing import say
 from steerlens.drawing import Picture, Section, report_html, table_html
 from steerlens.files import atomic_path
@@ -27,7 +27,7 @@ _TOKENS = "The tokens of the texts with the highest projection on the vector, an
 
 
 def explain(args: Namespace) -> None:
-    work = Workspace(args)
+    work = Assignment(args)
     model, layers = work.model, work.layers()
     if len(layers) > 1:
         raise sl.InputError("explain takes one block's vector. Choose it with --layer.")

@@ -119,7 +119,7 @@ def cluster(args: Namespace) -> Iterator[Any]:
         yield client
 
 
-class Workspace:
+class Assignment:
     """What most commands start from. Files are read first, so that a bad one fails at once."""
 
     def __init__(self, args: Namespace) -> None:

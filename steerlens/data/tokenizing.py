@@ -27,9 +27,7 @@ def encode(adapter: Adapter, texts: Sequence[str], *, room: int = 0) -> list[Ids
 
     Raises unless each text leaves `room` positions of the context free.
     """
-    bos = adapter.tokenizer.bos_token_id
-    uses_bos = adapter.model.cfg.default_prepend_bos and bos is not None and not adapter.post_norm
-    rows = []
+    lead, rows = adapter.lead, []
     for text, ids in zip(texts, tokenize(adapter, texts), strict=True):
         if 2 * unknown_count(adapter, text, ids) > len(ids):
             raise InputError(
@@ -40,7 +38,7 @@ def encode(adapter: Adapter, texts: Sequence[str], *, room: int = 0) -> list[Ids
             raise InputError(f"{brief(text)} has no tokens. Remove it or give it text.")
         if isinstance(text, Text) and text.closing:
             ids = _as_in_a_finished_turn(adapter, text, ids)
-        rows.append((bos, *ids) if uses_bos and ids[0] != bos and not is_templated(text) else ids)
+        rows.append(ids if ids[: len(lead)] == lead or is_templated(text) else lead + ids)
         check_fits(adapter, text, len(rows[-1]), room)
     return rows
 

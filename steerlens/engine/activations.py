@@ -83,7 +83,7 @@ def activations(
         by_place = ([text[:, number] for text in by_text] for number in range(len(places)))
     else:
         by_place = table = torch.empty(
-            len(places), len(read), adapter.width(site), dtype=torch.float32
+            len(places), len(read), adapter.width(places[0]), dtype=torch.float32
         )
         for batch in pooled_batches(adapter, read, places, batch_size, steering=edits):
             table[:, batch.indices] = batch.values.transpose(0, 1)

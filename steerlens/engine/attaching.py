@@ -26,7 +26,7 @@ def attach(
     """
     adapter = adapt(model)
     steering = ready(adapter, as_intervention(vec, strength, positions, mode))
-    return Attachment(adapter, name, steering).put_on()
+    return Attachment(model, name, steering).put_on()
 
 
 def steering_hooks(
@@ -39,8 +39,8 @@ def steering_hooks(
 ) -> list[tuple[str, SteeringHook]]:
     """Return hooks for TransformerLens's `fwd_hooks=`, with the options of `attach`.
 
-    With `model`, the vectors are checked against it. Negative layers, `positions` and `when`
-    need it. The model itself is left as it is.
+    With `model`, the vectors are checked against it. Negative layers, `positions`, `when` and
+    sparing massive tokens need it. For the last three, its passes are watched while the hooks live.
     """
     intervention = as_intervention(vec, strength, positions, mode)
     adapter = None if model is None else adapt(model)

@@ -1,16 +1,18 @@
-"""`Batch`: what a `Read` sees of some requests, whichever backend runs them."""
+"""`Batch`: what a `Read` sees of some requests, whichever way runs them."""
 
+import copy
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import Self
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.engine.lanes import Lanes, Levels
+from steerlens.engine.lanes import Chain, Lanes, chain_of
 from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited
 from steerlens.models import Adapter
 from steerlens.models.adapter import Logits
@@ -22,53 +24,70 @@ Spots = tuple[Indices, Indices]
 Direction = Float[Tensor, " d_model"]
 
 
-class Pass(Protocol):
-    """Lanes on their way through the model. Only the tokens of the last `advance` can be read."""
+class Runner(ABC):
+    """One of the two ways to take lanes through the model: packed in a tree, or as padded rows.
+
+    Only the tokens of the last `advance` can be read.
+    """
 
     probes: dict[Place, Tensor]
     """With gradients: a zero that was added at each place read, shaped as its table is."""
 
+    def __init__(self, adapter: Adapter, read: Read, twins: bool) -> None:
+        self.adapter, self.read, self._twins = adapter, read, twins
+        self._chains: dict[int, tuple[Intervention, Chain]] = {}
+
+    def chain(self, request: Request) -> Chain:
+        if request.plain_prompt is not None:
+            return [(request.steering, 0)]
+        if (key := id(request.steering)) not in self._chains:
+            self._chains[key] = request.steering, chain_of(request.steering, self._twins)
+        return self._chains[key][1]
+
+    def started(self, lanes: Lanes) -> Self:
+        """A copy that has run these lanes' given tokens."""
+        running = copy.copy(self)
+        running._begin(lanes)
+        running.advance(np.arange(len(lanes)))
+        return running
+
+    @abstractmethod
+    def kind(self, request: Request) -> int:
+        """Only requests of one kind share a batch."""
+
+    @abstractmethod
+    def size(self, requests: Sequence[Request]) -> int:
+        """About how many bytes a batch of these takes."""
+
+    @abstractmethod
+    def _begin(self, lanes: Lanes) -> None: ...
+
+    @abstractmethod
     def advance(self, lanes: Indices) -> None:
         """Run the tokens of these lanes that have not run yet. The other lanes have ended."""
 
+    @abstractmethod
     def activations(self, place: Place | Unedited, spots: Spots) -> Picked: ...
 
+    @abstractmethod
     def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]: ...
 
+    @abstractmethod
     def slopes(self, spots: Spots, direction: Direction) -> Logits:
         """How the logits change along a direction in what the final norm gives."""
-        ...
-
-
-class Backend(Protocol):
-    adapter: Adapter
-    read: Read
-    levels: Levels
-
-    def kind(self, request: Request) -> int:
-        """Only requests of one kind share a batch."""
-        ...
-
-    def size(self, requests: Sequence[Request]) -> int:
-        """About how many bytes a batch of these takes."""
-        ...
-
-    def start(self, lanes: Lanes) -> Pass: ...
 
 
 class Batch:
     """A row is a request's index in `requests`. The model runs when something is first asked."""
 
-    def __init__(
-        self, backend: Backend, indices: Sequence[int], requests: Sequence[Request]
-    ) -> None:
-        self.indices, self.requests, self.adapter = indices, requests, backend.adapter
-        self.read, self._backend = backend.read, backend
+    def __init__(self, runner: Runner, indices: Sequence[int], requests: Sequence[Request]) -> None:
+        self.indices, self.requests, self.adapter = indices, requests, runner.adapter
+        self.read, self._runner = runner.read, runner
 
     def under(self, steering: Intervention) -> "Batch":
         """The same texts under other edits, at places that the engine was told of."""
         requests = [replace(request, steering=steering) for request in self.requests]
-        return Batch(self._backend, self.indices, requests)
+        return Batch(self._runner, self.indices, requests)
 
     def spots(self, positions: Sequence[Sequence[int]]) -> Spots:
         """From each request's positions."""
@@ -81,7 +100,7 @@ class Batch:
     def activations(
         self, place: Place | Unedited, spots: Spots, *, unsteered: bool = False
     ) -> Picked:
-        return self._pass.activations(place, self._in_lanes(spots, unsteered))
+        return self._running.activations(place, self._in_lanes(spots, unsteered))
 
     def logits(self, spots: Spots, *, precise: bool = False) -> list[Picked]:
         """The requests' own and, if the read asked for them, the unsteered ones.
@@ -89,23 +108,23 @@ class Batch:
         `precise` halves their rounding error, which shows in logits near 800, at a cost in time.
         """
         wanted = [False, True] if self.read.unsteered else [False]
-        return self._pass.logits([self._in_lanes(spots, plain) for plain in wanted], precise)
+        return self._running.logits([self._in_lanes(spots, plain) for plain in wanted], precise)
 
     def slopes(self, spots: Spots, direction: Direction) -> Logits:
         """How the unsteered logits change along a direction in what the final norm gives."""
-        return self._pass.slopes(self._in_lanes(spots, unsteered=True), direction)
+        return self._running.slopes(self._in_lanes(spots, unsteered=True), direction)
 
     def gradients(self, total: Tensor, spots: Spots) -> Float[Tensor, "token place width"]:
         """The gradient of `total` with respect to the activations at these tokens."""
         places = self.read.places
-        probes = [self._pass.probes[place] for place in places]
+        probes = [self._running.probes[place] for place in places]
         tables = torch.autograd.grad(total, probes, retain_graph=True)
         rows = self.activations(places[0], spots).rows.to(total.device)
         return torch.stack([table.to(total.device)[rows] for table in tables], 1)
 
     def append(self, rows: Indices, tokens: Indices) -> None:
         """Add a token to each of these requests. The others have ended."""
-        self._pass.advance(self._lanes.append(rows, tokens))
+        self._running.advance(self._lanes.append(rows, tokens))
 
     def _in_lanes(self, spots: Spots, unsteered: bool) -> Spots:
         (rows, positions), lanes = spots, self._lanes
@@ -116,10 +135,8 @@ class Batch:
 
     @cached_property
     def _lanes(self) -> Lanes:
-        return Lanes(self.adapter, self.requests, self.read, self._backend.levels)
+        return Lanes(self.adapter, self.requests, self.read, self._runner.chain)
 
     @cached_property
-    def _pass(self) -> Pass:
-        started = self._backend.start(self._lanes)
-        started.advance(np.arange(len(self._lanes)))
-        return started
+    def _running(self) -> Runner:
+        return self._runner.started(self._lanes)

@@ -8,11 +8,11 @@ import psutil
 import torch
 
 from steerlens.devices import out_of_memory
-from steerlens.engine.requests import Read, Result
+from steerlens.engine.requests import Read, Taken
 from steerlens.errors import ModelError, check_count
 from steerlens.models.adapter import Adapter
 
-Chosen = Sequence[int]
+Members = Sequence[int]
 """Indices into the caller's own list."""
 
 _CPU_BYTES = 3 * 2**29  # Larger batches are no faster on a CPU,
@@ -25,22 +25,25 @@ def memory_budget(device: torch.device) -> int:
     if device.type == "cuda":
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return (torch.cuda.mem_get_info(device)[0] + idle) // 2
+    if device.type == "mps":
+        return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 2
     return min(psutil.virtual_memory().available // 3, _CPU_BYTES)
 
 
 def in_batches(
-    work: Callable[[Chosen], Result],
-    items: Chosen,
-    size: Callable[[Chosen], int],
+    work: Callable[[Members], Taken],
+    items: Members,
+    size: Callable[[Members], int],
     devices: Sequence[torch.device],
     batch_size: int | None = None,
-) -> Iterator[tuple[Chosen, Result]]:
+    limit: int | None = None,
+) -> Iterator[tuple[Members, Taken]]:
     """Do `work` on runs of `items`, each as long as fits. `size` gives the bytes that one takes.
 
     A `batch_size` overrules the estimate, but is halved like any other if memory runs out.
     """
     most = _CPU_ROWS if devices[0].type == "cpu" else _DEVICE_ROWS
-    most = most if batch_size is None else check_count("batch_size", batch_size)
+    most = min(most, limit or most) if batch_size is None else check_count("batch_size", batch_size)
     while items:
         count = min(most, len(items))
         if batch_size is None and size(items[:count]) > (room := min(map(memory_budget, devices))):

@@ -16,7 +16,6 @@ from steerlens.engine.sampling import NOT_FINITE, Sampling, sample
 from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
 from steerlens.errors import InputError
 from steerlens.models import Adapter, abilities
-from steerlens.steering.schedule import triggers
 from steerlens.steering.tokens import After
 
 
@@ -67,7 +66,7 @@ def _check_triggers(adapter: Adapter, requests: Sequence[Request]) -> None:
     """Where the model writes nothing, a trigger that no text has would leave all unsteered."""
     awaited: dict[After, list[Request]] = defaultdict(list)
     for request in requests:
-        for trigger in triggers(request.steering):
+        for trigger in request.steering.triggers:
             awaited[trigger].append(request)
     for trigger, waiting in awaited.items():
         if not any(trigger.chosen(r.tokenized(adapter), len(r.ids)).any() for r in waiting):
@@ -85,7 +84,7 @@ def _complete(how: Sampling, tick: Tick, batch: Batch) -> list[Completion]:
 
 
 class _Drawing:
-    """Each step waits for the device once, when it fetches the tokens that were drawn."""
+    """A step waits for the device only once the model has run, while its tokens are drawn."""
 
     def __init__(self, batch: Batch, how: Sampling) -> None:
         self._batch, self._how, count = batch, how, len(batch.requests)
@@ -119,7 +118,7 @@ class _Drawing:
         steered, *plain = batch.logits(batch.tips(rows))
         seen = [batch.requests[row].prompt + self.tokens(row) for row in rows if how.penalises]
         on_device, keys = to_device(np.stack([rows, self._keys[rows]]), self._device)
-        tokens = sample(*steered, keys, self._steps, how, seen)
+        tokens = sample(steered, keys, self._steps, how, seen)
         if plain:
             costs = surprise_and_kl(tokens.clamp(min=0), plain[0], steered)
             self.costs.index_add_(0, on_device, costs)

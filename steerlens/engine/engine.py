@@ -7,13 +7,13 @@ from itertools import groupby
 
 import torch
 
-from steerlens.engine.batch import Backend, Batch
+from steerlens.engine.batch import Batch, Runner
 from steerlens.engine.batching import in_batches
-from steerlens.engine.hooked_pass import HookedBackend
 from steerlens.engine.packed.choosing import choose_network
 from steerlens.engine.packed.network import Unfit
-from steerlens.engine.packed.packed_pass import PackedBackend
-from steerlens.engine.requests import Read, Request, Result
+from steerlens.engine.packed.runner import PackedRunner
+from steerlens.engine.padded import PaddedRunner
+from steerlens.engine.requests import Read, Request, Taken
 from steerlens.models import Adapter
 from steerlens.sites import Place
 from steerlens.steering.intervention import gated
@@ -22,11 +22,11 @@ from steerlens.steering.intervention import gated
 def run(
     adapter: Adapter,
     requests: Sequence[Request],
-    read: Read[Result],
+    read: Read[Taken],
     batch_size: int | None = None,
     *,
     also_edited: Iterable[Place] = (),
-) -> Iterator[tuple[Sequence[int], Result]]:
+) -> Iterator[tuple[Sequence[int], Taken]]:
     """Yield each batch's indices in `requests`, and what `read` takes from it.
 
     The model runs as it stands, but for its attachments. Requests with the same prompt stay in
@@ -36,43 +36,43 @@ def run(
     if not requests:
         return
     requests = _gated(adapter, requests)
-    backend = _backend(adapter, requests, read, set(also_edited))
+    runner = _runner_for(adapter, requests, read, set(also_edited))
 
-    def take(indices: Sequence[int]) -> Result:
+    def take(indices: Sequence[int]) -> Taken:
         with ExitStack() as modes:
             if read.gradients or read.workspace:
                 modes.enter_context(torch.inference_mode(False))
             modes.enter_context(torch.set_grad_enabled(read.gradients))
-            return read.take(Batch(backend, indices, [requests[index] for index in indices]))
+            return read.take(Batch(runner, indices, [requests[index] for index in indices]))
 
     def size(indices: Sequence[int]) -> int:
-        return backend.size([requests[index] for index in indices])
+        return runner.size([requests[index] for index in indices])
 
-    kinds = [backend.kind(request) for request in requests]
+    kinds = [runner.kind(request) for request in requests]
     order = sorted(range(len(requests)), key=lambda index: (kinds[index], requests[index].prompt))
     for _, alike in groupby(order, kinds.__getitem__):
-        yield from in_batches(take, list(alike), size, adapter.devices, batch_size)
+        yield from in_batches(take, list(alike), size, adapter.devices, batch_size, read.most)
 
 
-def in_order(batches: Iterable[tuple[Sequence[int], Iterable[Result]]]) -> list[Result]:
+def in_order(batches: Iterable[tuple[Sequence[int], Iterable[Taken]]]) -> list[Taken]:
     """From a result for each request of each batch, to a list in the order of the requests."""
-    found: dict[int, Result] = {}
+    found: dict[int, Taken] = {}
     for indices, results in batches:
         found.update(zip(indices, results, strict=True))
     return [found[index] for index in range(len(found))]
 
 
-def _backend(
+def _runner_for(
     adapter: Adapter, requests: Sequence[Request], read: Read, places: set[Place]
-) -> Backend:
+) -> Runner:
     steerings = {id(request.steering): request.steering for request in requests}.values()
     places = places.union(read.places, *(steering.places for steering in steerings))
     longest = max(len(read.given(request)) for request in requests) + read.new_tokens
     try:
         network = choose_network(adapter, places, longest, read)
     except Unfit:
-        return HookedBackend(adapter, read)
-    return PackedBackend(adapter, read, network, several=len(steerings) > 1)
+        return PaddedRunner(adapter, read)
+    return PackedRunner(adapter, read, network, several=len(steerings) > 1)
 
 
 def _gated(adapter: Adapter, requests: Sequence[Request]) -> Sequence[Request]:

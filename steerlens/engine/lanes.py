@@ -4,7 +4,7 @@ A request may need up to three: unsteered, steered, and steered with some parts 
 lane, and has the one before it as its base, whose work it shares until the two part.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,79 +15,76 @@ from steerlens.engine.requests import Indices, Read, Request
 from steerlens.models import Adapter
 from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.operations import Hold
-from steerlens.steering.schedule import Schedule, triggers
+from steerlens.steering.schedule import Schedule
 from steerlens.steering.tokens import Tokenized
 
 NO_BASE = -1
 
 
-class Level(NamedTuple):
-    """A request's edits up to some point, and the first block that the latest of them reach."""
-
+class Lane(NamedTuple):
+    text: Tokenized
+    given: Ids
+    """The tokens that run before any is appended."""
     steering: Intervention
+    labels: Indices
+    request: int
+    base: int
+    depth: int
+    """How many bases it has, one below another."""
     first_block: int
+    """The first that it must run itself."""
 
 
-class Levels:
-    """Splits interventions into levels. With `twins`, each begins with the unsteered model."""
+Chain = list[tuple[Intervention, int]]
+"""For each of a request's lanes, its edits and its first block."""
 
-    def __init__(self, twins: bool) -> None:
-        self._twins = twins
-        self._known: dict[int, tuple[Intervention, list[Level]]] = {}
 
-    def of(self, request: Request) -> list[Level]:
-        steering = request.steering
-        if request.plain_prompt is not None:
-            return [Level(steering, 0)]
-        if id(steering) not in self._known:
-            self._known[id(steering)] = steering, self._split(steering)
-        return self._known[id(steering)][1]
-
-    def _split(self, steering: Intervention) -> list[Level]:
-        holds = Intervention.of(e for e in steering.edits if isinstance(e.operation, Hold))
-        others = Intervention.of(e for e in steering.edits if not isinstance(e.operation, Hold))
-        if not others.edits:
-            return [Level(UNSTEERED, 0)]
-        if not (self._twins or holds.edits):
-            return [Level(steering, 0)]
-        first = min(place.first_block for place in others.places)
-        levels = [Level(UNSTEERED, 0), Level(others, first)]
-        if holds.edits:
-            first_held = min(place.first_block for place in holds.places)
-            levels.append(Level(steering, max(first, first_held)))
-        return levels
+def chain_of(steering: Intervention, twins: bool) -> Chain:
+    """With `twins`, it begins with the unsteered model even if nothing is held."""
+    holds = Intervention.of(e for e in steering.edits if isinstance(e.operation, Hold))
+    others = Intervention.of(e for e in steering.edits if not isinstance(e.operation, Hold))
+    if not others.edits:
+        return [(UNSTEERED, 0)]
+    if not (twins or holds.edits):
+        return [(steering, 0)]
+    first = min(place.first_block for place in others.places)
+    chain = [(UNSTEERED, 0), (others, first)]
+    if holds.edits:
+        chain.append((steering, max(first, min(place.first_block for place in holds.places))))
+    return chain
 
 
 class Lanes:
     """Arrays with a row for each lane, and for each request the lanes that answer it."""
 
     def __init__(
-        self, adapter: Adapter, requests: Sequence[Request], read: Read, levels: Levels
+        self,
+        adapter: Adapter,
+        requests: Sequence[Request],
+        read: Read,
+        chain: Callable[[Request], Chain],
     ) -> None:
         self.schedule, self._adapter, self._read = Schedule(), adapter, read
-        self._texts: list[Tokenized] = []
-        self._steerings: list[Intervention] = []
+        self._lanes: list[Lane] = []
         self._numbers: dict[object, int] = {}
-        self._made: list[tuple[Ids, Indices, int, int, int, int]] = []
-        ends = [self._add_request(row, request, levels) for row, request in enumerate(requests)]
+        ends = [self._add_request(row, each, chain(each)) for row, each in enumerate(requests)]
         self.steered, self.plain = np.array(ends).T
         """For each request, its own lane and the unsteered one."""
 
-        given, labels, *columns = zip(*self._made, strict=True)
-        self.requests, self.bases, self.levels, self.first_blocks = map(np.array, columns)
-        self.lengths = np.array([len(ids) for ids in given])
-        self.prompt_lengths = np.array([text.prompt_length for text in self._texts])
-        shape = len(given), self.lengths.max() + read.new_tokens
+        lanes = self._lanes
+        self.requests = np.array([lane.request for lane in lanes])
+        self.bases = np.array([lane.base for lane in lanes])
+        self.depths = np.array([lane.depth for lane in lanes])
+        self.first_blocks = np.array([lane.first_block for lane in lanes])
+        self.lengths = np.array([len(lane.given) for lane in lanes])
+        self.prompt_lengths = np.array([lane.text.prompt_length for lane in lanes])
+        shape = len(lanes), self.lengths.max() + read.new_tokens
         self.tokens, self.labels = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        for lane, (ids, labelled) in enumerate(zip(given, labels, strict=True)):
-            self.tokens[lane, : len(ids)] = ids
-            self.labels[lane, : len(labelled)] = labelled
-        distinct = {id(steering): steering for steering in self._steerings}
-        waiting = {key: triggers(steering) for key, steering in distinct.items()}
+        for number, lane in enumerate(lanes):
+            self.tokens[number, : len(lane.given)] = lane.given
+            self.labels[number, : len(lane.labels)] = lane.labels
         self._triggers = {
-            lane: waiting[id(steering)]
-            for lane, steering in enumerate(self._steerings)
-            if waiting[id(steering)]
+            n: lane.steering.triggers for n, lane in enumerate(lanes) if lane.steering.triggers
         }
 
     def __len__(self) -> int:
@@ -106,45 +103,45 @@ class Lanes:
 
     def roots(self, lanes: Indices) -> Indices:
         """The lane at the bottom of each one's chain of bases."""
-        for _ in range(self.levels.max()):
+        for _ in range(self.depths.max()):
             lanes = np.where(self.bases[lanes] == NO_BASE, lanes, self.bases[lanes])
         return lanes
 
     def partings(self, lanes: Indices) -> Indices:
-        """The first position at which each of these lanes, all of one level, leaves its base."""
+        """The first position at which each of these lanes, all of one depth, leaves its base."""
         if (bases := self.bases[lanes])[0] == NO_BASE:
             return np.zeros_like(lanes)
         differs = self.labels[lanes] != self.labels[bases]
         first = np.where(differs.any(1), differs.argmax(1), differs.shape[1])
         return np.maximum(first, self.partings(bases))  # Until then, holding changes nothing.
 
-    def _add_request(self, row: int, request: Request, levels: Levels) -> tuple[int, int]:
-        chain = [NO_BASE]
-        for depth, level in enumerate(levels.of(request)):
-            chain.append(self._add(row, request, level, depth, chain[-1]))
+    def _add_request(self, row: int, request: Request, chain: Chain) -> tuple[int, int]:
+        numbers = [NO_BASE]
+        for steering, first_block in chain:
+            numbers.append(self._add(row, request, steering, first_block, numbers[-1]))
         if request.plain_prompt is None or not self._read.unsteered:
-            return chain[-1], chain[1]
+            return numbers[-1], numbers[1]
         bare = replace(request, prompt=request.plain_prompt)
-        return chain[-1], self._add(row, bare, Level(UNSTEERED, 0), 0, NO_BASE)
+        return numbers[-1], self._add(row, bare, UNSTEERED, 0, NO_BASE)
 
-    def _add(self, row: int, request: Request, level: Level, depth: int, base: int) -> int:
+    def _add(
+        self, row: int, request: Request, steering: Intervention, first_block: int, base: int
+    ) -> int:
         read, text = self._read, request.tokenized(self._adapter)
         given = read.given(request)
-        labels = self.schedule.labels(level.steering, text, len(given) + read.new_tokens)
+        labels = self.schedule.labels(steering, text, len(given) + read.new_tokens)
         # Lanes that will grow, or that each have a gradient, stay apart even if they are alike.
         owner = row if read.new_tokens or read.gradients else None
         key = owner, given, text.prompt_length, base, labels.tobytes()
         if key not in self._numbers:
-            self._numbers[key] = len(self._made)
-            self._made.append((given, labels, row, base, depth, level.first_block))
-            self._texts.append(text)
-            self._steerings.append(level.steering)
+            depth = 0 if base == NO_BASE else self._lanes[base].depth + 1
+            self._numbers[key] = len(self._lanes)
+            self._lanes.append(Lane(text, given, steering, labels, row, base, depth, first_block))
         return self._numbers[key]
 
-    def _listen(self, lane: int) -> None:
+    def _listen(self, number: int) -> None:
         """Label a lane anew if it has just completed a trigger."""
-        text, ids = self._texts[lane], tuple(self.tokens[lane, : self.lengths[lane]].tolist())
-        if any(trigger.is_near_the_end(self._adapter, ids) for trigger in self._triggers[lane]):
-            text = replace(text, generated=ids[len(text.ids) :])
-            width = self.labels.shape[1]
-            self.labels[lane] = self.schedule.labels(self._steerings[lane], text, width)
+        lane, ids = self._lanes[number], tuple(self.tokens[number, : self.lengths[number]].tolist())
+        if any(trigger.is_near_the_end(self._adapter, ids) for trigger in self._triggers[number]):
+            text = replace(lane.text, generated=ids[len(lane.text.ids) :])
+            self.labels[number] = self.schedule.labels(lane.steering, text, self.labels.shape[1])

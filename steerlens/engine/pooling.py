@@ -14,7 +14,7 @@ from steerlens.devices import to_device
 from steerlens.engine.batch import Batch
 from steerlens.engine.engine import run
 from steerlens.engine.reading import Reading, requests_for
-from steerlens.engine.requests import Read, Request, Result
+from steerlens.engine.requests import Read, Request, Taken
 from steerlens.errors import InputError, ModelError, check_choice
 from steerlens.models import Adapter, check_place
 from steerlens.models.massive import is_massive, witness
@@ -27,6 +27,8 @@ TokenNorms = Float[Tensor, "token place"]
 Layers = int | Iterable[int] | None
 Reduce = Callable[[Place, Float[Tensor, "row width"]], Float[Tensor, "row kept"]]
 """From some tokens' activations in float32 to what is kept of each."""
+
+_POOLED_AT_ONCE = 2**26  # numbers in a batch's result, of which the host makes a few copies
 
 
 class Pooled(NamedTuple):
@@ -50,6 +52,11 @@ def resolve_places(adapter: Adapter, layers: Layers, site: Site) -> list[Place]:
         raise InputError("layers is empty. Give at least one block, or None for all.")
     for place in places:
         check_place(adapter, place)
+    if others := [p.layer for p in places if adapter.width(p) != adapter.width(places[0])]:
+        raise InputError(
+            f"The heads of blocks {others} have another size than block {places[0].layer}'s. "
+            "Give layers= with blocks of one kind."
+        )
     return places
 
 
@@ -75,7 +82,8 @@ def pooled_batches(
 
     requests = requests_for(readings, steering)
     streams = [place.stream for place in places if norms]
-    read = Read(take, with_witness(adapter, [*places, *streams], readings))
+    most = max(_POOLED_AT_ONCE // (len(places) * adapter.width(places[0])), 1)
+    read = Read(take, with_witness(adapter, [*places, *streams], readings), most=most)
     return (pooled for _, pooled in with_progress(adapter, requests, read, batch_size))
 
 
@@ -118,7 +126,7 @@ def span_means(
         if (own := [reading.span for reading in readings]) != spans:
             spans = own
             spots, starts = batch.spots(spans), np.cumsum([0, *map(len, spans[:-1])])
-        table, rows = batch.activations(place, spots, unsteered=unsteered)
+        table, rows, _ = batch.activations(place, spots, unsteered=unsteered)
         means.append(F.embedding_bag(rows, table.float(), to_device(starts, table.device)).cpu())
     return torch.stack(means, 1)
 
@@ -168,8 +176,8 @@ def finite(values: Tensor) -> Tensor:
 
 
 def with_progress(
-    adapter: Adapter, requests: Sequence[Request], read: Read[Result], batch_size: int | None
-) -> Iterator[tuple[Sequence[int], Result]]:
+    adapter: Adapter, requests: Sequence[Request], read: Read[Taken], batch_size: int | None
+) -> Iterator[tuple[Sequence[int], Taken]]:
     with progress(len(requests), "Reading") as bar:
         for indices, found in run(adapter, requests, read, batch_size):
             yield indices, found

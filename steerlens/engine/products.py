@@ -37,20 +37,17 @@ def quicken(root: nn.Module, wanted: Callable[[], bool] = lambda: True) -> None:
         with _OneDnn() if wanted() and _enabled() else nullcontext():
             return usual(*args, **kwargs)
 
-    def linear(
-        usual: Callable[..., Any], weights: dict[str, Any], flips: bool, x: Tensor
-    ) -> Tensor:
-        weight, bias = weights["weight"].T if flips else weights["weight"], weights.get("bias")
+    def linear(usual: Callable[..., Any], layer: Any, x: Tensor) -> Tensor:
+        weight, bias = layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias
         quick = wanted() and _enabled() and _suits(x, weight, bias)
         return _quick(x, weight, bias) if quick else usual(x)
 
     for module in root.modules():
-        weights, kind = module._parameters, type(module)
-        matrices = [w for w in weights.values() if w is not None and w.ndim > 1]
-        if not any(w.is_cpu and w.dtype == torch.float32 for w in matrices):
+        large = [w for w in module._parameters.values() if w is not None and w.numel() >= _SMALLEST]
+        if not any(w.is_cpu and w.dtype == torch.float32 for w in large):
             continue
-        if kind in (nn.Linear, Conv1D) and "forward" not in vars(module):
-            vars(module)["forward"] = partial(linear, module.forward, weights, kind is Conv1D)
+        if type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module):
+            vars(module)["forward"] = partial(linear, module.forward, module)
         elif not isinstance(module, nn.Embedding):
             vars(module)["forward"] = partial(watched, module.forward)
 

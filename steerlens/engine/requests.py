@@ -17,7 +17,7 @@ from steerlens.steering.tokens import Tokenized
 if TYPE_CHECKING:
     from steerlens.engine.batch import Batch
 
-Result = TypeVar("Result")
+Taken = TypeVar("Taken")
 Indices = Int[np.ndarray, " n"]
 Tick = Callable[[float], object]
 """Hears of progress, in requests."""
@@ -61,10 +61,10 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Read(Generic[Result]):
+class Read(Generic[Taken]):
     """`take` gets each batch of requests. The other fields say what it will ask of the batch."""
 
-    take: Callable[["Batch"], Result]
+    take: Callable[["Batch"], Taken]
     places: tuple[Place, ...] = ()
     """Activations there. Without `logits`, no later block runs."""
     logits: bool = False
@@ -80,6 +80,8 @@ class Read(Generic[Result]):
     workspace: Workspace | None = None
     unedited: tuple[Place, ...] = ()
     """Those of `places` that are also read before the edits there."""
+    most: int | None = None
+    """How many requests' results the host should hold at once."""
 
     @property
     def gradients_by_token(self) -> bool:
@@ -102,6 +104,10 @@ class Picked(NamedTuple):
 
     table: Float[Tensor, "row width"]
     rows: Int[Tensor, " token"]
+    in_order: bool = False
+    """Whether each token has its own row, in turn."""
 
-    def values(self) -> Float[Tensor, "token width"]:
-        return self.table.index_select(0, self.rows)
+    def values(self, tokens: slice = slice(None)) -> Float[Tensor, "token width"]:
+        return (
+            self.table[tokens] if self.in_order else self.table.index_select(0, self.rows[tokens])
+        )

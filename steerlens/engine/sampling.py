@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self, TypedDict
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
+from steerlens.engine.requests import Picked
 from steerlens.engine.vocabulary import SAMPLED, tiles
 from steerlens.errors import InputError, check_count
 
@@ -26,6 +28,10 @@ NOT_FINITE = -1
 
 _SHORTLISTS = (128, 768, 6144)  # A nucleus that overflows one tries the next, then all tokens.
 _GROUP = 16
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+Probabilities = Float[Tensor, "row d_vocab"]
+Step = int | Int[Tensor, " row"]
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -84,85 +90,95 @@ def noise_key(seed: int, prompt: str, sample: int) -> int:
 
 
 def waiting_times(
-    keys: Int[Tensor, " row"], step: int, tokens: Int[Tensor, "row token"]
+    keys: Int[Tensor, " row"], step: Step, tokens: Int[Tensor, "*row token"]
 ) -> Float[Tensor, "row token"]:
     """Independent Exp(1) draws, one for each key, step and token (SplitMix64 of a counter)."""
-    bits = keys[:, None] + (tokens + (step << 32)) * _signed(0x9E3779B97F4A7C15)
+    bits = _at_step(keys, step)[:, None] + tokens * _GOLDEN
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ _shift_right(bits, shift)) * _signed(factor)
-    return -torch.log1p(_shift_right(bits, 1).float() * -(2.0**-63))
+        bits.bitwise_xor_(_shift_right(bits, shift)).mul_(factor - 2**64)
+    return _shift_right(bits, 1).float().mul_(-(2.0**-63)).log1p_().neg_()
+
+
+def _at_step(keys: Int[Tensor, " row"], step: Step) -> Int[Tensor, " row"]:
+    """Keys whose step 0 is this step."""
+    return (
+        keys + (keys.new_ones(1) * step << 32) * _GOLDEN if torch.is_tensor(step) or step else keys
+    )
 
 
 def sample(
-    logits: Float[Tensor, "any d_vocab"],
-    rows: Int[Tensor, " row"],
-    keys: Int[Tensor, " row"],
-    step: int,
-    how: Sampling,
-    seen: Sequence[Ids] = (),
+    logits: Picked, keys: Int[Tensor, " row"], step: Step, how: Sampling, seen: Sequence[Ids] = ()
 ) -> Int[Tensor, " row"]:
-    """Draw a token from each of `logits[rows]`. The penalty needs the tokens `seen` in each."""
-    tokens, d_vocab = [], logits.shape[1]
-    for tile in tiles(len(rows), d_vocab, logits.device, SAMPLED):
-        scores = logits.index_select(0, rows[tile]).float()
+    """Draw a token from each row of logits. The penalty needs the tokens `seen` in each."""
+    tokens, d_vocab, keys = [], logits.table.shape[1], _at_step(keys, step)
+    for tile in tiles(len(keys), d_vocab, keys.device, SAMPLED):
+        scores = logits.values(tile).float()
         if how.penalises:
-            _penalise(scores, seen[tile], how.repetition_penalty)
+            scores = _penalised(scores, seen[tile], how.repetition_penalty)
         if how.temperature == 0:
             best, chosen = scores.max(-1)
             tokens.append(chosen.where(best.isfinite(), NOT_FINITE))
             continue
-        scores.div_(how.temperature)
+        scores = scores / how.temperature
         if how.top_k and how.top_k < d_vocab:
             scores.masked_fill_(scores < _likeliest(scores, how.top_k)[0][:, -1:], -math.inf)
-        tokens.append(_from_nucleus(scores.softmax(-1), keys[tile], step, how))
+        tokens.append(_from_nucleus(scores.softmax(-1), keys[tile], how))
     return torch.cat(tokens)
 
 
-def _penalise(logits: Float[Tensor, "row d_vocab"], seen: Sequence[Ids], penalty: float) -> None:
+def _penalised(logits: Probabilities, seen: Sequence[Ids], penalty: float) -> Probabilities:
     width = max(map(len, seen))
     tokens = to_device(
-        torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in seen]), logits.device
+        np.array([ids + ids[:1] * (width - len(ids)) for ids in seen]), logits.device
     )
     before = logits.gather(1, tokens)
-    logits.scatter_(1, tokens, torch.where(before < 0, before * penalty, before / penalty))
+    return logits.scatter(1, tokens, torch.where(before < 0, before * penalty, before / penalty))
 
 
 def _from_nucleus(
-    probs: Float[Tensor, "row d_vocab"], keys: Int[Tensor, " row"], step: int, how: Sampling
+    probs: Probabilities, keys: Int[Tensor, " row"], how: Sampling
 ) -> Int[Tensor, " row"]:
-    d_vocab, tokens = probs.shape[1], torch.empty_like(keys)
-    if not probs.is_cpu:  # A GPU would have to be waited for to learn whether a shortlist did.
-        return _draw(probs, keys, step, how.top_p, d_vocab)[0]
-    pending = torch.arange(len(probs))
-    sizes = [size for size in _SHORTLISTS if size < d_vocab and (how.top_p < 1 or how.top_k)]
-    for size in (*sizes, d_vocab):
-        tokens[pending], unsettled = _draw(probs, keys, step, how.top_p, size)
-        if not len(again := unsettled.nonzero()[:, 0]):
-            break
+    tokens, pending = torch.empty_like(keys), torch.arange(len(keys), device=keys.device)
+    # Each try makes a GPU wait, so it begins with a longer list.
+    sizes = _SHORTLISTS[not probs.is_cpu :] if how.top_p < 1 or how.top_k else ()
+    for size in (min(size, probs.shape[1]) for size in sizes):
+        tokens[pending], unsettled = _from_shortlist(probs, keys, how.top_p, size)
+        if size == probs.shape[1] or not len(again := unsettled.nonzero()[:, 0]):
+            return tokens
         pending, probs, keys = pending[again], probs[again], keys[again]
+    tokens[pending] = _from_all(probs, keys, how.top_p)
     return tokens
 
 
-def _draw(
-    probs: Float[Tensor, "row d_vocab"],
-    keys: Int[Tensor, " row"],
-    step: int,
-    top_p: float,
-    size: int,
+def _from_shortlist(
+    probs: Probabilities, keys: Int[Tensor, " row"], top_p: float, size: int
 ) -> tuple[Int[Tensor, " row"], Bool[Tensor, " row"]]:
     """Draw among the `size` likeliest tokens. Also say where the nucleus may go beyond them."""
-    whole = size == probs.shape[1]
-    if whole and top_p == 1:
-        tokens = torch.arange(size, device=probs.device).expand_as(probs)
-    else:
-        probs, tokens = _likeliest(probs, size)
+    probs, tokens = _likeliest(probs, size)
     if top_p < 1:
         cut = (probs.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=size - 1)
         probs = probs * (probs >= probs.gather(1, cut))  # Ties with the last token stay in.
-    speed = probs / waiting_times(keys, step, tokens).clamp(min=1e-30)
-    best, winner = speed.max(-1, keepdim=True)
-    drawn = tokens.gather(1, winner).where(best.isfinite(), NOT_FINITE)
-    return drawn[:, 0], probs[:, -1] > (math.inf if whole else 0)
+    best, winner = _speeds(probs, keys, tokens).max(-1, keepdim=True)
+    return tokens.gather(1, winner).where(best.isfinite(), NOT_FINITE)[:, 0], probs[:, -1] > 0
+
+
+def _from_all(probs: Probabilities, keys: Int[Tensor, " row"], top_p: float) -> Int[Tensor, " row"]:
+    """Without a sort: a winner that lies outside the nucleus drops out, with all that are rarer."""
+    speeds = _speeds(probs, keys, torch.arange(probs.shape[1], device=probs.device))
+    best, winner = speeds.max(-1, keepdim=True)
+    tokens = winner.where(best.isfinite(), NOT_FINITE)[:, 0]
+    rows = torch.arange(len(tokens), device=tokens.device)
+    while top_p < 1 and len(rows):
+        likelier = probs > probs.gather(1, winner)
+        outside = (probs.where(likelier, 0).sum(-1) >= top_p).nonzero()[:, 0]
+        rows, probs, speeds = rows[outside], probs[outside], speeds[outside] * likelier[outside]
+        winner = speeds.argmax(-1, keepdim=True)
+        tokens[rows] = winner[:, 0]
+    return tokens
+
+
+def _speeds(probs: Tensor, keys: Int[Tensor, " row"], tokens: Tensor) -> Float[Tensor, "row token"]:
+    return probs / waiting_times(keys, 0, tokens).clamp_(min=1e-30)
 
 
 def _likeliest(
@@ -182,9 +198,5 @@ def _likeliest(
     return top, candidates.gather(1, order)
 
 
-def _signed(value: int) -> int:
-    return value - 2**64
-
-
 def _shift_right(bits: Tensor, shift: int) -> Tensor:
-    return (bits >> shift) & (2 ** (64 - shift) - 1)  # torch's shift would copy the sign bit.
+    return (bits >> shift).bitwise_and_(2 ** (64 - shift) - 1)  # The shift copies the sign bit.

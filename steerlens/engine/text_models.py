@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.engine.batching import Chosen, in_batches, padded_token_bytes
+from steerlens.engine.batching import Members, in_batches, padded_token_bytes
 from steerlens.engine.engine import in_order
 from steerlens.engine.products import quick_products
 from steerlens.files import PathLike, fetch
@@ -50,7 +50,7 @@ class TextModel:
         device, pad = self.network.device, getattr(self.config, "pad_token_id", None)
 
         @torch.no_grad()
-        def work(batch: Chosen) -> Outputs:
+        def work(batch: Members) -> Outputs:
             width = max(len(rows[i]) for i in batch)
             gaps = [(list(rows[i]), width - len(rows[i])) for i in batch]
             tokens = torch.tensor([ids + [pad] * gap for ids, gap in gaps]).to(device)
@@ -58,7 +58,7 @@ class TextModel:
             with quick_products(device, self.network.dtype):
                 return read(self.network(input_ids=tokens, attention_mask=mask), mask).float().cpu()
 
-        def size(batch: Chosen) -> int:
+        def size(batch: Members) -> int:
             width, config = len(rows[batch[-1]]), self.config
             needed = 160 * config.hidden_size + 10 * config.num_attention_heads * width
             return len(batch) * width * padded_token_bytes(needed, device)

@@ -13,7 +13,7 @@ from steerlens.errors import ModelError
 HELD = 7 * 2**20  # logits at once on a CPU: few enough that their memory is reused,
 SAMPLED = 2**21  # that they fit in its last cache,
 _SCORED = 2**19  # or that several copies do.
-_ON_A_DEVICE = 2**26
+_ON_A_DEVICE = 2**27
 
 
 def tiles(count: int, d_vocab: int, device: torch.device, on_a_cpu: int) -> Iterator[slice]:
@@ -46,4 +46,4 @@ def not_finite() -> ModelError:
 
 
 def _log_probs(logits: Picked, tile: slice) -> Float[Tensor, "token d_vocab"]:
-    return logits.table.index_select(0, logits.rows[tile]).log_softmax(-1, dtype=torch.float32)
+    return logits.values(tile).log_softmax(-1, dtype=torch.float32)

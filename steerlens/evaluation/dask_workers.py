@@ -21,7 +21,6 @@ from steerlens.evaluation.tasks import Job
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.loading import loader_of
 from steerlens.models.user_hooks import user_hooks
-from steerlens.steering.attachments import taken_off
 from steerlens.storage.identity import ModelRecord
 
 TASK_ROWS = 256
@@ -77,7 +76,7 @@ def run_on_workers(
             "Your own hooks cannot follow the model to a worker. Remove them, or drop client=."
         )
     staffed = _has_workers(client, warn=True)
-    load = loader_of(adapter.model) or partial(cloudpickle.loads, _pickled(adapter))
+    load = loader_of(adapter.model) or partial(cloudpickle.loads, cloudpickle.dumps(adapter.model))
     holder = _ModelHolder(load, record)
     client.register_plugin(holder)
     futures = [client.submit(_run, holder.name, job, batch_size, pure=False) for job in jobs]
@@ -110,11 +109,6 @@ def _has_workers(client: Client, warn: bool) -> bool:
         )
         warnings.warn(message, SteerlensWarning, stacklevel=3)
     return False
-
-
-def _pickled(adapter: Adapter) -> bytes:
-    with taken_off(adapter):
-        return cloudpickle.dumps(adapter.model)
 
 
 def _run(holder: str, job: Job, batch_size: int | None) -> pd.DataFrame:

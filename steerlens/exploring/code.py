@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from steerlens.errors import InputError, brief
-from steerlens.exploring.setting import Choices, Setting
+from steerlens.exploring.setting import Choices, Selection
 
 
 class Call(NamedTuple):
@@ -38,7 +38,7 @@ def call_at(frame: FrameType) -> Call:
     return Call()
 
 
-def line_of_code(call: Call, choices: Choices, setting: Setting) -> str:
+def line_of_code(call: Call, choices: Choices, setting: Selection) -> str:
     """An expression whose value is the three texts."""
     vec = call.vectors
     if setting.name is not None:

@@ -14,7 +14,7 @@ from steerlens.engine.generation import streamed
 from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import costs
 from steerlens.errors import InputError
-from steerlens.exploring.setting import Choices, Setting
+from steerlens.exploring.setting import Choices, Selection
 from steerlens.models import Model, adapt
 from steerlens.steering import Intervention
 from steerlens.steering.attachments import standing
@@ -47,7 +47,7 @@ class Comparison:
     Each is drawn alone, as `generate` would draw it. In one batch, rounding could flip a token.
     """
 
-    def __init__(self, model: Model, choices: Choices, setting: Setting) -> None:
+    def __init__(self, model: Model, choices: Choices, setting: Selection) -> None:
         if not setting.prompt.strip():
             raise InputError("The prompt is empty. Type one, and press Generate.")
         self._adapter = adapter = adapt(model)

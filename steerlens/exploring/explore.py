@@ -12,7 +12,7 @@ from steerlens.data.texts import is_templated
 from steerlens.engine.sampling import Sampling, SamplingOptions
 from steerlens.errors import InputError, SteerlensError, brief, check_choice, check_count
 from steerlens.exploring.code import as_literals, call_at
-from steerlens.exploring.setting import Offered, Setting, offer
+from steerlens.exploring.setting import Offered, Selection, offer
 from steerlens.models import Model, adapt
 from steerlens.vectors.checks import check_number
 
@@ -65,7 +65,7 @@ def explore(
     can_chat = has_template(adapter, {})
     is_chat = can_chat if chat is None else chat is not False
     name, usual_block = next(iter(offered)), adapter.n_layers * 3 // 4
-    first = Setting(
+    first = Selection(
         prompt=(_QUESTION if is_chat else _OPENER) if prompt is None else str(prompt),
         name=name,
         block=min(offered[name].blocks, key=lambda block: abs(block - usual_block)),

@@ -24,7 +24,7 @@ Choices = Mapping[str | None, Choice]
 
 
 @dataclass(frozen=True)
-class Setting:
+class Selection:
     """Everything on which the texts depend, apart from the model."""
 
     prompt: str

@@ -11,7 +11,7 @@ from steerlens.drawing import Column, columns_html, error_html
 from steerlens.errors import SteerlensError
 from steerlens.exploring.code import Call, line_of_code
 from steerlens.exploring.comparison import Comparison
-from steerlens.exploring.setting import Choices, Setting
+from steerlens.exploring.setting import Choices, Selection
 from steerlens.models import Model
 from steerlens.steering.intervention import Intervention, rounded
 
@@ -22,7 +22,7 @@ class Explorer:
     """A notebook shows it. `.widget` is the box itself, to put inside other widgets."""
 
     def __init__(
-        self, model: Model, choices: Choices, first: Setting, call: Call, has_template: bool
+        self, model: Model, choices: Choices, first: Selection, call: Call, has_template: bool
     ) -> None:
         self._model, self._choices, self._first, self._call = model, choices, first, call
         self._controls = controls = _Controls(choices, first, has_template)
@@ -45,7 +45,7 @@ class Explorer:
         display(self.widget)
         self._run()
 
-    def _setting(self) -> Setting:
+    def _setting(self) -> Selection:
         controls = self._controls
         return replace(
             self._first,
@@ -88,7 +88,7 @@ class Explorer:
 
 
 class _Controls:
-    def __init__(self, choices: Choices, first: Setting, has_template: bool) -> None:
+    def __init__(self, choices: Choices, first: Selection, has_template: bool) -> None:
         def labelled(description: str, width: str) -> dict[str, Any]:
             style, layout = {"description_width": "initial"}, {"width": width}
             return {"description": description, "style": style, "layout": layout}
@@ -119,7 +119,7 @@ class _Controls:
         ]
 
 
-def _html(comparison: Comparison, setting: Setting, code: str) -> str:
+def _html(comparison: Comparison, setting: Selection, code: str) -> str:
     titles, note = [f"−{setting.strength:g}", "Unsteered", f"+{setting.strength:g}"], _COLOURS
     if comparison.attached.edits:
         titles[1] = "Attachments only"

@@ -49,7 +49,7 @@ def eraser(
     read = labelled_readings(adapter, data, pool)
     labels, erasing, as_read = label_columns(data), UNSTEERED, dict(enumerate(read))
     for place in places:
-        moments = JointMoments(adapter.width(site), labels.shape[1])
+        moments = JointMoments(adapter.width(place), labels.shape[1])
         for batch in pooled_batches(adapter, read, [place], batch_size, steering=erasing):
             moments.add(batch.values[:, 0], labels[batch.indices])
             as_read.update(zip(batch.indices, batch.readings, strict=True))

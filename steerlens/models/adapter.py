@@ -1,37 +1,31 @@
-"""One interface over TransformerLens's two kinds of model."""
+"""One interface over every kind of model: transformers' own, a bridge, or a HookedTransformer."""
 
 import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from functools import cached_property, partial
-from operator import is_
 from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
-from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError, ModelError, check_count
-from steerlens.models.copies import Copy, named_modules, state_of
-from steerlens.models.splices import live_points, spliced
-from steerlens.sites import Place, Site
+from steerlens.models.copies import Copy, has_own_forward, named_modules, state_of
+from steerlens.models.passes import Forward, Mask, Prompts, TokenIds, current, own_pass
+from steerlens.models.precision import rounds_products
+from steerlens.sites import Place
 
-Model: TypeAlias = Any  # TransformerLens's model classes share no base but nn.Module.
+Model: TypeAlias = Any  # Their classes share no base but nn.Module.
 Resid = Float[Tensor, "*token d_model"]
-TokenIds = Int[Tensor, "batch pos"]
-Mask = Int[Tensor, "batch past_and_pos"]
 Logits = Float[Tensor, "*token d_vocab"]
 Tap = Callable[[Resid], Resid]
 """Reads the activation at one place, and returns what the model goes on with."""
 Taps = Mapping[Place, Tap]
-
-own_pass: ContextVar[bool] = ContextVar("own_pass", default=False)
-"""Whether steerlens itself is running the model in this thread. Attachments then stand aside."""
+Remove = Callable[[], object]
 
 _locks: WeakKeyDictionary[Model, "threading.RLock"] = WeakKeyDictionary()
 
@@ -53,32 +47,30 @@ def tapped(place: Place, tap: Tap, resid: Resid) -> Resid:
         return tap(resid.flatten(2)).reshape(resid.shape)
     if place.site != "resid_mid":
         return tap(resid)
-    # A bridge's hook here sits on the MLP's input, after the block has set that tensor aside for
+    # The hook here sits on the MLP's input, after the block has set that tensor aside for
     # its skip connection. Only a change in place reaches the residual stream.
     given = resid.clone()
     return resid if (result := tap(given)) is given else resid.copy_(result)
 
 
-def remove_hooks(point: HookPoint, chosen: Callable[[Any], object]) -> None:
-    """Take the `chosen` hook functions off a point. `add_hook` returns no handle to do it with."""
-    for handle in [found for found in point.fwd_hooks if chosen(found.user_hook)]:
-        handle.hook.remove()
-        point.fwd_hooks.remove(handle)
-
-
 class Adapter(ABC):
     """A view of a model. It keeps no state on the model."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
-        self.n_layers: int = model.cfg.n_layers
-        self.d_model: int = model.cfg.d_model
-        self.n_heads: int = model.cfg.n_heads
-        """Query heads. Those that share keys and values still each have their own output."""
-        self.n_ctx: int = model.cfg.n_ctx
-        parameter = next(model.parameters())
-        self.device: torch.device = parameter.device
-        self.dtype: torch.dtype = parameter.dtype
+    n_layers: int
+    d_model: int
+    n_heads: int
+    """Query heads. Those that share keys and values still each have their own output."""
+    n_ctx: int
+    inner: Any = None
+    """The transformers model, if there is one."""
+    entries: Sequence[nn.Module] = ()
+    """Of the modules through which a user's pass may enter that, the outermost first."""
+    splices: Sequence[str] = ()
+    """Where another module, such as an autoencoder, stands in for a hook point."""
+
+    def __init__(self, model: Model, embedding: Tensor) -> None:
+        self.model, self.device, self.dtype = model, embedding.device, embedding.dtype
+        self.n_tokens = len(embedding)
         self.lock = _locks.setdefault(model, threading.RLock())
         """Held while the model's hooks are changed, and while steerlens runs it."""
         self.spellings: dict[tuple[int, ...], str] = {}
@@ -87,18 +79,18 @@ class Adapter(ABC):
     @property
     def name(self) -> str | None:
         """The model's short name, or None for one that was built and never named."""
-        name = short_name(self.model.cfg.model_name or "")
+        name = short_name(self._full_name or "")
         return None if name in ("", "custom", "external") else name
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.model.tokenizer is not None
+        return self._tokenizer is not None
 
     @property
     def tokenizer(self) -> Any:
-        if not self.has_tokenizer:
-            raise ModelError("This model has no tokenizer. Give it one to work with text.")
-        return self.model.tokenizer
+        if self._tokenizer is None:
+            raise ModelError("This model has no tokenizer. Set model.tokenizer to work with text.")
+        return self._tokenizer
 
     @property
     def post_norm(self) -> bool:
@@ -106,13 +98,13 @@ class Adapter(ABC):
         return self.architecture == "openai-gpt"
 
     @property
-    def stop_ids(self) -> frozenset[int]:
-        """The tokens that end a generation."""
-        return frozenset({self.tokenizer.eos_token_id} - {None})
+    def quantised(self) -> bool:
+        return bool(getattr(self.inner, "is_quantized", False))
 
     @property
-    def final_norm(self) -> nn.Module | None:
-        return None if self.post_norm else getattr(self.model, "ln_final", None)
+    def rounds(self) -> bool:
+        """Whether it computes with less than float32's precision, as things stand."""
+        return self.dtype.itemsize < 4 or self.quantised or rounds_products(self.device)
 
     @property
     def batch_limit(self) -> int | None:
@@ -122,23 +114,8 @@ class Adapter(ABC):
     @cached_property
     def devices(self) -> list[torch.device]:
         """Every device that holds some of the weights."""
-        weights = (weight for module in self.modules for weight in module._parameters.values())
-        return list(dict.fromkeys([self.device, *(w.device for w in weights if w is not None)]))
-
-    @cached_property
-    def points(self) -> dict[str, HookPoint]:
-        return live_points(self.model.hook_dict)
-
-    def point(self, place: Place) -> HookPoint:
-        if place.hook not in self.points:
-            raise ModelError(
-                f"This model has no {place.hook}. Choose another site, or use a decoder-only "
-                "language model."
-            )
-        return self.points[place.hook]
-
-    def width(self, site: Site) -> int:
-        return self.n_heads * self.model.cfg.d_head if site == "z" else self.d_model
+        ends = (next(part.parameters(), None) for part in (*self.blocks, self.head))
+        return list(dict.fromkeys([self.device, *(w.device for w in ends if w is not None)]))
 
     def resolve_layer(self, layer: int) -> int:
         """Return a block's index, counting negative ones from the end."""
@@ -156,11 +133,13 @@ class Adapter(ABC):
         cache: Any = None,
         taps: Taps | None = None,
         readers: Taps | None = None,
+        forward: Forward | None = None,
     ) -> Logits:
         """Return the logits at the last `keep` positions, on the tokens' device.
 
         The pass has the user's own hooks, with `taps` ahead of them and `readers` behind, but no
-        attachments and no dropout. `mask` covers the cache too.
+        attachments and no dropout. `mask` covers the cache too. The user's own steering hooks are
+        told of `forward`, and without it take the tokens for whole prompts.
         """
 
         def trim(_module: nn.Module, args: tuple[Resid]) -> Resid:
@@ -168,24 +147,25 @@ class Adapter(ABC):
             return args[0][:, -keep:] if own_pass.get() else args[0]
 
         with (
-            self._running(),
+            self._running(forward or Forward(ref(self.model), Prompts(mask), mask, None)),
             self._tapping(taps or {}, prepend=True),
             self._tapping(readers or {}, prepend=False),
-            self.model.unembed.register_forward_pre_hook(trim),
+            self.head.register_forward_pre_hook(trim),
         ):
             return self._forward(tokens, mask, cache)[:, -keep:].to(tokens.device)
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def _running(self, forward: Forward | None = None) -> Iterator[None]:
         with self.lock:
             training = [vars(module) for module in self.modules if module.training]
-            token = own_pass.set(True)
+            token, outer = own_pass.set(True), current.set(forward)
             try:
                 for state in training:
                     state["training"] = False
                 yield
             finally:
                 own_pass.reset(token)
+                current.reset(outer)
                 for state in training:
                     state["training"] = True
 
@@ -193,7 +173,7 @@ class Adapter(ABC):
     def _tapping(self, taps: Taps, prepend: bool) -> Iterator[None]:
         silent, thread = set(taps), threading.get_ident()
 
-        def apply(place: Place, resid: Resid, hook: HookPoint) -> Resid:
+        def apply(place: Place, resid: Resid, hook: object = None) -> Resid:
             if threading.get_ident() != thread:  # The user is running the model too.
                 return resid
             silent.discard(place)
@@ -201,25 +181,18 @@ class Adapter(ABC):
 
         with ExitStack() as handles:
             for place in taps:
-                hook = partial(apply, place)
-                self.point(place).add_hook(hook, prepend=prepend)
-                handles.callback(remove_hooks, self.point(place), partial(is_, hook))
+                handles.callback(self.listen(place, partial(apply, place), prepend))
             yield
         if silent:
             raise ModelError(
                 f"{min(silent).hook} never fired, so this model cannot be read or steered there. "
-                "Load it with steerlens.load_model, or upgrade TransformerLens."
+                "Choose another site, or upgrade TransformerLens."
             )
 
     @cached_property
     def modules(self) -> dict[nn.Module, str]:
         """Every module that a forward pass may call, with its name."""
         return named_modules(self.model)
-
-    @cached_property
-    def splices(self) -> list[str]:
-        """Where another module, such as an autoencoder, stands in for a hook point."""
-        return spliced(self.modules)
 
     def plain_copy(self, frozen: bool = False) -> Copy:
         """The model's own layers around the same weights, with no hook and no bridge."""
@@ -241,7 +214,7 @@ class Adapter(ABC):
         if self.splices:
             return f"a module is spliced in at {self.splices[0]}"
         for module, name in self.modules.items():
-            if "forward" in vars(module) and getattr(module.forward, "__self__", 0) is not module:
+            if "forward" in vars(module) and not has_own_forward(module):
                 return f"the forward method of {name or 'the model'} has been replaced"
         return None
 
@@ -249,6 +222,60 @@ class Adapter(ABC):
     @abstractmethod
     def architecture(self) -> str | None:
         """transformers' `model_type`, such as "gpt2" or "llama"."""
+
+    @property
+    @abstractmethod
+    def _full_name(self) -> str | None: ...
+
+    @property
+    @abstractmethod
+    def _tokenizer(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def lead(self) -> tuple[int, ...]:
+        """The tokens that go before a plain text, such as a BOS."""
+
+    @property
+    @abstractmethod
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a generation."""
+
+    @property
+    @abstractmethod
+    def blocks(self) -> Sequence[nn.Module]: ...
+
+    @property
+    @abstractmethod
+    def final_norm(self) -> nn.Module | None: ...
+
+    @property
+    @abstractmethod
+    def head(self) -> Any:
+        """The module that gives the logits."""
+
+    @abstractmethod
+    def width(self, place: Place) -> int: ...
+
+    @abstractmethod
+    def anchor(self, place: Place) -> nn.Module | None:
+        """The module on which `listen` would put a hook, if the model has this place."""
+
+    @abstractmethod
+    def listen(self, place: Place, hook: Callable[..., Resid], prepend: bool) -> Remove:
+        """Have `hook(activations)` called at a place. It must take `hook=` too."""
+
+    @abstractmethod
+    def may_replace(self, place: Place) -> bool:
+        """Whether users commonly put another module in the place of this `anchor`."""
+
+    @abstractmethod
+    def listen_at_start(self, hook: Callable[..., Resid]) -> None:
+        """As `listen`, before any block runs."""
+
+    @abstractmethod
+    def listeners(self) -> Iterator[tuple[Any, Remove]]:
+        """Every hook of that kind that is on the model."""
 
     @abstractmethod
     def new_cache(self, batch: int) -> Any:

@@ -3,14 +3,19 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Iterable
+from functools import partial
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 _WRAPPERS = ("transformer_lens.hook_points", "transformer_lens.model_bridge")
 _HOOK_RECORDS = ("fwd_hooks", "bwd_hooks", "hook_dict", "mod_dict")  # They lead to the original.
+
+
+class Observer:
+    """A hook, or a stand-in for a method, that changes nothing. A `Copy` leaves it out."""
 
 
 def unwrapped(module: Any) -> nn.Module:
@@ -45,14 +50,30 @@ def state_of(modules: Iterable[nn.Module]) -> list[object]:
         if kind.__module__.startswith(_WRAPPERS):  # Their attributes are notes on the last pass.
             continue
         attributes = vars(module)
-        state += [*map(id, attributes.values()), *map(id, module._buffers.values())]
+        if "generate" in attributes:
+            attributes = {k: v for k, v in attributes.items() if not isinstance(v, Observer)}
+        state += map(id, attributes.values())
+        state += map(id, module._buffers.values())
         for weight in module._parameters.values():
             if weight is not None:
-                state += [weight.dtype, weight.device, weight.shape]
+                state += [weight.dtype, weight.device, weight.shape, memory_of(weight)]
         for name in ("config", "cfg"):
             if hasattr(config := attributes.get(name), "__dict__"):
                 configs[id(config)] = config
     return state + [repr(vars(config)) for config in configs.values()]
+
+
+def memory_of(weight: Tensor) -> int | None:
+    """Where its numbers lie, unless it is a special kind of tensor that does not say."""
+    return weight.untyped_storage().data_ptr() if type(weight) is nn.Parameter else None
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it computes what its class does. accelerate's wrappers only move or cast tensors."""
+    attributes = vars(module)
+    forward = attributes.get("_original_forward", attributes.get("forward"))
+    forward = attributes["_old_forward"] if "_hf_hook" in attributes else forward
+    return forward is None or getattr(forward, "__self__", None) is module
 
 
 class Copy:
@@ -72,6 +93,10 @@ class Copy:
         """The copy of one of the original's modules, or None if it is not among them."""
         return self._copies.get(id(unwrapped(module)))
 
+    def add(self, module: nn.Module) -> Any:
+        """Copy a module that is not under the root."""
+        return self._copy(module)
+
     def _copy(self, module: nn.Module) -> nn.Module:
         module = unwrapped(module)
         if id(module) in self._copies:
@@ -79,10 +104,16 @@ class Copy:
         made = self._copies[id(module)] = object.__new__(type(module))
         state = vars(made)
         for name, value in vars(module).items():
+            if isinstance(value, Observer):
+                continue
             if isinstance(value, PreTrainedConfig):
                 value = copy.deepcopy(value, self._configs)
             elif isinstance(value, MethodType) and value.__self__ is module:
                 value = MethodType(value.__func__, made)
+            elif isinstance(value, partial) and name == "forward" and "_hf_hook" in vars(module):
+                value = partial(value.func, made)
+            elif name == "forward" and "_original_forward" in vars(module):  # autocast, by Trainer
+                continue
             elif isinstance(value, OrderedDict) and "_hooks" in name:
                 value = OrderedDict()
             elif name in _HOOK_RECORDS:

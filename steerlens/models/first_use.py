@@ -1,6 +1,6 @@
 """Try a model once on a few tokens, so that no result rests on a feature that it lacks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,15 +13,17 @@ from transformer_lens import HookedRootModule
 
 from steerlens.devices import out_of_memory
 from steerlens.errors import ModelError, SteerlensError
-from steerlens.models.adapter import Adapter, Model, Resid, TokenIds
+from steerlens.models.adapter import Adapter, Model, Resid
 from steerlens.models.bridge import BridgeAdapter
+from steerlens.models.copies import unwrapped
 from steerlens.models.hooked import HookedAdapter
-from steerlens.models.precision import InFloat32, precisely
+from steerlens.models.passes import TokenIds
+from steerlens.models.plain import PlainAdapter
+from steerlens.models.precision import precisely
 from steerlens.models.user_hooks import muted
 from steerlens.sites import DEFAULT_SITE, Place, Site
 
 WRONG_CACHE = "using one changes its logits"
-_REMEDY = "Load it with steerlens.load_model, or upgrade TransformerLens."
 
 
 @dataclass(frozen=True)
@@ -32,42 +34,37 @@ class Abilities:
     """Why the KV cache cannot be used, if it cannot."""
     pads_left: bool
     d_vocab: int
-    hooks: frozenset[str]
-    """The names of its hook points, which take a bridge long to list."""
     faults: dict[Site, dict[int, str]] = field(default_factory=dict)
     """For each site that has been tried, the blocks at which it does not work, and why."""
 
 
-_tried: WeakKeyDictionary[Model, Abilities] = WeakKeyDictionary()
+_tried: WeakKeyDictionary[Model, tuple[object, Abilities]] = WeakKeyDictionary()
 
 
 def adapt(model: Model) -> Adapter:
     """Return the adapter for `model`, or raise if steering it would give wrong answers."""
     adapter = _adapter_for(model)
-    abilities(adapter)
+    shape = adapter.n_layers, adapter.dtype, [weight.shape for weight in adapter.head.parameters()]
+    if model not in _tried or _tried[model][0] != shape:
+        # A torch hook on a layer counts as a part of the model here, since it could break it.
+        with _trial(adapter, "run this model"), muted(adapter, points_only=True):
+            _tried[model] = shape, _try(adapter)
     return adapter
 
 
 def abilities(adapter: Adapter) -> Abilities:
-    """Return what the model can do, trying it the first time."""
-    if adapter.model not in _tried:
-        # A torch hook on a layer counts as a part of the model here, since it could break it.
-        with _trial(adapter, "run this model"), muted(adapter, points_only=True):
-            _tried[adapter.model] = _try(adapter)
-    return _tried[adapter.model]
+    return _tried[adapter.model][1]
 
 
 def check_place(adapter: Adapter, place: Place) -> None:
     """Raise unless the model has this place, and an edit there does what its name says."""
-    if place.hook not in abilities(adapter).hooks:
-        adapter.point(place)
     if fault := _fault_at(adapter, place):
         raise ModelError(f"{fault} Choose another site.")
 
 
 def has_place(adapter: Adapter, place: Place) -> bool:
     """Whether `check_place` would pass."""
-    return place.hook in abilities(adapter).hooks and not _fault_at(adapter, place)
+    return not _fault_at(adapter, place)
 
 
 def _fault_at(adapter: Adapter, place: Place) -> str | None:
@@ -81,7 +78,7 @@ def _fault_at(adapter: Adapter, place: Place) -> str | None:
 def trial_tokens(adapter: Adapter, count: int = 4) -> TokenIds:
     """One short row of ordinary token ids."""
     ids = [11, 23, 5, 17, *range(29, 7 * count, 7)][:count]
-    return torch.tensor([ids], device=adapter.device) % adapter.model.cfg.d_vocab
+    return torch.tensor([ids], device=adapter.device) % adapter.n_tokens
 
 
 @torch.no_grad()
@@ -103,22 +100,20 @@ def trial_log_probs(adapter: Adapter, length: int) -> tuple[list[float], bool]:
     return precisely(log_probs, adapter.dtype, adapter.device)
 
 
-def same_logits(a: Tensor, b: Tensor) -> bool:
-    """Whether two sets of logits give the same distributions, up to their dtype's rounding."""
-    tolerance = 0.1 if a.dtype.itemsize < 4 else max(1e-3, 30 * _product_error(a.device))
+def same_logits(a: Tensor, b: Tensor, exact: bool = True) -> bool:
+    """Whether two sets of logits are alike, up to float32's rounding or half precision's."""
     a, b = (x.cpu().double() for x in (a, b))
     a, b = (x - x.mean(-1, keepdim=True) for x in (a, b))
-    return a.shape == b.shape and bool((a - b).norm() <= tolerance * a.norm())
+    return a.shape == b.shape and bool((a - b).norm() <= (1e-3 if exact else 0.1) * a.norm())
 
 
 def agree(adapter: Adapter, both: Callable[[], tuple[Tensor, Tensor]]) -> bool:
     """Whether two ways to compute logits give the same ones. `both` may be called twice."""
-    first, second = both()
-    if adapter.dtype.itemsize < 4 and not torch.equal(first.cpu(), second.cpu()):
-        # Half precision's rounding is as large as a real fault. Some kernels have no float32.
-        with suppress(RuntimeError), InFloat32():
-            first, second = both()
-    return same_logits(first, second)
+    (first, second), exact = both(), True
+    if adapter.rounds and not torch.equal(first.cpu(), second.cpu()):
+        # Half precision's rounding is as large as a real fault.
+        (first, second), exact = precisely(both, adapter.dtype, adapter.device)
+    return same_logits(first, second, exact and not adapter.quantised)
 
 
 def nudged(resid: Resid) -> Resid:
@@ -126,26 +121,27 @@ def nudged(resid: Resid) -> Resid:
     return resid + resid.flip(-1)
 
 
-def _product_error(device: torch.device) -> float:
-    """How far float32 products are from exact, which TF32 and its like raise to about 1e-3."""
-    x = torch.arange(128 * 128, dtype=torch.float32).view(128, 128).square().sin()
-    exact, on_device = x.double() @ x.double(), x.to(device)
-    return float(((on_device @ on_device).cpu() - exact).norm() / exact.norm())
-
-
 @contextmanager
 def _trial(adapter: Adapter, action: str) -> Iterator[None]:
     try:
         with torch.no_grad():
             yield
-    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+    except Exception as error:  # Each architecture fails in its own way.
         if isinstance(error, SteerlensError) or out_of_memory(error):
             raise
         versions = " with ".join(f"{n} {version(n)}" for n in ("transformer-lens", "transformers"))
         raise ModelError(
             f"{versions} cannot {action} ({adapter.architecture}): it raises {error!r}. "
-            "Upgrade TransformerLens."
+            + _remedy(adapter)
         ) from error
+
+
+def _remedy(adapter: Adapter) -> str:
+    if isinstance(adapter, BridgeAdapter):
+        return "Upgrade TransformerLens, or use the plain transformers model without a bridge."
+    return (
+        "steerlens needs a causal language model with one stack of blocks and one residual stream."
+    )
 
 
 def _adapter_for(model: Model) -> Adapter:
@@ -154,49 +150,48 @@ def _adapter_for(model: Model) -> Adapter:
     classes = {cls.__name__ for cls in type(model).__mro__}
     if "TransformerBridge" in classes:
         return BridgeAdapter(model)
-    if classes & {"PreTrainedModel", "PeftModel"}:
-        wrapped = "model.merge_and_unload()" if "PeftModel" in classes else "model"
+    if not classes & {"PreTrainedModel", "PeftModel"}:
         raise ModelError(
-            f"{type(model).__name__} is a plain transformers model, which has no hook points. "
-            "Load it with steerlens.load_model(name), or wrap it:\n"
-            "    from transformer_lens.model_bridge import TransformerBridge\n"
-            f"    model = TransformerBridge.boot_transformers(name, hf_model={wrapped})"
+            f"Expected a transformers, PEFT or TransformerLens model, not {type(model).__name__}. "
+            "Give the model inside it, or load one with steerlens.load_model(name)."
         )
-    raise ModelError(
-        f"Expected a TransformerLens model, not {type(model).__name__}. "
-        "Load one with steerlens.load_model(name)."
-    )
+    is_peft = "PeftModel" in classes
+    for config in model.peft_config.values() if is_peft else ():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise ModelError(
+                "This adapter adds tokens, or switches on at some, so positions cannot be "
+                "followed. Use one that only changes weights, such as a LoRA."
+            )
+    inner = model.get_base_model() if is_peft else model
+    if unwrapped(embedding := inner.get_input_embeddings()) is not embedding:
+        raise ModelError("This is the model inside a TransformerBridge. Give the bridge itself.")
+    if model not in _tried and any(weight.is_meta for weight in inner.parameters()):
+        raise ModelError(
+            "Some of this model's weights are offloaded, which steerlens cannot run. Load it in "
+            "4 or 8 bits, or on more GPUs."
+        )
+    return PlainAdapter(model, inner)
 
 
 def _try(adapter: Adapter) -> Abilities:
     tokens = trial_tokens(adapter).repeat(2, 1)
     tokens[1, -1] = tokens[0, 0]
     mask = torch.ones_like(tokens)
-    plain = adapter.logits(tokens, mask, keep=2)
-    if not plain.isfinite().all():
+    if not (plain := adapter.logits(tokens, mask, keep=2)).isfinite().all():
         raise ModelError("This model's logits are NaN or infinite. Load it in float32.")
-    for place in map(Place, range(adapter.n_layers)):
-        if place.hook not in adapter.points:
-            raise ModelError(
-                f"This model ({adapter.architecture}) has no {place.hook}. steerlens needs a "
-                "decoder-only language model with one stack of blocks and one residual stream."
-            )
     if faults := _faults(adapter, DEFAULT_SITE):
-        raise ModelError(f"{faults[min(faults)]} {_REMEDY}")
-    if not same_logits(plain[0, 0], plain[1, 0]):
+        raise ModelError(f"{faults[min(faults)]} {_remedy(adapter)}")
+    if not agree(adapter, lambda: adapter.logits(tokens, mask, keep=2)[:, 0].unbind()):  # type: ignore[arg-type, return-value]
         raise ModelError(
-            "This model lets a position see later tokens. Use a causal language model, "
-            "loaded with steerlens.load_model."
+            "This model lets a position see later tokens. Use a causal language model."
         )
     if isinstance(adapter, BridgeAdapter) and not adapter.departure() and not _faithful(adapter):
         raise ModelError(
             "This TransformerBridge computes other logits than the transformers model inside "
-            "it, so every figure would be wrong. Upgrade TransformerLens."
+            f"it, so every figure would be wrong. {_remedy(adapter)}"
         )
     no_cache, pads_left = _cache_fault(adapter, tokens), _pads_left(adapter, tokens)
-    return Abilities(
-        no_cache, pads_left, plain.shape[-1], frozenset(adapter.points), {DEFAULT_SITE: {}}
-    )
+    return Abilities(no_cache, pads_left, plain.shape[-1], {DEFAULT_SITE: {}})
 
 
 def _faithful(adapter: Adapter) -> bool:
@@ -215,7 +210,9 @@ def _faithful(adapter: Adapter) -> bool:
 def _pads_left(adapter: Adapter, tokens: TokenIds) -> bool:
     mask, pad = torch.ones_like(tokens), partial(torch.nn.functional.pad, pad=(2, 0))
     run = partial(adapter.logits, keep=2)
-    return agree(adapter, lambda: (run(tokens, mask), run(pad(tokens), pad(mask))))
+    with suppress(RuntimeError, ValueError, IndexError):
+        return agree(adapter, lambda: (run(tokens, mask), run(pad(tokens), pad(mask))))
+    return False
 
 
 def _cache_fault(adapter: Adapter, tokens: TokenIds) -> str | None:
@@ -237,36 +234,38 @@ def _cache_fault(adapter: Adapter, tokens: TokenIds) -> str | None:
 
 def _faults(adapter: Adapter, site: Site) -> dict[int, str]:
     """Run one batch, with a row nudged at each block, and a plain row."""
-    places = [Place(layer, site) for layer in range(adapter.n_layers)]
-    places = [place for place in places if place.hook in adapter.points]
+    every = [Place(layer, site) for layer in range(adapter.n_layers)]
+    places = [place for place in every if adapter.anchor(place) is not None]
+    faults = {place.layer: f"This model has no {place.hook}." for place in {*every} - {*places}}
     batch = trial_tokens(adapter).repeat(len(places) + 1, 1)
-    mask = torch.ones_like(batch)
-    shapes = {}
+    shapes: dict[Place, list[tuple[int, ...]]] = {place: [] for place in places}
 
     def nudge(row: int, resid: Resid) -> Resid:
-        shapes[places[row]], resid = resid.shape, resid.clone()
-        resid[row] = nudged(resid[row])
-        return resid
+        shapes[places[row]].append(tuple(resid.shape))
+        by_row = resid.reshape(len(batch), -1, resid.shape[-1]).clone()
+        by_row[row] = nudged(by_row[row])
+        return by_row.view_as(resid)
 
     taps = {place: partial(nudge, row) for row, place in enumerate(places)}
-    *changed, plain = adapter.logits(batch, mask, keep=1, taps=taps).cpu()
-    faults = {
-        place.layer: f"This model ignores changes at {place.hook}, so steering would do nothing."
-        for place, logits in zip(places, changed, strict=True)
-        if torch.equal(logits, plain)
-    }
-    if site == "z":
-        faults |= {
-            place.layer: f"This model's {place.hook} does not hold {adapter.n_heads} heads that "
-            f"are {adapter.width(site)} wide together, as its configuration says."
-            for place, shape in shapes.items()
-            if shape != (*batch.shape, adapter.width(site))
-        }
+    *changed, plain = adapter.logits(batch, torch.ones_like(batch), keep=1, taps=taps).cpu()
+    for place, logits in zip(places, changed, strict=True):
+        width, heads = adapter.width(place), adapter.n_heads if site == "z" else 1
+        if (
+            shapes[place] not in ([(*batch.shape, width)], [(batch.numel(), width)])
+            or width % heads
+        ):
+            faults[place.layer] = (
+                f"This model's {place.hook} is not {width:,} numbers for each token, once."
+            )
+        elif torch.equal(logits, plain):
+            faults[place.layer] = (
+                f"This model ignores changes at {place.hook}, so steering would do nothing."
+            )
     if site == "resid_mid" and not adapter.post_norm:
         faults |= {
             place.layer: f"This model's {place.hook} is not its residual stream."
             for place in places
-            if not _reaches_output(adapter, place)
+            if place.layer not in faults and not _reaches_output(adapter, place)
         }
     return faults
 
@@ -286,3 +285,25 @@ def _reaches_output(adapter: Adapter, place: Place) -> bool:
     run(taps={place: lambda resid: resid + shift.to(resid)})
     before, after = seen
     return not abs(float((after - before) @ shift / (shift @ shift)) - 1) > 0.5
+
+
+@torch.no_grad()
+def blocks_only_add(adapter: Adapter, outputs: Collection[Place]) -> bool:
+    """Whether a change passes straight through each block when these of its parts are held."""
+    tokens, seen = trial_tokens(adapter).repeat(2, 1), {}
+    layers = {place.layer for place in outputs}
+
+    def tap(place: Place, x: Resid) -> Resid:
+        plain, other = x.reshape(2, -1, x.shape[-1])
+        if place.site != "resid_post":
+            other = nudged(plain) if place.site == "resid_pre" else plain
+        seen[place] = (other - plain).flatten().float().cpu()
+        return torch.stack([plain, other]).view_as(x)
+
+    ends = [Place(layer, site) for layer in layers for site in ("resid_pre", "resid_post")]
+    taps = {place: partial(tap, place) for place in (*outputs, *ends)}
+    with muted(adapter):
+        adapter.logits(tokens, torch.ones_like(tokens), keep=1, taps=taps)
+    changes = [(seen[Place(layer, "resid_pre")], seen[Place(layer)]) for layer in layers]
+    least = 0.99 if adapter.rounds else 0.99999
+    return all(torch.cosine_similarity(*change, dim=0) > least for change in changes)

@@ -6,14 +6,37 @@ from typing import Any
 
 from jaxtyping import Int
 from jinja2 import TemplateError
-from torch import Tensor
+from torch import Tensor, nn
 from transformer_lens import TransformerLensKeyValueCache
 
-from steerlens.models.adapter import Adapter, Logits, Mask, TokenIds
+from steerlens.models.adapter import Logits, Model
+from steerlens.models.passes import Mask, TokenIds
+from steerlens.models.points import WithPoints
+from steerlens.sites import Place
 
 
-class HookedAdapter(Adapter):
+class HookedAdapter(WithPoints):
     """A HookedTransformer, or steerlens's GPT-1, which has the same interface."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model, model.embed.W_E)
+        self.n_layers, self.d_model = model.cfg.n_layers, model.cfg.d_model
+        self.n_heads, self.n_ctx = model.cfg.n_heads, model.cfg.n_ctx
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.blocks)
+
+    @property
+    def final_norm(self) -> nn.Module | None:
+        return None if self.post_norm else getattr(self.model, "ln_final", None)
+
+    @property
+    def head(self) -> Any:
+        return self.model.unembed
+
+    def width(self, place: Place) -> int:
+        return self.n_heads * self.model.cfg.d_head if place.site == "z" else self.d_model
 
     @property
     def architecture(self) -> str | None:
@@ -24,7 +47,7 @@ class HookedAdapter(Adapter):
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        return super().stop_ids | self._end_of_turn
+        return self._end_of_turn | ({self.tokenizer.eos_token_id} - {None})
 
     @cached_property
     def _end_of_turn(self) -> frozenset[int]:

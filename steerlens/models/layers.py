@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from steerlens.errors import ModelError
 from steerlens.models.adapter import Adapter
-from steerlens.models.bridge import BridgeAdapter
-from steerlens.models.copies import Copy, unwrapped
+from steerlens.models.copies import Copy
 from steerlens.models.first_use import has_place
+from steerlens.models.plain import PlainAdapter
 from steerlens.sites import Place
 
 Rows = Float[Tensor, "token width"]
@@ -66,42 +66,41 @@ def has_heads(adapter: Adapter, layer: int) -> bool:
 
 def output_projection(adapter: Adapter, layer: int) -> Layer:
     """From a block's z to the sum of what its heads write, with the bias."""
-    if not isinstance(adapter, BridgeAdapter):
+    if not isinstance(adapter, PlainAdapter):
         attn = adapter.model.blocks[layer].attn
         weight, bias = attn.W_O.detach().flatten(0, 1).T, attn.b_O.detach()
         return partial(_call, partial(F.linear, weight=weight, bias=bias), bias.device, bias.dtype)
-    if (module := _owner(adapter, Place(layer, "z"), "hook_in")) is None:
-        raise ModelError(
-            f"The layer that joins the heads of block {layer} cannot be found on this model "
-            f"({adapter.architecture}). Use steerlens.readers, or upgrade TransformerLens."
-        )
-    return _as_layer(module, adapter.dtype)
+    return _as_layer(_part(adapter, layer, "z"), adapter.dtype)
 
 
 def output_norm(adapter: Adapter, layer: int) -> Norm:
     """What stands between the output projection and the stream, as in Gemma 2 and OLMo 2."""
-    if isinstance(adapter, BridgeAdapter):
-        module = _owner(adapter, Place(layer, "attn_out"), "hook_out")
-    elif getattr(adapter.model.cfg, "use_normalization_before_and_after", False):
-        module = adapter.model.blocks[layer].ln1_post
+    if isinstance(adapter, PlainAdapter):
+        module: Any = _part(adapter, layer, "attn_out")
     else:
-        module = None
-    is_norm = module is not None and "Norm" in type(unwrapped(module)).__name__
-    return Norm.of(adapter, module) if module and is_norm else Norm.none(adapter)
+        module = getattr(adapter.model.blocks[layer], "ln1_post", None)
+    return Norm.of(adapter, module) if "Norm" in type(module).__name__ else Norm.none(adapter)
 
 
 def stream_norms(adapter: Adapter, layer: int) -> tuple[Norm | None, Norm | None]:
     """The norms of the stream itself after attention and after the MLP, as in GPT-1."""
-    block = adapter.model.blocks[layer]
-    if adapter.post_norm or not getattr(unwrapped(block), "do_layer_norm_before", True):
-        return Norm.of(adapter, block.ln1), Norm.of(adapter, block.ln2)
-    return None, None
+    block: Any = adapter.blocks[layer]
+    if not adapter.post_norm and getattr(block, "do_layer_norm_before", True):
+        return None, None
+    if isinstance(adapter, PlainAdapter):
+        return Norm.of(adapter, _part(adapter, layer, "ln1")), Norm.of(
+            adapter, _part(adapter, layer, "ln2")
+        )
+    return Norm.of(adapter, block.ln1), Norm.of(adapter, block.ln2)
 
 
-def _owner(adapter: Adapter, place: Place, name: str) -> nn.Module | None:
-    """The component of a bridge's block whose hook of this name is `place`."""
-    point, modules = adapter.point(place), adapter.model.blocks[place.layer].modules()
-    return next((module for module in modules if module._modules.get(name) is point), None)
+def _part(adapter: PlainAdapter, layer: int, name: str) -> nn.Module:
+    if (socket := adapter.layout.part(layer, name)) is None:
+        raise ModelError(
+            f"The layer behind {name} in block {layer} cannot be found on this model "
+            f"({adapter.architecture}). Use steerlens.readers, or upgrade TransformerLens."
+        )
+    return socket.module
 
 
 def _as_layer(module: nn.Module, dtype: torch.dtype | None = None) -> Layer:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,9 +15,16 @@ from steerlens.devices import out_of_memory
 from steerlens.errors import FileError, InputError, ModelError, SteerlensError
 from steerlens.files import PathLike, fetch
 from steerlens.models.adapter import Model
-from steerlens.models.checkpoints import language_model, with_adapter
+from steerlens.models.checkpoints import (
+    AdapterMismatch,
+    Placement,
+    language_model,
+    text_part,
+    with_adapter,
+)
 from steerlens.models.first_use import adapt
 from steerlens.models.gpt1 import load_gpt1
+from steerlens.models.layout import architecture_name
 from steerlens.models.own_generate import mend_generate
 
 HUB_NAMES = {"gpt1": "openai-community/openai-gpt", "gpt2": "openai-community/gpt2"}
@@ -31,40 +38,53 @@ def load_model(
     name: PathLike = "gpt1",
     *,
     device: str | torch.device | None = None,
-    dtype: torch.dtype | str = torch.float32,
+    dtype: torch.dtype | str | None = None,
     revision: str | None = None,
+    bits: Literal[4, 8] | None = None,
 ) -> Model:
     """Load a causal language model as a TransformerLens model, with its weights unprocessed.
 
-    `name` is "gpt1", a Hugging Face Hub name, or a folder. An adapter is merged into its base
-    model, and a multimodal checkpoint gives its language model. `device` defaults to CUDA if
-    present, and "auto" spreads the model over every GPU. `revision` is a branch, tag or commit
-    on the Hub, such as Pythia's "step1000".
+    `name` is "gpt1", a Hugging Face Hub name, or a folder. An adapter comes with its base
+    model, and a multimodal checkpoint gives its language model.
+
+    Args:
+        device: By default CUDA, if it is present. "auto" spreads the model over every GPU.
+        dtype: By default float32 on a CPU, and elsewhere the checkpoint's own.
+        revision: A branch, tag or commit on the Hub, such as Pythia's "step1000".
+        bits: Quantise the weights with bitsandbytes.
     """
     source = HUB_NAMES.get(str(name)) or local_or_hub(name)
-    resolved = DTYPES.get(str(dtype).removeprefix("torch."))
-    if resolved is None:
-        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
     target = check_device(None if device == "auto" else device)
+    resolved = resolve_dtype(dtype, target)
+    if bits not in (None, 4, 8):
+        raise InputError(f"bits must be 4, 8 or None, not {bits!r}.")
     if revision is not None and Path(source).is_dir():
         raise InputError(f"{source} is a folder, which has no revisions. Leave revision out.")
     config = _config(source, revision)
-    if config.get("model_type") == "openai-gpt":
+    if config.get("model_type") == "openai-gpt" and bits is None:
         files = ["*.json", "*.txt", "model.safetensors"]
         weights = source if revision is None else str(fetch(source, files, revision))
         with loading(source, "GPT-1"):
-            model = load_gpt1(weights, device=target, dtype=resolved)
+            model = load_gpt1(weights, device=target, dtype=resolved or torch.float32)
     else:
-        model = _load_bridge(
-            source, revision, config, "auto" if device == "auto" else target, resolved
-        )
+        where = Placement("auto" if device == "auto" else target, resolved, bits)
+        model = _load_bridge(source, revision, config, where)
         # Held for good, so that the model's own `generate` is right too.
         model._steerlens_mend = mend_generate(adapt(model))
     anywhere = str(Path(source).resolve()) if Path(source).is_dir() else source
     _loaders[model] = partial(
-        load_model, anywhere, device=device, dtype=resolved, revision=revision
+        load_model, anywhere, device=device, dtype=adapt(model).dtype, revision=revision, bits=bits
     )
     return model
+
+
+def resolve_dtype(dtype: torch.dtype | str | None, device: str) -> torch.dtype | None:
+    """None is the checkpoint's own."""
+    if dtype is None:
+        return torch.float32 if device == "cpu" else None
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    return DTYPES[name]
 
 
 def loader_of(model: Model) -> Callable[[], Model] | None:
@@ -130,11 +150,10 @@ def _config(source: str, revision: str | None) -> dict[str, Any]:
 
 
 def _load_bridge(
-    source: str, revision: str | None, config: dict[str, Any], device: str, dtype: torch.dtype
+    source: str, revision: str | None, config: dict[str, Any], where: Placement
 ) -> Model:
     # Not `boot_transformers`, which runs `pip install torchvision` for a multimodal checkpoint.
     from transformer_lens.model_bridge.sources import build_bridge_from_module
-    from transformers import AutoTokenizer
 
     is_adapter = "model_type" not in config
     base, base_revision = source, revision
@@ -142,17 +161,19 @@ def _load_bridge(
         base, base_revision = config[_BASE], config.get("revision")
         _config(base, base_revision)  # says plainly if it is absent, gated or out of reach
     with loading(source, "a causal language model"):
-        inner = language_model(base, base_revision, device, dtype)
-        if is_adapter:
-            inner = with_adapter(inner, source, revision)
-            files = fetch(source, ["tokenizer_config.json"], revision)
-            if (files / "tokenizer_config.json").exists():  # It may have its own chat template.
-                base, base_revision = source, revision
-        tokenizer = AutoTokenizer.from_pretrained(
-            base, revision=base_revision, add_bos_token=True, trust_remote_code=False
-        )
+        model_at = partial(language_model, base, base_revision, where)
+        files = fetch(source, ["tokenizer_config.json"], revision)
+        if (files / "tokenizer_config.json").exists():  # An adapter may bring tokens or a template.
+            base, base_revision = source, revision
+        tokenizer = _tokenizer(base, base_revision)
+        inner = model_at(whole=False)
+        try:
+            inner = with_adapter(inner, source, revision, len(tokenizer)) if is_adapter else inner
+        except AdapterMismatch:  # It may have been trained on the whole of a multimodal model.
+            inner = with_adapter(model_at(whole=True), source, revision, len(tokenizer))
+        inner = text_part(inner, source, where)
     absent = [name for name, part in vars(inner.base_model).items() if part is None]
-    architecture, installed = _architecture(inner), version("transformer-lens")
+    architecture, installed = architecture_name(inner), version("transformer-lens")
     try:
         bridge = build_bridge_from_module(
             inner, architecture, hf_config=inner.config, tokenizer=tokenizer, model_name=source
@@ -164,7 +185,7 @@ def _load_bridge(
         cause = "has no support for" if unknown else f"fails ({_reason(error)}) on"
         raise ModelError(
             f"Cannot load {source}: TransformerLens {installed} {cause} its architecture, "
-            f"{architecture}. Upgrade TransformerLens, or use a model of another family."
+            f"{architecture}. Load it with transformers, and give steerlens that model."
         ) from error
     # TransformerLens wraps even a part that is left out, as GraniteMoeHybrid's RoPE may be.
     for name in inner.base_model._modules.keys() & absent:
@@ -172,10 +193,13 @@ def _load_bridge(
     return bridge
 
 
-def _architecture(inner: Any) -> str:
-    """The name of its class as TransformerLens spells it, which has `PhiMoE` for `Phimoe`."""
-    from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_ARCHITECTURES
+def _tokenizer(source: str, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
 
-    name = type(inner).__name__
-    spellings = [known for known in SUPPORTED_ARCHITECTURES if known.lower() == name.lower()]
-    return spellings[0] if spellings and name not in spellings else name
+    load = partial(
+        AutoTokenizer.from_pretrained, source, revision=revision, trust_remote_code=False
+    )
+    try:
+        return load(add_bos_token=True)
+    except Exception:  # tokenizers cannot add a BOS with a colon in it, and `encode` adds its own.
+        return load()

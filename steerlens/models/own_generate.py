@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from steerlens.devices import out_of_memory
 from steerlens.errors import ModelError
-from steerlens.models.adapter import Adapter, Model, own_pass
+from steerlens.models.adapter import Adapter, Model
 from steerlens.models.bridge import BridgeAdapter
-from steerlens.models.call_stack import current_pass
 from steerlens.models.first_use import WRONG_CACHE, abilities, agree, trial_tokens
+from steerlens.models.passes import own_pass
 from steerlens.models.user_hooks import muted
+from steerlens.models.watching import generation, watch
 
 _NEW_TOKENS = 2
 
@@ -56,7 +57,8 @@ class _Mend:
         refusals: list[Callable[..., None]] = [_refuse_cached] if wrong_cache else []
         longest = adapter.batch_limit if able.pads_left else 0
         if flaws.padding or longest is not None:
-            refusals.append(partial(_refuse_padded, model, flaws.padding, longest))
+            refusals.append(partial(_refuse_padded, flaws.padding, longest))
+            watch(adapter, self)
         for refusal in refusals:
             handle = model.original_model.register_forward_pre_hook(refusal, with_kwargs=True)
             self._undo.append(handle.remove)
@@ -114,7 +116,6 @@ def _refuse_cached(_inner: nn.Module, _args: Any, kwargs: dict[str, Any]) -> Non
 
 
 def _refuse_padded(
-    model: Model,
     bridge_errs: bool,
     longest: int | None,
     _inner: nn.Module,
@@ -128,8 +129,7 @@ def _refuse_padded(
     model_errs = longest is not None and mask.shape[1] > longest
     if not (model_errs or bridge_errs) or mask.all():
         return
-    now = current_pass(model)
-    if now.generation is not None and (model_errs or not now.by_transformers):
+    if (call := generation.get()) is not None and (model_errs or not call.by_transformers):
         raise ModelError(
             "Padding changes what this model generates, so prompts of unequal lengths cannot "
             "share a batch here. Use steerlens.generate, or give one prompt at a time."

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch.nn.modules import module as torch_module
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.models.adapter import Adapter
 
 _LIBRARIES = ("transformer_lens.", "transformers.", "steerlens.")
+_GLOBAL = [f"_global_{way}_{kind}hooks" for way in ("forward", "backward") for kind in ("", "pre_")]
 # On a hook point, TransformerLens's other functions are there because the user asked for a cache.
 _WIRING = "transformer_lens.model_bridge.component_setup"
 
@@ -16,7 +18,8 @@ _WIRING = "transformer_lens.model_bridge.component_setup"
 def user_hooks(adapter: Adapter) -> list[str]:
     """The name of the module under each of them. Splices count, and attachments do not."""
     with adapter.lock:
-        return sorted([*(name for name, _, _ in _found(adapter)), *adapter.splices])
+        found = [*(name for name, _, _ in _found(adapter)), *adapter.splices]
+    return sorted(found + ["every module"] * any(getattr(torch_module, name) for name in _GLOBAL))
 
 
 @contextmanager
@@ -43,14 +46,21 @@ def _found(
     adapter: Adapter, points_only: bool = False
 ) -> Iterator[tuple[str, dict[int, Any], int]]:
     for module, name in adapter.modules.items():
-        if not (module._forward_pre_hooks or module._forward_hooks):
+        state = vars(module)
+        kinds = (
+            state["_forward_pre_hooks"],
+            state["_forward_hooks"],
+            state["_backward_hooks"],
+            state["_backward_pre_hooks"],
+        )
+        if not any(kinds):
             continue
         point = isinstance(module, HookPoint)
         if points_only and not point:
             continue
-        handles = vars(module).get("fwd_hooks", ()) if point else ()
+        handles = [*state["fwd_hooks"], *state["bwd_hooks"]] if point else ()
         given = {handle.hook.id: handle.user_hook for handle in handles}
-        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for hooks in kinds:
             for key, hook in hooks.items():
                 hook = given.get(key, hook)
                 home = str(getattr(getattr(hook, "func", hook), "__module__", ""))

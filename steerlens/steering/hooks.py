@@ -1,22 +1,23 @@
-"""An `Intervention` as TransformerLens hook functions."""
+"""An `Intervention` as hook functions, for the passes that users run themselves."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from transformer_lens.hook_points import HookPoint
+from jaxtyping import Int
 
-from steerlens.data.tokenizing import Ids
 from steerlens.errors import InputError, ModelError
 from steerlens.models import Adapter, adapt
-from steerlens.models.adapter import Resid, own_pass, tapped
-from steerlens.models.call_stack import model_running
+from steerlens.models.adapter import Resid, tapped
+from steerlens.models.passes import Forward, current, own_pass
 from steerlens.models.user_hooks import muted
+from steerlens.models.watching import IGNORED, watch
 from steerlens.sites import Place
 from steerlens.steering.intervention import Intervention, gated
 from steerlens.steering.schedule import Labels, Schedule
 from steerlens.steering.tokens import ALL, Tokenized
-from steerlens.steering.tracking import Located, locate
+
+_AHEAD = 128  # While generating, this many positions are labelled at once.
 
 
 class SteeringHook:
@@ -26,25 +27,34 @@ class SteeringHook:
         self.steerer, self.place, self.attachments = steerer, place, attachments
         self.mend: object = None
 
-    def __call__(self, resid: Resid, hook: HookPoint) -> Resid:
+    def __call__(self, resid: Resid, hook: object = None) -> Resid:
         if self.attachments and own_pass.get():
             return resid
-        return tapped(self.place, lambda x: self.steerer.steer(x, self.place, hook), resid)
+        return tapped(self.place, lambda x: self.steerer.steer(x, self.place), resid)
+
+
+class _Span(NamedTuple):
+    """One text of a batch."""
+
+    row: int
+    columns: Int[np.ndarray, " position"]
+    prompt_length: int
 
 
 class Steerer:
     """Works out, from inside a forward pass, which edits apply at each of its tokens."""
 
     def __init__(self, steering: Intervention, adapter: Adapter | None) -> None:
-        self._steering, self._adapter, self._schedule = steering, adapter, Schedule()
+        self._steering, self._schedule = steering, Schedule()
         self._everywhere = all(edit.tokens == ALL and not edit.when for edit in steering.edits)
-        needs_model = any(edit.tokens not in (None, ALL) or edit.when for edit in steering.edits)
-        if adapter is None and (needs_model or any(place.layer < 0 for place in steering.places)):
+        if adapter is None and (not self._everywhere or any(p.layer < 0 for p in steering.places)):
             raise InputError(
-                "A hook alone sees neither the model's depth nor its padding and cache. "
-                "Pass model=model to use a negative layer, positions or when."
+                "A hook alone sees neither the model's depth nor its padding and cache. Pass "
+                "model=model to use a negative layer, positions or when, or to ablate."
             )
-        self._label = self._schedule.label(steering.edits)
+        if adapter is not None and not self._everywhere:
+            watch(adapter, self)
+        self._label = self._schedule.label(steering.edits) if self._everywhere else 0
         self._widths = {
             place: vector.d_model
             for edit in steering.edits
@@ -52,67 +62,89 @@ class Steerer:
             for place in edit.places
         }
 
-    def steer(self, resid: Resid, place: Place, hook: HookPoint) -> Resid:
+    def steer(self, resid: Resid, place: Place) -> Resid:
         if resid.shape[-1] != self._widths.get(place, resid.shape[-1]):
             raise ModelError(
-                f"This vector has width {self._widths[place]}, but {hook.name} has "
+                f"This vector has width {self._widths[place]}, but {place.hook} has "
                 f"{resid.shape[-1]}. Extract a vector from this model."
             )
+        count = resid.shape[:-1].numel()
         if self._everywhere:
-            labels = np.full(resid.shape[:-1].numel(), self._label)
-        else:
-            labels = self._labels(resid, place, hook)
-        return self._schedule.tap(place, labels, resid.device)(resid)
+            return self._schedule.tap(place, np.full(count, self._label), resid.device)(resid)
+        if (now := current.get()) is None or now.fault:
+            unseen = (
+                "This block ran outside a pass of the model, so its tokens are unknown. Call the "
+                'model itself, without offloading its activations, or use positions="all".'
+            )
+            raise ModelError(unseen if now is None else now.fault)
+        if self not in now.notes:  # Every place of one pass has the same labels.
+            labels = self._labels(now)[:, -(count // len(now.mask)) :].flatten()
+            now.notes[self] = self._schedule.taps(labels, resid.device)
+        tap = now.notes[self].get(place)
+        return resid if tap is None else tap(resid)
 
-    def _labels(self, resid: Resid, place: Place, hook: HookPoint) -> Labels:
-        if self._adapter is None:  # Only the model can tell whether to spare its first token.
-            self._adapter = adapt(model_running(hook))
-            self._steering = self._steering.fitted_to(self._adapter)
-        now = locate(self._adapter.model, (self, place), place, resid)
-        notes = now.prompts.notes.setdefault(self, {})
-        if notes.get("mask") != now.mask.shape:  # Every place of one pass has the same labels.
-            if "steerings" not in notes:
-                notes["steerings"] = self._for_each_prompt(self._adapter, now)
-            notes["labels"] = self._label_rows(self._adapter, now, notes["steerings"])
-            notes["mask"] = now.mask.shape
-        return notes["labels"][:, -resid.shape[1] :].flatten()
+    def _labels(self, now: Forward) -> Labels:
+        notes, length = now.prompts.notes.setdefault(self, {}), now.mask.shape[1]
+        ahead = now.generating and self._steering.counts_only
+        if not (ahead and "labels" in notes and notes["labels"].shape[1] >= length):
+            notes["labels"] = self._label_rows(now, notes, _AHEAD * ahead)
+        return notes["labels"][:, :length]
 
-    def _for_each_prompt(self, adapter: Adapter, now: Located) -> Sequence[Intervention]:
-        steerings = self._steering.for_each(len(now.mask))
-        if not self._steering.tests:
-            return steerings
-        prompts = [prompt for prompt, _ in self._texts(now, needed=True)]
-        # The prompts run once more, unseen by the hooks of the pass that is waiting.
-        with muted(adapter):
-            return gated(adapter, steerings, prompts, [None] * len(prompts))
-
-    def _label_rows(
-        self, adapter: Adapter, now: Located, steerings: Sequence[Intervention]
-    ) -> np.ndarray:
-        texts = self._texts(now, needed=not all(steering.counts_only for steering in steerings))
-        real = now.mask.cpu().numpy() > 0
-        labels = np.zeros(real.shape, np.int64)
-        for row, (steering, (prompt, later)) in enumerate(zip(steerings, texts, strict=True)):
-            text, length = Tokenized(adapter, prompt, len(prompt), None, later), real[row].sum()
-            if now.prompts.alone:
-                steering.check_reached(text, length)
-            labels[row, real[row]] = self._schedule.labels(steering, text, length)
+    def _label_rows(self, now: Forward, notes: dict[str, Any], ahead: int) -> Labels:
+        if now.doubt and self._steering.needs_prompt:
+            raise ModelError(f"These positions depend on where the prompt ends, and {now.doubt}.")
+        if "adapter" not in notes:
+            notes["adapter"] = adapt(now.model())
+        adapter, spans = notes["adapter"], list(_spans(now, ahead))
+        texts = self._texts(adapter, now, spans)
+        if "steerings" not in notes:
+            steerings = self._steering.for_each(len(texts))
+            if self._steering.tests:
+                with muted(
+                    adapter
+                ):  # The prompts run once more, unseen by the waiting pass's hooks.
+                    prompts = [text.ids for text in texts]
+                    steerings = list(gated(adapter, steerings, prompts, [None] * len(texts)))
+            notes["steerings"] = steerings
+        labels = np.zeros((len(now.mask), now.mask.shape[1] + ahead), np.int64)
+        for (row, columns, _), text, steering in zip(spans, texts, notes["steerings"], strict=True):
+            if now.prompts.alone and now.targets is None:
+                steering.check_reached(text, len(columns))
+            labels[row, columns] = self._schedule.labels(steering, text, len(columns))
         return labels
 
-    @staticmethod
-    def _texts(now: Located, needed: bool) -> list[tuple[Ids, Ids]]:
-        """Each row's prompt and what follows it. Blanks stand in for tokens that go unseen."""
-        lengths = now.prompts.mask.sum(-1).tolist()
+    def _texts(self, adapter: Adapter, now: Forward, spans: Sequence[_Span]) -> list[Tokenized]:
+        """Blanks stand in for tokens that go unseen."""
+        if self._steering.counts_only and not self._steering.tests:
+            return [Tokenized(adapter, (0,) * min(end, len(c)), end) for _, c, end in spans]
         if now.tokens is None:
-            if needed:
-                raise ModelError(
-                    "when=, and tokens that are found by their text, need the token ids, which "
-                    "this way of running the model does not show. Use steerlens.generate."
-                )
-            return [((0,) * length, ()) for length in lengths]
-        rows = zip(now.tokens.cpu(), now.mask.cpu().bool(), strict=True)
-        whole = [tuple(ids[real].tolist()) for ids, real in rows]
-        return [(ids[:length], ids[length:]) for ids, length in zip(whole, lengths, strict=True)]
+            raise ModelError(
+                "when=, and tokens that are found by their text, need the token ids, which this "
+                "way of running the model does not show. Use steerlens.generate."
+            )
+        tokens, texts = now.tokens.cpu().numpy(), []
+        for row, columns, end in spans:
+            ids = tuple(tokens[row, columns[columns < tokens.shape[1]]].tolist())
+            given = len(ids) if now.targets is not None and not self._steering.tests else end
+            texts.append(Tokenized(adapter, ids[:given], end, None, ids[given:]))
+        return texts
+
+
+def _spans(now: Forward, ahead: int) -> Iterator[_Span]:
+    """With labels, a prompt ends at the first position that predicts one."""
+    real = np.pad(now.mask.cpu().numpy() > 0, ((0, 0), (0, ahead)), constant_values=True)
+    prompt_lengths = (now.prompts.mask.cpu().numpy() > 0).sum(1).tolist()
+    trained = None if now.targets is None else now.targets.cpu().numpy() != IGNORED
+    packed = now.positions is not None and now.positions.ndim == 2
+    starts = np.broadcast_to(now.positions.cpu().numpy() == 0, real.shape) if packed else None  # type: ignore[union-attr]
+    for row, prompt_length in enumerate(prompt_lengths):
+        columns = np.flatnonzero(real[row])
+        cuts: Any = [] if starts is None else np.flatnonzero(starts[row, columns][1:]) + 1
+        for own in np.split(columns, cuts):
+            end = min(prompt_length, len(own))
+            if trained is not None:
+                end = int(np.append(trained[row, own[:-1]], [False, True]).argmax()) + 1
+            yield _Span(row, own, end)
 
 
 def hooks_for(

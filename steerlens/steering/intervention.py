@@ -27,6 +27,10 @@ from steerlens.steering.positions import Positions, as_tokens, for_each, tied_to
 from steerlens.steering.tokens import (
     ALL,
     RESPONSE,
+    After,
+    Before,
+    New,
+    Part,
     PerText,
     Tokenized,
     Tokens,
@@ -132,6 +136,18 @@ class Intervention:
     def counts_only(self) -> bool:
         """Whether the lengths of a text and its prompt decide which tokens are edited."""
         return all((edit.tokens or ALL).counts_only for edit in self.edits)
+
+    @cached_property
+    def triggers(self) -> list[After]:
+        """The choices of tokens that may change as the model writes."""
+        return list({edit.tokens for edit in self.edits if isinstance(edit.tokens, After)})
+
+    @property
+    def needs_prompt(self) -> bool:
+        """Whether it sets a prompt apart from its response."""
+        return any(
+            isinstance(e.tokens, Part | New | Before) and e.tokens != ALL for e in self.edits
+        )
 
     @property
     def scales(self) -> bool:

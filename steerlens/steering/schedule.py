@@ -17,7 +17,7 @@ from steerlens.steering.edit import Edit, Step
 from steerlens.steering.intervention import Intervention
 from steerlens.steering.kernels import Labelling, Rows, Shifts
 from steerlens.steering.operations import Hold, Span
-from steerlens.steering.tokens import ALL, After, Tokenized
+from steerlens.steering.tokens import ALL, Tokenized
 
 Labels = Int[np.ndarray, " token"]
 Unsteered = Callable[[Place, Rows], Rows]
@@ -36,7 +36,7 @@ class Schedule:
     def labels(self, steering: Intervention, text: Tokenized, length: int) -> Labels:
         """The label of each of a text's first `length` positions."""
         key = (id(steering), text.prompt_length, length)
-        if key in self._known:
+        if key in self._known and self._known[key][0] is steering:
             return self._known[key][1]
         choices = [edit.tokens or ALL for edit in steering.edits]
         masks = {tokens: tokens.chosen(text, length) for tokens in dict.fromkeys(choices)}
@@ -99,8 +99,10 @@ class Schedule:
     def _apply(
         self, place: Place, labels: Labels, on_device: Tensor, unsteered: Any, resid: Resid
     ) -> Resid:
+        x = resid.reshape(-1, resid.shape[-1])
+        if len(x) < len(labels):  # The later tokens have yet to join the pass.
+            labels, on_device = labels[: len(x)], on_device[: len(x)]
         tokens = Labelling(on_device.to(resid.device), labels, lambda x: unsteered(place, x))
-        x = resid.reshape(len(labels), -1)
         for stage in self._stages_at(place, resid.device):
             x = stage(x, tokens)
         return x.view_as(resid)
@@ -148,11 +150,6 @@ class _Stage:
             norms = torch.linalg.vector_norm(x.detach().float(), dim=-1, keepdim=True)
             edited = torch.where(norms > self._ceilings.index_select(0, tokens.labels), x, edited)
         return edited.to(x.dtype)
-
-
-def triggers(steering: Intervention) -> list[After]:
-    """The choices of tokens that may change as the model writes."""
-    return list({edit.tokens for edit in steering.edits if isinstance(edit.tokens, After)})
 
 
 def _append(steps: list[Step], step: Step) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from steerlens.errors import InputError, ModelError
 from steerlens.models import Adapter, check_place
 from steerlens.models.adapter import short_name
-from steerlens.sites import DEFAULT_SITE
+from steerlens.sites import DEFAULT_SITE, Place
 from steerlens.vectors.hook_names import MODULE_OUTPUT
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import VectorSet
@@ -51,7 +51,10 @@ def fitted(adapter: Adapter, vec: SteeringVector) -> SteeringVector:
 
 
 def check_belongs(adapter: Adapter, vec: SteeringVector) -> None:
-    if vec.d_model != (width := adapter.width(vec.site)):
+    width = adapter.d_model
+    if vec.site == "z":
+        width = adapter.width(Place(adapter.resolve_layer(vec.layer), "z"))
+    if vec.d_model != width:
         where = " at z" if vec.site == "z" else ""
         raise ModelError(
             f"This vector has width {vec.d_model}, but the model's is {width}{where}. "
@@ -108,7 +111,7 @@ def check_in_stream(vec: SteeringVector, user: str) -> None:
 
 
 def _rescales_outputs(adapter: Adapter) -> bool:
-    for module in adapter.model.modules():
+    for module in adapter.modules:
         if getattr(module, "residual_multiplier", 1) != 1:
             return True
         if any(hasattr(module, name) for name in _OUTPUT_NORMS):

@@ -1,7 +1,7 @@
 """VectorSet: one model's vectors, at most one for each block."""
 
 import math
-from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, overload
 
@@ -15,7 +15,6 @@ from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats, signs
 from steerlens.vectors.combining import check_shared
-from steerlens.vectors.summing_guard import FirstBlock, calling_instruction
 from steerlens.vectors.vector import SteeringVector, describe_blocks, factor_for, summarise
 
 if TYPE_CHECKING:
@@ -159,16 +158,7 @@ class VectorSet(Mapping[int, SteeringVector]):
         return VectorSet([self[block] for block in wanted], self.n_layers)
 
     def __iter__(self) -> Iterator[int]:
-        first, *others = self._vectors
-        guarded = FirstBlock(first)
-        guarded.began = calling_instruction()
-        return iter([guarded, *others])
-
-    def keys(self) -> KeysView[int]:
-        return self._vectors.keys()
-
-    def items(self) -> ItemsView[int, SteeringVector]:
-        return self._vectors.items()
+        return iter(self._vectors)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         """The values, with a row for each block in the set."""

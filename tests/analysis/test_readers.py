@@ -137,9 +137,9 @@ def test_only_what_can_change_runs_again(tiny_model, monkeypatch):
     sl.readers(model, tiny.vector(0), pairs)  # The first use has its trials.
     real, work = Network.run, []
 
-    def run(network, flight):
-        work.append(len(flight.tokens) * (tiny.LAYERS - flight.first))
-        return real(network, flight)
+    def run(network, wave):
+        work.append(sum(wave.counts))
+        return real(network, wave)
 
     monkeypatch.setattr(Network, "run", run)
     sl.readers(model, tiny.vector(0), pairs, positions="response")

@@ -5,7 +5,7 @@ import torch
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.engine.packed import packed_pass
+from steerlens.engine.packed import runner
 from steerlens.models import adapt
 from tests import naive, tiny
 
@@ -40,7 +40,7 @@ def test_chat_pairs_over_their_responses_in_small_batches(
     model = tiny_model("llama")
     if general:
         model.add_hook("hook_embed", lambda x, hook: x)
-    monkeypatch.setattr(packed_pass, "_CPU_WAVE", 20)
+    monkeypatch.setattr(runner, "_CPU_WAVE", 20)
     pairs = sl.chat_pairs(model, few_pairs, system="be kind")
     found = sl.activations(model, pairs, layers=1, site="mlp_out", pool="response", batch_size=5)
     for text, ids, got in zip(

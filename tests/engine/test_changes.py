@@ -11,9 +11,12 @@ import pytest
 import torch
 
 import steerlens as sl
+from steerlens.engine import Read, Request
+from steerlens.engine import run as run_engine
 from steerlens.engine.packed import choosing
 from steerlens.fitting.search.settings import Settings
 from steerlens.models import adapt, copies
+from steerlens.sites import Place
 from tests import tiny
 from tests.engine.test_paths import with_lora
 
@@ -157,10 +160,11 @@ def test_torchs_default_dtype_changes_nothing(tiny_model, few_pairs, family, mon
 
 
 class TensorFloat32(torch.utils._python_dispatch.TorchDispatchMode):
-    """Rounds the factors of every product to ten bits, as a GPU does with TF32 turned on."""
+    """While TF32 is turned on, rounds the factors of every product to ten bits, as a GPU does."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.__name__.split(".")[0] in ("mm", "bmm", "addmm", "baddbmm"):
+        is_product = func.__name__.split(".")[0] in ("mm", "bmm", "addmm", "baddbmm")
+        if is_product and torch.backends.cuda.matmul.fp32_precision == "tf32":
             rounded = [
                 (x.view(torch.int32) & -(2**13)).view(x.dtype) if x.dtype == torch.float32 else x
                 for x in args[-2:]
@@ -171,21 +175,68 @@ class TensorFloat32(torch.utils._python_dispatch.TorchDispatchMode):
 
 @pytest.mark.filterwarnings("error::steerlens.SteerlensWarning")
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_tf32_keeps_the_fast_path(family):
+def test_tf32_keeps_the_fast_path_and_resumes(family, run, few_pairs, tmp_path, request):
     model = tiny.build(family)
+    first = run(model=tiny.build(family), out=tmp_path)
+    request.addfinalizer(partial(setattr, torch.backends.cuda.matmul, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
     with TensorFloat32():
         assert sl.engine_path(model).fast
-    assert adapt(model).dtype == torch.float32
+        assert run(model=model, out=tmp_path).rows.equals(first.rows)
+        assert "rounding" in sl.writers(model, tiny.vector(), few_pairs).table.index
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def test_only_the_engine_and_the_checks_of_a_model_run_one():
     package = Path(sl.__file__).parent
     calls = re.compile(
-        r"adapter\.logits\(|(self|adapter)\._?model\(|\.forward\(|run_with_(cache|hooks)\(|Flight\("
+        r"adapter\.logits\(|(?<!def )\b_?(model|inner|network)\((?!args|\)|train)|\.forward\("
+        r"|(?<!sl)\.generate\(|run_with_(cache|hooks)\(|Wave\("
     )
     runners = {
         path.relative_to(package).parts[0]
         for path in package.rglob("*.py")
         if calls.search(re.sub(r'(?s)""".*?"""|"[^"\n]*"', "", path.read_text()))
     }
-    assert runners == {"engine", "models"}
+    assert calls.search("logits = model(tokens)")
+    assert runners == {"engine", "models", "harness.py"}
+
+
+@pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
+def test_a_global_or_a_backward_hook_applies(tiny_model, few_pairs):
+    model = tiny_model("plain-llama")
+    mlp, usual = model.model.layers[2].mlp, sl.extract(model, few_pairs, method="gradient")[1]
+    with mlp.register_full_backward_hook(lambda _, given, __: (0 * given[0],)):
+        assert sl.extract(model, few_pairs, method="gradient")[1].cosine(usual) < 0.999
+    silence = partial(
+        torch.nn.modules.module.register_module_forward_hook,
+        lambda m, _, y: 0 * y if m is mlp else y,
+    )
+    with silence():
+        found = sl.nll(model, "it", " was")
+    with mlp.register_forward_hook(lambda _, __, y: 0 * y):
+        assert found == sl.nll(model, "it", " was")
+    assert found != sl.nll(model, "it", " was")
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_gradients_and_the_unsteered_model_can_be_read_together(tiny_model, family):
+    model, place = tiny_model(family), Place(1)
+
+    def take(batch):
+        steered, *_ = batch.logits(batch.spots([[2]]))
+        return batch.gradients(steered.values()[0, 7], batch.spots([[1, 2]]))
+
+    requests = [Request((5, 9, 2), sl.Intervention(tiny.vector(0), positions=[1]))]
+    reads = [Read(take, (place,), True, unsteered, gradients=True) for unsteered in (False, True)]
+    alone, beside = (next(run_engine(adapt(model), requests, read))[1] for read in reads)
+    torch.testing.assert_close(alone, beside)
+    assert alone.any()
+
+
+@pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
+def test_writers_under_autocast_does_not_blame_the_architecture(tiny_model, few_pairs):
+    exact = sl.writers(tiny_model("llama"), tiny.vector(), few_pairs).gap.estimate
+    with torch.autocast("cpu"):
+        found = sl.writers(tiny_model("llama"), tiny.vector(), few_pairs).gap.estimate
+    assert found == pytest.approx(exact, abs=0.02)

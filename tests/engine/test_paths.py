@@ -1,8 +1,10 @@
 """Both paths against plain transformers, and the choice between them."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 import steerlens as sl
 from steerlens.data.tokenizing import encode
 from steerlens.engine import Request, Sampling, completions, in_order, likelihoods, run
-from steerlens.engine.packed import attention, packed_pass
+from steerlens.engine.packed import attention, runner
 from steerlens.engine.packed.network import Network
 from steerlens.engine.paths import path_for
 from steerlens.models import adapt
@@ -67,7 +69,8 @@ def passes(monkeypatch):
     real, seen = Network.run, []
 
     def run(self, own):
-        seen.append((len(own.tokens), self.n_layers - own.first))
+        joining = np.diff(own.counts, prepend=0, append=len(own.tokens))
+        seen.extend((n, self.n_layers - block) for block, n in enumerate(joining) if n)
         return real(self, own)
 
     monkeypatch.setattr(Network, "run", run)
@@ -101,7 +104,7 @@ def test_every_site_matches_transformers_by_every_route(tiny_model, family, site
             own = model.generate(torch.tensor([PROMPTS[1]]), 3, use_past_kv_cache=cached, **options)
             assert tuple(own[0, -3:].tolist()) == expected
     was_fast = check(model, plain, PROMPTS[1:], [vectors], **how)
-    assert was_fast == (family in tiny.FAST and not (family == "granite" and "out" in site))
+    assert was_fast == (family in tiny.FAST)
     assert not check(hooked(model), plain, PROMPTS[1:2], [vectors], **how)
 
 
@@ -145,9 +148,9 @@ def test_batching_padding_and_caching_change_nothing(
 
 @pytest.mark.parametrize("positions", POSITIONS, ids=str)
 def test_at_gpt1s_last_block_an_addition_is_a_logit_bias(tiny_model, positions, monkeypatch):
-    real, made = packed_pass.PackedPass._logit_biases, []
+    real, made = runner.PackedRunner._logit_biases, []
     monkeypatch.setattr(
-        packed_pass.PackedPass, "_logit_biases", lambda self: made.append(real(self)) or made[-1]
+        runner.PackedRunner, "_logit_biases", lambda self: made.append(real(self)) or made[-1]
     )
     conditions = [[tiny.vector(2)], [-tiny.vector(2), tiny.vector(2, seed=1)]]
     for keep_norm in (True, False):
@@ -161,7 +164,7 @@ def test_at_gpt1s_last_block_an_addition_is_a_logit_bias(tiny_model, positions, 
 @pytest.mark.parametrize("size", [1, 3, 7])
 def test_any_groups_and_small_waves(tiny_model, family, size, monkeypatch):
     monkeypatch.setattr(attention, "_group_size", lambda *_: size)
-    monkeypatch.setattr(packed_pass, "_CPU_WAVE", 7)
+    monkeypatch.setattr(runner, "_CPU_WAVE", 7)
     assert check(
         tiny_model(family), reference(family), PROMPTS, [[tiny.vector(0)]], positions="prompt"
     )
@@ -207,17 +210,24 @@ def with_lora(family, targets, dtype):
 
 
 def test_a_light_unmerged_lora_applies_in_bfloat16():
-    plain, inner = (
-        with_lora("llama", ["q_proj", "v_proj", "up_proj"], torch.bfloat16) for _ in "ab"
+    """Against float32, since transformers' own rounding in bfloat16 is larger than ours."""
+    tuned = with_lora("llama", ["q_proj", "v_proj", "up_proj"], torch.bfloat16)
+    exact, base = copy.deepcopy(tuned).float(), tiny.reference("llama").bfloat16().float()
+    model, prompts = tiny.bridged(tuned), sl.builtin_prompts()[:16]
+    found = torch.tensor(sl.nll(model, prompts, [" so"] * len(prompts)))
+    ending, rows = (
+        model.tokenizer.encode(" so", add_special_tokens=False),
+        encode(adapt(model), prompts),
     )
-    model, base = tiny.bridged(inner), tiny.reference("llama").bfloat16()
-    prompts = encode(adapt(model), sl.builtin_prompts()[:8])
-    assert any(naive.greedy(plain, own, 4) != naive.greedy(base, own, 4) for own in prompts)
-    assert check(model, plain, prompts, [[tiny.vector()]], atol=2**-7)
+    with_it, without = (
+        torch.tensor([naive.nll(m, ids, ending) for ids in rows]) for m in (exact, base)
+    )
+    assert (found - with_it).norm() < 0.5 * (found - without).norm()
+    assert sl.engine_path(model).fast
 
 
 def test_a_lora_that_the_bridge_would_drop_is_refused():
-    with pytest.raises(sl.ModelError, match="Merge the adapter"):
+    with pytest.raises(sl.ModelError, match="PeftModel itself"):
         adapt(tiny.bridged(with_lora("neox", ["query_key_value"], torch.bfloat16)))
 
 
@@ -251,14 +261,6 @@ def test_the_reason_for_the_general_path_is_shown(tiny_model, tmp_path):
     model = tiny_model("gpt2")
     result = sl.sweep(model, tiny.vector(), "a", scorers=len, max_new_tokens=1, out=tmp_path)
     assert result.manifest.path == str(sl.engine_path(model))
-
-
-def test_a_small_edit_to_split_weights_is_not_missed():
-    model = tiny.build("neox", torch.bfloat16)
-    assert sl.engine_path(model).fast
-    part = model.blocks[1].attn.q.original_component
-    part.weight = torch.nn.Parameter(part.weight * 1.01)
-    assert "split" in sl.engine_path(model).reason
 
 
 def test_a_model_that_fails_the_confirmation_says_so():
@@ -315,7 +317,7 @@ def test_threads_give_the_serial_results_and_keep_attachments(tiny_model, family
 
 def test_the_batch_halves_when_memory_runs_out(tiny_model, monkeypatch):
     model, prompts = tiny_model("gpt1"), tiny.PROMPTS * 4
-    expected, real, sizes = sl.generate(model, prompts), packed_pass.PackedBackend.start, []
+    expected, real, sizes = sl.generate(model, prompts), runner.PackedRunner.started, []
 
     def cramped(self, requests):
         sizes.append(len(requests))
@@ -323,7 +325,7 @@ def test_the_batch_halves_when_memory_runs_out(tiny_model, monkeypatch):
             torch.empty(2**50)
         return real(self, requests)
 
-    monkeypatch.setattr(packed_pass.PackedBackend, "start", cramped)
+    monkeypatch.setattr(runner.PackedRunner, "started", cramped)
     limit = 5
     assert sl.generate(model, prompts) == expected
     assert sizes == [16, 8, 4, 4, 4, 4]

@@ -6,12 +6,13 @@ from scipy import stats
 
 import steerlens as sl
 from steerlens.engine import sampling
+from steerlens.engine.requests import Picked
 from steerlens.engine.sampling import Sampling, noise_key, waiting_times
 from tests import naive, tiny
 
 
 def sample(logits, *rest):
-    return sampling.sample(logits, torch.arange(len(logits)), *rest)
+    return sampling.sample(Picked(logits, torch.arange(len(logits))), *rest)
 
 
 def keys(count, prompt="p"):

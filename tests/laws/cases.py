@@ -15,7 +15,7 @@ from steerlens.steering.operation import Operation
 from tests import tiny
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-PROMPTS = ["the room was, as ever, very", "we sat down, and then it was", "so, it was"]
+PROMPTS = ["the room was, as ever, very", "we sat down, as ever, and it was", "as ever, it was"]
 ASKED = sl.Pairs(
     [f"{prompt} good and warm" for prompt in PROMPTS],
     [f"{prompt} bad, too" for prompt in PROMPTS],
@@ -46,7 +46,7 @@ def low_rank(vec, positions=None):
 
 def with_a_hook(model):
     """Any hook sends a model down the general path."""
-    model.add_hook("hook_embed", lambda x, hook: x)
+    adapt(model).blocks[0].register_forward_hook(lambda *_: None)
     return model
 
 
@@ -76,6 +76,9 @@ MODELS = {
     "bridge": lambda: tiny.build("llama", device=DEVICE),
     "general path": lambda: with_a_hook(tiny.build("llama", device=DEVICE)),
     "massive commas": lambda: tiny.bridged(tiny.with_massive(",", "gpt2").to(DEVICE)),
+    "plain": lambda: tiny.build("plain-qwen2", device=DEVICE),
+    "plain, general path": lambda: with_a_hook(tiny.build("plain-gpt2", device=DEVICE)),
+    "peft": lambda: tiny.build("peft-llama", device=DEVICE),
     "gpt1": lambda: tiny.build("gpt1", device=DEVICE),
 }
 OPERATIONS = {
@@ -102,10 +105,50 @@ TOKENS = [
     -1,
     slice(2, -1),
     sl.Tokens.new(2),
-    sl.Tokens.matching("was"),
+    sl.Tokens.matching("as ever"),
     sl.Tokens.after(" was"),
     sl.Tokens.before(" and"),
     sl.Tokens.where(lambda strings: [1, 2]),
+]
+
+
+def negated_values(model):
+    model.blocks[0].attn.W_V.data[0] *= -1
+
+
+def swapped_rows(model):
+    weight = next(part for part in adapt(model).blocks[1].parameters() if part.ndim == 2)
+    weight.data[[0, 1]] = weight.data[[1, 0]]
+
+
+def unembedding_bias(model):
+    model.unembed.b_U.data += torch.linspace(0, 3, tiny.VOCAB, device=DEVICE)
+
+
+def larger_epsilon(model):
+    model.cfg.eps = 0.5
+
+
+def more_tokens(model):
+    torch.manual_seed(0)
+    model.resize_token_embeddings(tiny.VOCAB + 8, mean_resizing=False)
+
+
+def one_block_fewer(model):
+    del model.model.layers[2]
+    model.config.num_hidden_layers -= 1
+
+
+CHANGES = [
+    ("neox", negated_values),
+    ("gpt2", negated_values),
+    ("neox", swapped_rows),
+    ("plain-neox", swapped_rows),
+    ("llama", unembedding_bias),
+    *[("gpt2", larger_epsilon)] * tiny.TL3,  # Version 4 does not read it.
+    ("plain-llama", more_tokens),
+    ("plain-llama", one_block_fewer),
+    ("peft-llama", lambda model: model.base_model.disable_adapter_layers()),
 ]
 
 

@@ -14,9 +14,12 @@ import torch
 from scipy import stats
 
 import steerlens as sl
+from steerlens.data.tokenizing import encode
 from steerlens.engine import reading
 from steerlens.engine.packed import tree
 from steerlens.fitting.search.settings import Settings
+from steerlens.models import adapt, first_use
+from steerlens.models.fused import Fused
 from steerlens.steering.operations import Levelled
 from steerlens.storage import interventions
 from tests import tiny
@@ -85,6 +88,27 @@ def is_measured_as_returned(model, found):
         torch.testing.assert_close(scaled / scaled.norm(), original / original.norm())
 
 
+@torch.no_grad()
+def a_change_shows(family, change):
+    def measured(model):
+        return sl.sweep(model, tiny.vector(), tiny.PROMPTS, scorers=len, max_new_tokens=3).rows
+
+    used, fresh = (tiny.build(family, device=cases.DEVICE) for _ in "ab")
+    before = measured(used)
+    for model in (used, fresh):
+        change(model)
+    assert_alike(measured(used)["nll"], measured(fresh)["nll"], change)
+    assert not measured(used).equals(before)
+    (ids,) = encode(adapt(fresh), ["it was so"])
+    own = fresh(torch.tensor([ids], device=cases.DEVICE))
+    expected = -getattr(own, "logits", own)[0, -2].log_softmax(-1)[ids[-1]].cpu()
+    assert_alike(
+        sl.nll(used, [fresh.tokenizer.decode(ids[:-1])], [fresh.tokenizer.decode(ids[-1])]),
+        [expected],
+        change,
+    )
+
+
 def stored(vectors):
     return [vec.to_dict() for vec in vectors.values()]
 
@@ -108,6 +132,11 @@ def test_a_random_vector_does_not_differ_from_its_random_controls(operation):
 @pytest.mark.parametrize("case", [c for c in cases.drawn(4) if c.operation != "function"], ids=str)
 def test_what_is_saved_loads_as_itself(case):
     loads_as_itself(replace(case, tokens=None) if case.steering.functions else case)
+
+
+@pytest.mark.parametrize(("family", "change"), cases.CHANGES)
+def test_a_call_after_a_change_equals_that_call_on_a_fresh_copy(family, change):
+    a_change_shows(family, change)
 
 
 def compressed(model):
@@ -180,7 +209,14 @@ def a_set_falls_apart(patch):
     is_measured_as_returned(cases.model_of("bridge"), compressed(cases.model_of("bridge")))
 
 
+def an_edited_piece_is_ignored(patch):
+    patch.setattr(Fused, "shares_memory", True)
+    patch.setattr(first_use, "_faithful", lambda adapter: True)
+    a_change_shows("neox", cases.negated_values)
+
+
 FAULTS = [
+    an_edited_piece_is_ignored,
     pairs_have_no_prompt,
     texts_share_what_they_should_not,
     controls_keep_the_real_level,

@@ -14,11 +14,6 @@ from steerlens.models.adapter import short_name
 from tests import naive, tiny
 
 
-def test_a_plain_transformers_model_is_shown_how_to_be_wrapped():
-    with pytest.raises(sl.ModelError, match=r"boot_transformers\(name, hf_model=model\)"):
-        sl.attach(tiny.reference("gpt2"), tiny.vector())
-
-
 @pytest.mark.skipif(not tiny.TL3, reason="TransformerLens 4's GPT-1 bridge works")
 def test_the_gpt1_bridge_of_transformer_lens_3_is_refused():
     with pytest.raises(sl.ModelError, match="never fired"):

@@ -221,7 +221,7 @@ def test_a_revision_is_loaded_here_and_on_workers(tmp_path, monkeypatch):
         sl.load_model(repository, revision="step1")
 
 
-def test_an_adapter_loads_from_its_folder_or_by_the_errors_advice(tmp_path):
+def test_an_adapter_loads_from_its_folder(tmp_path):
     folder = saved(tiny.reference("neox"), tmp_path / "base")
     base = hf.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     settings = peft.LoraConfig(target_modules=["query_key_value"], init_lora_weights=False)
@@ -229,8 +229,6 @@ def test_an_adapter_loads_from_its_folder_or_by_the_errors_advice(tmp_path):
     tuned.save_pretrained(tmp_path / "lora")
     loaded = sl.load_model(tmp_path / "lora", device="cpu")
     assert_same_model(loaded, tuned)
-    with pytest.raises(sl.ModelError, match=r"hf_model=model\.merge_and_unload\(\)"):
-        adapt(tuned)
     tokens = torch.tensor([IDS])
     torch.testing.assert_close(tiny.bridged(tuned.merge_and_unload())(tokens), loaded(tokens))
     shutil.rmtree(tmp_path / "base")

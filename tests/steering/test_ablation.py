@@ -135,7 +135,7 @@ def test_the_first_token_is_spared_unless_it_is_asked_for(tiny_model, family, ho
             sl.activations(model, TEXT, pool=None, steering=s) for s in (None, steering)
         )
         by_engine = (before[1][0] != after[1][0]).any(1).tolist()
-        with model.hooks(fwd_hooks=sl.steering_hooks(steering)):
+        with model.hooks(fwd_hooks=sl.steering_hooks(steering, model=model)):
             hooked = model.run_with_cache(TEXT)[1][A.hook][0]
         torch.testing.assert_close(hooked, after[1][0], atol=1e-4, rtol=0)
         return by_engine

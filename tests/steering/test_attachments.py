@@ -164,8 +164,9 @@ def test_hooks_with_positions_leave_the_model_as_it_is(model):
 
     before = state()
     hooks = sl.steering_hooks(tiny.vector(), positions="response", model=model)
-    assert state() == before
     assert not torch.equal(model.run_with_hooks(TOKENS, fwd_hooks=hooks), model(TOKENS))
+    del hooks
+    assert state() == before
     sl.attach(model, tiny.vector(), positions="response")
     model.reset_hooks()
     assert state() == before

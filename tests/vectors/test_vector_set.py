@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+import yaml
 
 from steerlens.errors import InputError
 from steerlens.vectors import SteeringVector, VectorSet
@@ -105,11 +106,8 @@ def test_a_slice_is_a_band_and_sets_add_block_by_block(make):
     assert total[3].values.tolist() == (2 * vectors[3]).values.tolist()
 
 
-def test_a_set_is_never_taken_for_its_block_numbers():
+def test_a_set_gives_its_values_as_an_array_and_its_blocks_as_plain_integers():
     vectors = VectorSet([SteeringVector([1.0, 2.0], 3), SteeringVector([3.0, 4.0], 5)])
-    with pytest.raises(InputError, match=r"block numbers.*vectors\.values\(\)"):
-        sum(vectors)
     assert np.asarray(vectors).tolist() == [[1, 2], [3, 4]]
     assert [0 + block for block in vectors] == [3, 5] == pickle.loads(pickle.dumps([*vectors]))
-    blocks = list(vectors)
-    assert sum(blocks) == sum(vectors.keys()) == sum(block for block in vectors) == 8
+    assert yaml.safe_dump(list(vectors)) == "- 3\n- 5\n"

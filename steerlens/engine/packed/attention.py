@@ -25,10 +25,11 @@ Grouped = Float[Tensor, "group kv_head token d_head"]
 Paths = Int[np.ndarray, "lane position"]
 
 _GATHERING = 12  # Gathering a key costs about as much as this many queries that read it.
+_CPU_APART, _DEVICE_APART = 2048, 64  # keys in all, or for each token, that need no groups
 _CPU_GATHERED = 2**21  # bytes of keys at once, so that they are read from a CPU's cache
 
 
-class Scoring(NamedTuple):
+class ScoreRule(NamedTuple):
     """How one layer turns queries and keys into attention scores."""
 
     scale: float
@@ -54,44 +55,71 @@ class Cache:
         self._slots = slots
         self._stores: dict[int, tuple[Store, Store]] = {}
 
-    def write(self, layer: int, first: int, keys: Heads, values: Heads) -> tuple[Store, Store]:
+    def write(
+        self, layer: int, slots: Int[Tensor, " token"], keys: Heads, values: Heads
+    ) -> tuple[Store, Store]:
         if layer not in self._stores:
-            if len(keys) == self._slots(layer):  # No other token will ever read them.
-                return keys, values
             self._stores[layer] = (
                 keys.new_empty(self._slots(layer), *keys.shape[1:]),
                 values.new_empty(self._slots(layer), *values.shape[1:]),
             )
         key_store, value_store = self._stores[layer]
-        key_store[first : first + len(keys)] = keys
-        value_store[first : first + len(keys)] = values
-        return key_store, value_store
+        return key_store.index_copy_(0, slots, keys), value_store.index_copy_(0, slots, values)
+
+    def is_only_for(self, layer: int, count: int) -> bool:
+        """Whether no other token than these will ever read a block's keys."""
+        return count == self._slots(layer)
 
 
-class Wave:
-    """Nodes that run together. Each sees the slots of its lane's path up to its own position."""
+class Attention:
+    """For nodes that run together. Each sees the slots of its lane's path, up to its own."""
 
     def __init__(self, cache: Cache, paths: Paths, nodes: Nodes, device: torch.device) -> None:
-        self._cache, self._first_slot, self._count = cache, nodes.first_slot, len(nodes.lanes)
-        self._paths, self._nodes, self._device = (
-            paths[:, : nodes.positions.max() + 1],
-            nodes,
-            device,
-        )
-        path, self._length = self._paths[nodes.lanes[0]], self._paths.shape[1]
+        self._cache, self._nodes, self._device, self._count = cache, nodes, device, len(nodes.lanes)
+        self._length = int(nodes.positions.max()) + 1
+        self._paths, self._slots = paths[:, : self._length], to_device(nodes.slots, device)
+        self._in_order = np.array_equal(nodes.slots, np.arange(self._count))
         one_lane = self._count in (1, self._length) and (nodes.lanes == nodes.lanes[0]).all()
-        self._straight = one_lane and np.array_equal(path, np.arange(self._length))
+        self._straight = one_lane and np.array_equal(
+            self._paths[nodes.lanes[0]], np.arange(self._length)
+        )
         """Whether it is one text or its last token, with its keys in order at the cache's start."""
+        short = (
+            self._count * self._length <= _CPU_APART
+            if device.type == "cpu"
+            else self._length <= _DEVICE_APART
+        )
+        self._apart = short and not (np.diff(nodes.lanes) == 0).any()
+        """Whether each token gathers its own keys, which needs no planning and fewer operations."""
         self._masks: dict[tuple[object, ...], Tensor] = {}
 
-    def attend(self, layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
-        keys, values = self._cache.write(layer, self._first_slot, k, v)
-        sees_all = scoring.window is None or scoring.window >= self._length
-        if self._straight and sees_all and _has_kernel(q, k, v, scoring):
+    def __call__(self, layer: int, q: Heads, keys: Heads, values: Heads, rule: ScoreRule) -> Heads:
+        if not (self._in_order and self._cache.is_only_for(layer, self._count)):
+            keys, values = self._cache.write(layer, self._slots, keys, values)
+        sees_all = rule.window is None or rule.window >= self._length
+        if self._straight and sees_all and _has_kernel(q, keys, values, rule):
             heads = (x[None, : self._length].transpose(1, 2) for x in (q, keys, values))
-            options = {"is_causal": self._count > 1, "scale": scoring.scale, "enable_gqa": True}
+            options = {"is_causal": self._count > 1, "scale": rule.scale, "enable_gqa": True}
             return F.scaled_dot_product_attention(*heads, **options)[0].transpose(0, 1)  # type: ignore[arg-type]
-        return self._by_group(q, keys, values, scoring)
+        return (self._by_token if self._apart else self._by_group)(q, keys, values, rule)
+
+    @cached_property
+    def _own_keys(self) -> tuple[Int[Tensor, "token key"], Int[Tensor, "token key"]]:
+        """The slots on each token's path, and how far back each lies. Past its end, its own."""
+        nodes = self._nodes
+        width = self._length if self._device.type == "cpu" else -(-self._length // 16) * 16
+        back = nodes.positions[:, None] - np.arange(width)
+        slots = self._paths[nodes.lanes[:, None], nodes.positions[:, None] - back.clip(0)]
+        return tuple(to_device(np.stack([slots, back]), self._device))
+
+    def _by_token(self, q: Heads, keys: Store, values: Store, rule: ScoreRule) -> Heads:
+        slots, back = self._own_keys
+        if (key := (rule.window, q.dtype)) not in self._masks:
+            seen = (back >= 0) & (back < (rule.window or self._length))
+            self._masks[key] = _bias(seen, q.dtype)[:, None, None]
+        queries = q.unflatten(1, (keys.shape[1], -1))  # Heads that share keys count as queries.
+        gathered = _gathered(keys, slots), _gathered(values, slots)
+        return _attention(queries, *gathered, self._masks[key], rule).flatten(1, 2)
 
     @cached_property
     def _groups(self) -> _Groups:
@@ -104,31 +132,32 @@ class Wave:
         return _Groups(
             to_device(tip_paths, device),
             *to_device(askers.reshape(3, -1, size, 1), device),
-            *to_device(_seen(tip_paths, tips // size), device),
+            *to_device(_seen(tip_paths, tips // size, 1 if device.type == "cpu" else 16), device),
         )
 
-    def _by_group(self, q: Heads, keys: Store, values: Store, scoring: Scoring) -> Heads:
+    def _by_group(self, q: Heads, keys: Store, values: Store, rule: ScoreRule) -> Heads:
         (groups, size, _), kv_heads = self._groups.members.shape, keys.shape[1]
-        sharing = q.shape[1] // kv_heads  # The heads that share keys count as further queries.
+        sharing = q.shape[1] // kv_heads
         members = q.index_select(0, self._groups.members.flatten())
         queries = members.view(groups, size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
-        mask = self._mask(scoring.window, sharing, q.dtype)
+        mask = self._group_mask(rule.window, sharing, q.dtype)
         parts = [(queries.flatten(2, 3), self._groups.slots, mask)]
-        if (
-            q.is_cpu
-            and (step := max(_CPU_GATHERED // (self._groups.slots.shape[1] * keys[0].nbytes), 1))
-            < groups
-        ):
+        step = (
+            max(_CPU_GATHERED // (self._groups.slots.shape[1] * keys[0].nbytes), 1)
+            if q.is_cpu
+            else groups
+        )
+        if step < groups:
             parts = list(zip(*(whole.split(step) for whole in parts[0]), strict=True))
         reads = [
-            _attention(asking, _gathered(keys, slots), _gathered(values, slots), hiding, scoring)
+            _attention(asking, _gathered(keys, slots), _gathered(values, slots), hiding, rule)
             for asking, slots, hiding in parts
         ]
         read = torch.cat(reads) if len(reads) > 1 else reads[0]
         by_token = read.unflatten(2, (sharing, size)).permute(0, 3, 1, 2, 4)
         return by_token.reshape(groups * size, q.shape[1], -1)[: self._count]
 
-    def _mask(
+    def _group_mask(
         self, window: int | None, sharing: int, dtype: torch.dtype
     ) -> Float[Tensor, "group 1 query key"]:
         if (key := (window, sharing, dtype)) not in self._masks:
@@ -136,9 +165,12 @@ class Wave:
             positions = self._groups.positions
             seen = (self._groups.paths[self._groups.tips, depths] == slots) & (depths <= positions)
             seen &= depths >= (0 if window is None else (positions + 1 - window).clamp(min=0))
-            bias = torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -math.inf)
-            self._masks[key] = bias.repeat(1, sharing, 1)[:, None]
+            self._masks[key] = _bias(seen, dtype).repeat(1, sharing, 1)[:, None]
         return self._masks[key]
+
+
+def _bias(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -math.inf)
 
 
 def _gathered(store: Store, slots: Int[Tensor, "group key"]) -> Grouped:
@@ -146,19 +178,18 @@ def _gathered(store: Store, slots: Int[Tensor, "group key"]) -> Grouped:
     return rows.view(*slots.shape, *store.shape[1:]).transpose(1, 2)
 
 
-def _has_kernel(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> bool:
-    # In half precision, a CPU rounds as the model's own eager attention does, at no great cost.
-    eager = q.is_cpu and q.dtype.itemsize < 4
-    return scoring.cap is None and q.dtype == k.dtype == v.dtype and not eager
+def _has_kernel(q: Tensor, k: Tensor, v: Tensor, rule: ScoreRule) -> bool:
+    return rule.cap is None and q.dtype == k.dtype == v.dtype
 
 
-def _attention(q: Grouped, k: Grouped, v: Grouped, mask: Tensor, scoring: Scoring) -> Grouped:
-    if _has_kernel(q, k, v, scoring):
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale)
-    scores = q @ k.to(q.dtype).mT * scoring.scale
-    if scoring.cap is not None:  # torch's kernels have no cap.
-        scores = torch.tanh(scores / scoring.cap) * scoring.cap
-    pattern = (scores + mask).softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32))
+def _attention(q: Grouped, k: Grouped, v: Grouped, mask: Tensor, rule: ScoreRule) -> Grouped:
+    if _has_kernel(q, k, v, rule):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=rule.scale)
+    exact = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(exact) @ k.to(exact).mT * rule.scale
+    if rule.cap is not None:  # torch's kernels have no cap.
+        scores = torch.tanh(scores / rule.cap) * rule.cap
+    pattern = (scores + mask).softmax(-1)
     return pattern.to(v.dtype) @ v
 
 
@@ -179,14 +210,14 @@ def _group_size(paths: Paths, nodes: Nodes) -> int:
     return -(-count // max(round(count / best), 1))
 
 
-def _seen(paths: Paths, groups: Indices) -> Int[np.ndarray, "2 group key"]:
+def _seen(paths: Paths, groups: Indices, multiple: int) -> Int[np.ndarray, "2 group key"]:
     """The distinct slots on each group's paths, and their positions. Position −1 fills a row up."""
     rows, depths = np.nonzero(paths >= 0)
     codes, firsts = np.unique((groups[rows] << 32) + paths[rows, depths], return_index=True)
     owners, slots = codes >> 32, codes & (2**32 - 1)
     starts = np.searchsorted(owners, np.arange(groups[-1] + 1))
     columns = np.arange(len(codes)) - starts[owners]
-    table = np.full((2, len(starts), columns.max() + 1), -1)
+    table = np.full((2, len(starts), (columns.max() // multiple + 1) * multiple), -1)
     table[0] = slots[starts, None]  # A slot that is masked must still hold finite numbers.
     table[:, owners, columns] = slots, depths[firsts]
     return table

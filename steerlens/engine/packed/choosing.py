@@ -4,25 +4,29 @@ Both are done once, and again only when the model has changed.
 """
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from steerlens.engine.packed.attention import Cache, Heads, Scoring, Wave
-from steerlens.engine.packed.bridge_network import BridgeNetwork
+from steerlens.engine.packed.attention import Cache, Heads
 from steerlens.engine.packed.hooked_network import HookedNetwork
-from steerlens.engine.packed.network import Flight, Network, Unfit
+from steerlens.engine.packed.network import Network, Unfit, Wave
+from steerlens.engine.packed.plain_network import PlainNetwork
 from steerlens.engine.packed.tree import Nodes
 from steerlens.engine.requests import Read
+from steerlens.engine.tapping import chained
 from steerlens.errors import SteerlensError, SteerlensWarning
 from steerlens.models import Adapter, Model
 from steerlens.models.adapter import Resid
-from steerlens.models.bridge import BridgeAdapter
-from steerlens.models.first_use import nudged, same_logits, trial_tokens
+from steerlens.models.first_use import agree, nudged, trial_tokens
+from steerlens.models.plain import PlainAdapter
 from steerlens.models.user_hooks import user_hooks
 from steerlens.sites import DEFAULT_SITE, Place, Site
 
@@ -67,19 +71,17 @@ def choose_network(
 def _confirmed(adapter: Adapter, places: Collection[Place]) -> Network:
     if hooks := user_hooks(adapter):
         raise Unfit(f"you have a hook on {hooks[0] or 'the model'}")
-    if len(adapter.devices) > 1:
-        raise Unfit("it is spread over several devices")
     if departure := adapter.departure():
         raise Unfit(departure)
     state, checked = adapter.state(), _checked.get(adapter.model)
     if checked is None or checked.state != state:
         checked = _checked[adapter.model] = _Checked(state)
     if checked.network is None:
-        kind = BridgeNetwork if isinstance(adapter, BridgeAdapter) else HookedNetwork
+        kind: Any = PlainNetwork if isinstance(adapter, PlainAdapter) else HookedNetwork
         checked.network = kind(adapter, frozen=False)
     for place in places:
         checked.network.listen(adapter, place)
-    for site in sorted({DEFAULT_SITE, *(place.site for place in places)}):
+    for site in dict.fromkeys([DEFAULT_SITE, *(place.site for place in places)]):
         if site not in checked.faults:
             place = min((p for p in places if p.site == site), default=Place(0))
             checked.faults[site] = _tried(adapter, checked.network, place)
@@ -106,39 +108,84 @@ def _tried(adapter: Adapter, network: Network, place: Place) -> str | None:
 @torch.no_grad()
 def _fault(adapter: Adapter, network: Network, place: Place) -> str | None:
     """Run two texts in one row, edited at `place`, and then again from two later blocks."""
-    tokens = trial_tokens(adapter, 2 * _TRIAL).view(2, _TRIAL)
-    lanes, positions = np.divmod(np.arange(2 * _TRIAL), _TRIAL)
-    paths, nodes = np.arange(2 * _TRIAL).reshape(2, _TRIAL), Nodes(0, lanes, positions)
-    wave = Wave(Cache(lambda _: 2 * _TRIAL), paths, nodes, adapter.device)
-    restarts = {
-        Place(block - 1) for block in (adapter.n_layers // 2, adapter.n_layers - 1) if block
-    }
-    layers: list[int] = []
-    shown: dict[Place, list[Resid]] = {each: [] for each in (place, *restarts)}
+    depth = adapter.n_layers
+    restarts = [(block, block) for block in {depth // 2, depth - 1} if block]
+    if not agree(adapter, partial(_both_ways, adapter, network, place, [(0, 0), *restarts])):
+        return "its layers give other logits on a flat list of tokens than in its forward pass"
+    if place.site == DEFAULT_SITE:
+        _try_shortcuts(adapter, network)
+    return None
 
-    def attend(layer: int, q: Heads, k: Heads, v: Heads, scoring: Scoring) -> Heads:
-        layers.append(layer)
-        network.kv_bytes = max(network.kv_bytes, k[0].nbytes + v[0].nbytes)
-        return wave.attend(layer, q, k, v, scoring)
+
+def _try_shortcuts(adapter: Adapter, network: Network) -> None:
+    joining = partial(_both_ways, adapter, network, Place(0), [(0, adapter.n_layers // 2)])
+    with suppress(RuntimeError, ValueError, IndexError):
+        network.joins = agree(adapter, joining)
+    resid = torch.linspace(-3, 5, 2 * adapter.d_model, device=adapter.device).view(2, -1).sin()
+    whole = network.logits(resid.to(adapter.dtype))
+    network.direct_head, is_same = True, False
+    with suppress(RuntimeError, TypeError):
+        is_same = torch.equal(network.logits(resid.to(adapter.dtype)), whole)
+    network.direct_head = is_same
+
+
+def _both_ways(
+    adapter: Adapter, network: Network, place: Place, first_blocks: Sequence[tuple[int, int]]
+) -> tuple[Tensor, Tensor]:
+    """The logits and the activations at `place`: the model's own, and those of each wave.
+
+    A wave is given by the block at which each of the two texts begins.
+    """
+    tokens, shown = trial_tokens(adapter, 2 * _TRIAL)[0], dict[Place, Resid]()
+    slots = np.arange(2 * _TRIAL)
+    nodes = Nodes(slots, *np.divmod(slots, _TRIAL))
 
     def watch(where: Place, x: Resid) -> Resid:
-        shown[where].append(x.flatten(0, -2).clone())
+        shown[where] = x.flatten(0, -2).clone()
         return nudged(x) if where == place else x
 
-    taps = {each: partial(watch, each) for each in shown}
-    expected = adapter.logits(tokens, torch.ones_like(tokens), keep=_TRIAL, taps=taps).flatten(0, 1)
-    flight = partial(
-        Flight,
-        tokens.flatten(),
-        torch.from_numpy(positions).to(tokens.device),
-        attend,
-        length=_TRIAL,
+    def with_place(logits: Tensor) -> Tensor:
+        return torch.cat([logits.cpu() / sizes[0], shown[place].cpu() / sizes[1]], 1)
+
+    inputs = {Place(block - 1) for blocks in first_blocks for block in blocks if block}
+    taps = {each: partial(watch, each) for each in {place, *inputs}}
+    rows = tokens.view(2, _TRIAL)
+    logits = adapter.logits(rows, torch.ones_like(rows), keep=_TRIAL, taps=taps).flatten(0, 1)
+    sizes, own = (
+        (float(logits.float().std().nan_to_num(1)), float(shown[place].float().std())),
+        dict(shown),
     )
-    outputs = [network.run(flight(taps))]
-    if layers != list(range(adapter.n_layers)):
-        raise Unfit("not every block has exactly one attention layer")
-    outputs += [network.run(flight(taps, each.first_block, shown[each][1])) for each in restarts]
-    found = network.logits(torch.cat(outputs)).split(len(expected))  # type: ignore[arg-type]
-    if same_logits(*shown[place][:2]) and all(same_logits(expected, logits) for logits in found):
-        return None
-    return "its layers give other logits on a flat list of tokens than in its forward pass"
+    expected, found = with_place(logits), []
+    for blocks in first_blocks:
+        joins = {Place(b - 1): partial(_joined, own[Place(b - 1)]) for b in blocks if b}
+        counts = [_TRIAL * sum(b <= layer for b in blocks) for layer in range(adapter.n_layers)]
+        cache = _CountingCache()
+        output = network.run(
+            Wave.of(tokens, nodes, counts, chained(joins, taps), cache, slots.reshape(2, -1))
+        )
+        if not any(blocks):
+            if cache.layers != list(range(adapter.n_layers)):
+                raise Unfit("not every block has exactly one attention layer")
+            network.kv_bytes = cache.numbers_a_token * adapter.dtype.itemsize
+        else:
+            shown[place] = own[place]
+        found.append(with_place(network.logits(output)))  # type: ignore[arg-type]
+    return expected.repeat(len(found), 1), torch.cat(found)
+
+
+class _CountingCache(Cache):
+    """It notes which blocks attend, and the most that a token's keys and values hold."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda _: 2 * _TRIAL + 1)
+        self.layers: list[int] = []
+        self.numbers_a_token = 0
+
+    def write(self, layer: int, slots: Tensor, keys: Heads, values: Heads) -> tuple[Tensor, Tensor]:
+        self.layers.append(layer)
+        self.numbers_a_token = max(self.numbers_a_token, keys[0].numel() + values[0].numel())
+        return super().write(layer, slots, keys, values)
+
+
+def _joined(every_token: Resid, x: Resid) -> Resid:
+    return torch.cat([x, every_token[None, x.shape[1] :].to(x.device)], 1)

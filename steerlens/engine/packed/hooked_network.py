@@ -9,18 +9,12 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from steerlens.engine.packed.attention import Heads, Scoring
-from steerlens.engine.packed.network import (
-    Flight,
-    Network,
-    Unfit,
-    as_linear,
-    flying,
-    tap,
-    tap_output,
-)
+from steerlens.engine.packed.attention import Heads, ScoreRule
+from steerlens.engine.packed.network import Network, Unfit, Wave, running, tap
 from steerlens.models import Adapter
 from steerlens.models.adapter import Logits, Resid
+from steerlens.models.layout import Socket
+from steerlens.models.precision import float32_linear
 from steerlens.sites import Place
 
 _UNUSUAL = (
@@ -44,6 +38,8 @@ class HookedNetwork(Network):
             unusual.append("a query norm")
         if self._positions not in ("standard", "rotary"):
             unusual.append(f"{self._positions} positions")
+        if len(adapter.devices) > 1:
+            unusual.append("several devices")
         if unusual:
             raise Unfit(f"its attention uses {unusual[0]}")
         vars(cfg).update(dict.fromkeys(_ONLY_FOR_HOOKS, False))
@@ -54,32 +50,29 @@ class HookedNetwork(Network):
             block.attn.forward = partial(self._attention, layer, block.attn)
         self.linear_head = adapter.post_norm and self.dtype == torch.float32
         head = model.unembed  # HookedTransformer's own would copy W_U at every call.
-        head.forward = lambda x: F.linear(x, head.W_U.T, head.b_U)
+        linear = F.linear if self.dtype.itemsize >= 4 else float32_linear
+        head.forward = lambda x: linear(x, head.W_U.T, head.b_U)
         self._quicken(model)
 
     def narrow(self, vocabulary: Int[Tensor, " token"]) -> None:
         head = self._model.unembed
-        as_linear(head, head.W_U.T[vocabulary], head.b_U[vocabulary])
-        self._quicken(head)
+        self._set_head(head, head.W_U.T[vocabulary], head.b_U[vocabulary])
 
     def _listen(self, adapter: Adapter, place: Place) -> None:
         if place.site != "z":  # Our own attention taps that.
-            tap_output(self._copy.get(adapter.point(place)), place)
+            point = self._copy.get(adapter.anchor(place))  # type: ignore[arg-type]
+            Socket(point, is_input=False).listen(partial(tap, place))
 
-    def _blocks(self, flight: Flight) -> None:
-        if flight.resid is not None:
-            x = tap(Place(flight.first - 1), flight.resid[None])
-        else:
-            x = self._model.embed(flight.tokens[None])
-            if self._positions == "standard":
-                x = x + self._model.pos_embed.W_pos[flight.positions]
-        for layer in range(flight.first, self.n_layers):
-            x = self._model.blocks[layer](tap(Place(layer, "resid_pre"), x))
-            x = tap(Place(layer), x)
-        flight.output = x[0]
+    def _blocks(self, wave: Wave) -> None:
+        x = self._model.embed(wave.tokens[None])
+        if self._positions == "standard":
+            x = x + self._model.pos_embed.W_pos[wave.positions]
+        for layer, block in enumerate(self._model.blocks):
+            x = wave.through(layer, x, block)
+        wave.output = x[0]
 
-    def _head(self, flight: Flight) -> Logits:
-        return self._model(flight.resid[None], start_at_layer=self.n_layers)[0]  # type: ignore[index]
+    def _head(self, wave: Wave, resid: Resid) -> Logits:
+        return self._model(resid[None], start_at_layer=self.n_layers)[0]
 
     def _attention(self, layer: int, attn: Any, *args: Tensor, **kwargs: Any) -> Resid:
         x, cfg = (args[0] if args else kwargs["query_input"])[0], attn.cfg
@@ -93,20 +86,20 @@ class HookedNetwork(Network):
         if self._positions == "rotary":
             q, k = self._rotated(attn, q), self._rotated(attn, k)
         cap = getattr(cfg, "attn_scores_soft_cap", 0)
-        scoring = Scoring(
+        rule = ScoreRule(
             1 / float(getattr(attn, "attn_scale", cfg.d_head**0.5)),
             cfg.window_size if getattr(attn, "attn_type", None) == "local" else None,
             cap if cap > 0 else None,
         )
-        read = flying.get().attend(layer, q, k, v, scoring)
+        read = running.get().attend(q, k, v, rule)
         z = tap(Place(layer, "z"), read.flatten(1)[None])
         return F.linear(z, attn.W_O.flatten(0, 1).T, attn.b_O)
 
     def _rotated(self, attn: Any, x: Heads) -> Heads:
-        flight, width = flying.get(), attn.cfg.rotary_dim
-        if flight.length > len(attn.rotary_cos):
-            attn._extend_rotary_embeddings(min(2 * flight.length, attn.cfg.n_ctx))
-        positions = flight.positions
+        wave, width = running.get(), attn.cfg.rotary_dim
+        if wave.length > len(attn.rotary_cos):
+            attn._extend_rotary_embeddings(min(2 * wave.length, attn.cfg.n_ctx))
+        positions = wave.positions[: len(x)]
         cos, sin = attn.rotary_cos[positions, None], attn.rotary_sin[positions, None]
         turned = x[..., :width] * cos + attn.rotate_every_two(x[..., :width]) * sin
         return torch.cat([turned, x[..., width:]], -1)

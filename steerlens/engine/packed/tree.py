@@ -13,30 +13,30 @@ from steerlens.engine.requests import Indices
 
 
 class Nodes(NamedTuple):
-    """New nodes, in the order of their slots, which puts each after its parent."""
+    """New nodes, each after its parent."""
 
-    first_slot: int
+    slots: Indices
     lanes: Indices
     """For each, a lane that passes through it."""
     positions: Indices
 
-    def part(self, start: int, stop: int) -> "Nodes":
-        return Nodes(self.first_slot + start, self.lanes[start:stop], self.positions[start:stop])
+    def part(self, chosen: slice | Indices) -> "Nodes":
+        return Nodes(*(column[chosen] for column in self))
 
 
 class Tree:
-    """`paths[lane, position]` is the slot of a lane's node. Each level has its own run of slots."""
+    """`paths[lane, position]` is the slot of a lane's node. Each depth has its own run of slots."""
 
     def __init__(self, lanes: Lanes, new_tokens: int, shares: bool) -> None:
         self._lanes, self._new_tokens, self._shares = lanes, new_tokens, shares
         self.paths = np.full(lanes.tokens.shape, -1)
         self.ends: list[int] = []
-        """Where each level's slots end, with room for the tokens still to come."""
+        """Where each depth's slots end, with room for the tokens still to come."""
         self._next: list[int] = []
         self._lengths = np.zeros_like(lanes.lengths)
 
-    def grow(self, level: int, live: Indices) -> Nodes:
-        """Add the new tokens of these lanes of one level, whose bases have had theirs."""
+    def grow(self, depth: int, live: Indices) -> Nodes:
+        """Add the new tokens of these lanes of one depth, whose bases have had theirs."""
         lanes, starts = self._lanes, self._lengths[live]
         positions = starts[:, None] + np.arange((lanes.lengths[live] - starts).max())
         real = positions < lanes.lengths[live, None]
@@ -56,7 +56,7 @@ class Tree:
         parted = real & (positions >= lanes.partings(live)[:, None])
         fresh = parted & ~repeats[:, len(roots) :]
 
-        first = self._take_slots(level, int(fresh.sum()), len(live))
+        first = self._take_slots(depth, int(fresh.sum()), len(live))
         numbered = np.where(fresh, first - 1 + fresh.cumsum().reshape(fresh.shape), -1)
         slots = np.maximum.accumulate(numbered, 0)
         if (bases := lanes.bases[live])[0] != NO_BASE:
@@ -64,11 +64,11 @@ class Tree:
         rows = np.broadcast_to(live[:, None], real.shape)
         self.paths[rows[real], positions[real]] = slots[real]
         self._lengths[live] = lanes.lengths[live]
-        return Nodes(first, rows[fresh], positions[fresh])
+        return Nodes(numbered[fresh], rows[fresh], positions[fresh])
 
-    def _take_slots(self, level: int, count: int, lanes: int) -> int:
-        if level == len(self.ends):
+    def _take_slots(self, depth: int, count: int, lanes: int) -> int:
+        if depth == len(self.ends):
             self._next.append(self.ends[-1] if self.ends else 0)
             self.ends.append(self._next[-1] + count + lanes * self._new_tokens)
-        self._next[level] += count
-        return self._next[level] - count
+        self._next[depth] += count
+        return self._next[depth] - count

@@ -22,7 +22,7 @@ _LEAST_ANSWERED = 0.1  # SmolLM2-135M-Instruct, a weak judge, gives the two word
 def judge(model: Model | PathLike, question: str, *, name: str = "judge") -> Scorer:
     """A chat model's probability of "yes", against "no", to `question` about a prompt and text.
 
-    `model` is a TransformerLens model, or a name for `load_model`. Its attachments do not apply.
+    `model` is a model, or a name for `load_model`. Its attachments do not apply.
     """
     adapter = adapt(load_model(model) if isinstance(model, str | os.PathLike) else model)
     (question,) = as_texts([question], "question")

@@ -12,7 +12,7 @@ from steerlens.data.relations import Flags
 from steerlens.engine.text_models import TextModel
 from steerlens.errors import InputError, ModelError
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
-from steerlens.evaluation.scoring.sentence_pooling import Pool, pooling_of
+from steerlens.evaluation.scoring.sentence_pooling import Pooler, pooling_of
 from steerlens.files import PathLike
 from steerlens.stats.folds import make_folds
 
@@ -63,7 +63,7 @@ def pair_judge(
     return PairJudge(name, score, accuracy, limits, pairs, about=about, follow=reader.follow)
 
 
-def _embed(reader: TextModel, pool: Pool, texts: list[str]) -> Embeddings:
+def _embed(reader: TextModel, pool: Pooler, texts: list[str]) -> Embeddings:
     """At unit length. A text past the encoder's limit is read in pieces, weighted by length."""
     pieces = reader.tokenizer(
         texts, truncation=True, max_length=reader.limit, return_overflowing_tokens=True

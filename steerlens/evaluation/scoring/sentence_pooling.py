@@ -13,14 +13,14 @@ from steerlens.files import fetch
 States = Float[Tensor, "text token feature"]
 Mask = Int[Tensor, "text token"]  # The padding is on the right.
 Pooled = Float[Tensor, "text feature"]
-Pool = Callable[[States, Mask], Pooled]
+Pooler = Callable[[States, Mask], Pooled]
 
 
 def _mean(states: States, weights: Mask) -> Pooled:
     return (states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
 
 
-_POOLS: dict[str, Pool] = {
+_POOLS: dict[str, Pooler] = {
     "cls": lambda states, mask: states[:, 0],
     "max": lambda states, mask: states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1),
     "mean": _mean,
@@ -30,7 +30,7 @@ _POOLS: dict[str, Pool] = {
 }
 
 
-def pooling_of(encoder: str) -> Pool:
+def pooling_of(encoder: str) -> Pooler:
     """The encoder's own pooling, or the mean if it records none."""
     try:
         modes = _recorded_modes(encoder)

@@ -47,7 +47,7 @@ def extract(
         check_choice("method", method, get_args(MethodName))
     blocks, read = resolve_places(adapter, layers, site), pair_readings(adapter, pairs, pool)
     positive, half = torch.arange(len(read)) < len(pairs.positive), halves(pairs)
-    shape = (len(blocks), adapter.width(site))
+    shape = (len(blocks), adapter.width(blocks[0]))
     moments, gradients = Moments(positive, half, shape), Moments(positive, half, shape)
     kept = (
         None

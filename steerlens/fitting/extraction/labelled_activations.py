@@ -53,7 +53,7 @@ def labelled_activations(
     """Return the activations that `extract` averages and `probe` fits. Attachments are ignored."""
     adapter, data = adapt(model), Labelled.of(data)
     places, read = resolve_places(adapter, layers, site), labelled_readings(adapter, data, pool)
-    values = torch.empty(len(read), len(places), adapter.width(site), dtype=torch.float32)
+    values = torch.empty(len(read), len(places), adapter.width(places[0]), dtype=torch.float32)
     norms: dict[int, Tensor] = {}
     for batch in pooled_batches(adapter, read, places, batch_size, steering=steering, norms=True):
         values[batch.indices] = batch.values

@@ -20,9 +20,9 @@ from steerlens.data import Labelled, Pairs
 from steerlens.data.relations import Flags, Relations
 from steerlens.engine.gates import Readout
 from steerlens.engine.levels import ready
-from steerlens.engine.pooling import Layers
+from steerlens.engine.pooling import Layers, resolve_places
 from steerlens.engine.reading import Pool, Reading
-from steerlens.errors import InputError, SteerlensWarning, check_choice, check_count
+from steerlens.errors import InputError, SteerlensWarning, check_count
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
 from steerlens.fitting.extraction.directions import with_norm_of
 from steerlens.fitting.probing.fitted import Probe
@@ -32,7 +32,7 @@ from steerlens.fitting.probing.scoring import Scoring
 from steerlens.fitting.probing.validation import Validation, side_by_side
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
-from steerlens.sites import DEFAULT_SITE, SITES, Site
+from steerlens.sites import DEFAULT_SITE, Site
 from steerlens.steering import UNSTEERED, Erase, Intervention, Steering, as_intervention
 from steerlens.vectors import SteeringVector, held_out
 
@@ -77,12 +77,12 @@ def probe(
     """
     adapter, labelled = adapt(model), Labelled.of(data)
     check_count("seed", seed, 0)
-    check_choice("site", site, SITES)
     if not isinstance(data, Pairs):
         fewest = _FEWEST_OF_A_CLASS if data.groups is None else _FEWEST_GROUPS
         data.check_classes(fewest, "A probe")
+    width = adapter.width(resolve_places(adapter, layers, site)[0])
     heads = adapter.n_heads if site == "z" else None
-    recipe = recipe_for(labelled, adapter.width(site) // (heads or 1), k, penalty)
+    recipe = recipe_for(labelled, width // (heads or 1), k, penalty)
     edits = UNSTEERED if steering is None else ready(adapter, as_intervention(steering))
     read = labelled_activations(
         model, labelled, layers=layers, site=site, pool=pool, steering=edits, batch_size=batch_size

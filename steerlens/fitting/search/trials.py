@@ -41,7 +41,7 @@ class Trials:
         return cls(adapter, tuple(places), Workspace(min(place.first_block for place in places)))
 
     def zeros(self) -> Values:
-        width = self.adapter.width(self.places[0].site)
+        width = self.adapter.width(self.places[0])
         return torch.zeros(len(self.places), width, dtype=torch.float32, device="cpu")
 
     def narrowed(self, vocabulary: Int[Tensor, " token"]) -> Self:

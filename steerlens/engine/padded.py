@@ -2,27 +2,32 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from weakref import ref
 
 import numpy as np
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steerlens.devices import to_device
-from steerlens.engine.batch import Direction, Spots
+from steerlens.engine.batch import Direction, Runner, Spots
 from steerlens.engine.batching import padded_token_bytes, token_bytes
-from steerlens.engine.lanes import Lanes, Levels
+from steerlens.engine.lanes import Lanes
 from steerlens.engine.products import quick_products
 from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited
 from steerlens.engine.tapping import Keeper, along, chained
 from steerlens.models import Adapter, abilities
-from steerlens.models.adapter import Enough, Logits, Resid, Tap, own_pass
+from steerlens.models.adapter import Enough, Logits, Resid, Tap
+from steerlens.models.layout import Socket
+from steerlens.models.passes import Forward, Prompts, own_pass
 from steerlens.sites import Place
-from steerlens.steering.tracking import Located, Prompts, declared
 
 
-class HookedBackend:
+class PaddedRunner(Runner):
+    """Rows that will grow are padded on the left and cached, if the model allows that."""
+
     def __init__(self, adapter: Adapter, read: Read) -> None:
-        self.adapter, self.read, self.levels = adapter, read, Levels(twins=read.unsteered)
+        super().__init__(adapter, read, twins=read.unsteered)
         self._pads = abilities(adapter).pads_left or not read.new_tokens
         self._batch_limit = adapter.batch_limit
 
@@ -33,31 +38,26 @@ class HookedBackend:
         return 64 + length if past_limit or not self._pads else (length // 32).bit_length()
 
     def size(self, requests: Sequence[Request]) -> int:
-        adapter, read, cfg = self.adapter, self.read, self.adapter.model.cfg
+        adapter, read = self.adapter, self.read
         given = max(len(read.given(request)) for request in requests)
         length = given + read.new_tokens
-        kv_width = (getattr(cfg, "n_key_value_heads", None) or cfg.n_heads) * cfg.d_head
-        cache = 2 * adapter.n_layers * kv_width * adapter.dtype.itemsize if read.new_tokens else 0
-        work = token_bytes(adapter, read, blocks=adapter.n_layers) + 10 * cfg.n_heads * length
+        cache = (
+            2 * adapter.n_layers * adapter.d_model * adapter.dtype.itemsize
+            if read.new_tokens
+            else 0
+        )
+        work = token_bytes(adapter, read, blocks=adapter.n_layers) + 10 * adapter.n_heads * length
         kept = 1 if read.new_tokens else given + 1 - min(len(r.prompt) for r in requests)
         logits = 8 * kept * abilities(adapter).d_vocab if read.logits else 0
-        lanes = sum(len(self.levels.of(request)) for request in requests)
+        lanes = sum(len(self.chain(request)) for request in requests)
         if not read.logits:
             work = padded_token_bytes(work, adapter.device)
         return lanes * (length * (cache + work) + logits)
 
-    def start(self, lanes: Lanes) -> "HookedPass":
-        if self._pads or len(set(lanes.lengths.tolist())) == 1:
-            return HookedPass(self.adapter, self.read, lanes)
-        return HookedPass(self.adapter, self.read, lanes, pad_right=True)
-
-
-class HookedPass:
-    """Rows that will grow are padded on the left and cached, if the model allows that."""
-
-    def __init__(self, adapter: Adapter, read: Read, lanes: Lanes, pad_right: bool = False) -> None:
-        self._adapter, self._read, self._lanes = adapter, read, lanes
-        grows = bool(read.new_tokens) and not pad_right
+    def _begin(self, lanes: Lanes) -> None:
+        adapter, self._lanes = self.adapter, lanes
+        alike = len(set(lanes.lengths.tolist())) == 1
+        grows = bool(self.read.new_tokens) and (self._pads or alike)
         self._gaps = lanes.lengths.max() - lanes.lengths if grows else np.zeros(len(lanes), int)
         """How much padding stands before each lane."""
         cached = grows and abilities(adapter).no_cache is None
@@ -65,14 +65,14 @@ class HookedPass:
         self._live = self._rows = np.arange(len(lanes))
         self._first = self._width = 0
         self._prompts: Prompts | None = None
-        self.probes: dict[Place, Tensor] = {}
+        self.probes = {}
 
     def advance(self, lanes: Indices) -> None:
         if len(lanes) < len(self._live):
             self._keep_only(lanes)
         self._first = 0 if self._cache is None else self._width
         self._width = int((self._gaps + self._lanes.lengths)[lanes].max())
-        self._keeper = Keeper(self._read, stop=not self._read.logits)
+        self._keeper = Keeper(self.read, stop=not self.read.logits)
         self.probes = self._keeper.probes
         with suppress(Enough):
             self._logits = self._forward(self._keeper.taps())
@@ -81,22 +81,28 @@ class HookedPass:
         return self._picked(self._keeper.kept[place], spots, self._width - self._first)
 
     def logits(self, spots: Sequence[Spots], precise: bool) -> list[Picked]:
-        table, workspace = self._logits.flatten(0, 1), self._read.workspace
+        table, workspace = self._logits.flatten(0, 1), self.read.workspace
         if workspace is not None and workspace.vocabulary is not None:
             table = table[:, workspace.vocabulary]
         return [self._picked(table, each, self._logits.shape[1]) for each in spots]
 
     def slopes(self, spots: Spots, direction: Direction) -> Logits:
-        def hook(_module: object, _inputs: object, x: Resid) -> Resid:
+        def hook(x: Resid) -> Resid:
             return along(direction, x) if own_pass.get() else x
 
-        normed = self._adapter.final_norm or self._adapter.point(Place(self._adapter.n_layers - 1))
-        with self._adapter.lock, forward_ad.dual_level(), normed.register_forward_hook(hook):
+        normed = self.adapter.final_norm or self.adapter.blocks[-1]
+        listening = Socket(normed, is_input=False).listen
+        with (
+            self.adapter.lock,
+            forward_ad.dual_level(),
+            listening(hook),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
             slopes = forward_ad.unpack_dual(self._forward({}, quick=False)).tangent
         return self._picked(slopes.flatten(0, 1), spots, slopes.shape[1]).values()
 
     def _forward(self, readers: dict[Place, Tap], quick: bool = True) -> Logits:
-        adapter, lanes, live = self._adapter, self._lanes, self._live[:, None]
+        adapter, lanes, live = self.adapter, self._lanes, self._live[:, None]
         positions = np.arange(self._width) - self._gaps[live]
         real = (positions >= 0) & (positions < lanes.lengths[live])
         asked = real & (positions < lanes.prompt_lengths[live])
@@ -106,19 +112,19 @@ class HookedPass:
         edits = lanes.schedule.taps(labels.ravel(), adapter.device, self._unsteered)
         edits = chained(self._keeper.early_taps(), edits) if readers else edits
         # The user's own steering hooks, if there are any, must know where the prompts end.
-        self._prompts = self._prompts or Prompts(tokens, prompt_mask)
-        located = Located(self._prompts, mask, tokens)
-        with declared(located), quick_products(adapter.device, adapter.dtype, quick):
+        self._prompts = self._prompts or Prompts(prompt_mask)
+        told = Forward(ref(adapter.model), self._prompts, mask, tokens)
+        with quick_products(adapter.device, adapter.dtype, quick):
             fresh, keep = tokens[:, self._first :], self._kept_logits()
             return adapter.logits(
-                fresh, mask, keep=keep, cache=self._cache, taps=edits, readers=readers
+                fresh, mask, keep=keep, cache=self._cache, taps=edits, readers=readers, forward=told
             )
 
     def _kept_logits(self) -> int:
-        if not self._read.logits:
+        if not self.read.logits:
             return 1
         lanes = self._lanes
-        ends = self._gaps + (lanes.lengths if self._read.new_tokens else lanes.prompt_lengths)
+        ends = self._gaps + (lanes.lengths if self.read.new_tokens else lanes.prompt_lengths)
         return self._width + 1 - int(ends[self._live].min())
 
     def _unsteered(self, _place: Place, x: Resid) -> Resid:
@@ -134,6 +140,6 @@ class HookedPass:
 
     def _keep_only(self, lanes: Indices) -> None:
         if self._cache is not None:
-            self._adapter.keep_rows(self._cache, to_device(self._rows[lanes], self._adapter.device))
+            self.adapter.keep_rows(self._cache, to_device(self._rows[lanes], self.adapter.device))
         self._live, self._rows, self._prompts = lanes, np.full(len(self._lanes), -1), None
         self._rows[lanes] = np.arange(len(lanes))
