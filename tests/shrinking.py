@@ -52,6 +52,8 @@ _SPECIAL = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "cohere_compass": {"rope_parameters": dict.fromkeys(_ATTENTIONS, _ROPE)},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    # Past its window, transformers' own result for a position depends on the text's length.
+    "doge": {"keep_window_size": tiny.CONTEXT},
     "dots1": {"n_shared_experts": 1},
     "gemma4": {"num_kv_shared_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},

@@ -5,6 +5,7 @@ from contextlib import suppress
 from weakref import ref
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -114,6 +115,8 @@ class PaddedRunner(Runner):
         # The user's own steering hooks, if there are any, must know where the prompts end.
         self._prompts = self._prompts or Prompts(prompt_mask)
         told = Forward(ref(adapter.model), self._prompts, mask, tokens)
+        if not self._gaps.any():  # No token sees padding on its right, and kernels gain by no mask.
+            mask = torch.ones_like(mask)
         with quick_products(adapter.device, adapter.dtype, quick):
             fresh, keep = tokens[:, self._first :], self._kept_logits()
             return adapter.logits(

@@ -81,6 +81,8 @@ class PlainAdapter(Adapter):
         config = self.inner.config.get_text_config()
         if getattr(config, "attn_temperature_tuning", False):
             return config.floor_scale - 1  # Queries then grow with their column, padding included.
+        if attended := _setting(config, "index_topk") or _setting(config, "keep_window_size"):
+            return attended  # Sparse attention then chooses keys, and padding changes its choice.
         rope = getattr(config, "rope_parameters", None) or {}
         for settings in (rope, *(part for part in rope.values() if isinstance(part, dict))):
             if settings.get("rope_type") in ("dynamic", "longrope"):
@@ -141,7 +143,10 @@ class PlainAdapter(Adapter):
     def new_cache(self, batch: int) -> Any:
         from transformers import DynamicCache
 
-        return DynamicCache(config=self.inner.config)
+        config = self.inner.config
+        if _setting(config, "sliding_window") and not getattr(config, "layer_types", None):
+            return DynamicCache()  # Moshi's cache would keep to a window that its mask does not.
+        return DynamicCache(config=config)
 
     def keep_rows(self, cache: Any, rows: Int[Tensor, " row"]) -> None:
         cache.reorder_cache(rows)
@@ -154,8 +159,9 @@ class PlainAdapter(Adapter):
         offered = {
             "use_cache": cache is not None,
             "cache" if "cache" in self._accepted else "past_key_values": cache,
-            "position_ids": (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
         }
+        if not mask[:, 0].all():  # Otherwise the model counts, and some do not start at 0.
+            offered["position_ids"] = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         options = {name: value for name, value in offered.items() if name in self._accepted}
         with ExitStack() as hooks:
             if type(self.head) is nn.Linear and self.dtype.itemsize < 4:

@@ -67,7 +67,7 @@ class Oracle:
 
 
 def vector(model, layer):
-    values = torch.randn(model.cfg.d_model, generator=torch.Generator().manual_seed(layer))
+    values = torch.randn(adapt(model).d_model, generator=torch.Generator().manual_seed(layer))
     return sl.SteeringVector(values, layer)
 
 
@@ -198,3 +198,48 @@ def test_right_numbers_or_a_clear_refusal(model_type, tmp_path, record_property)
     path = "fast" if sl.engine_path(model).fast else "general"
     but = f", but refused in {' and '.join(refused)}" if refused else ""
     record_property("outcome", f"right on the {path} path{but}")
+
+
+def check_transformers_generate(model, oracle):
+    vec, (ids,) = vector(model, 1), encode(adapt(model), TEXTS[-1:])
+
+    def written():
+        tokens = torch.tensor([ids])
+        options = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "num_beams": 1}
+        options |= {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+        return torch.cat(model.generate(tokens, attention_mask=tokens**0, **options).logits)
+
+    try:
+        plain = written()
+    except Exception:  # transformers itself cannot, at this size.
+        return
+    _, unsteered = oracle.greedy(ids, 0 * vec)
+    if torch.allclose(plain.log_softmax(-1), unsteered, **TOLERANCE):  # Its own cache may be off.
+        with sl.attach(model, vec, positions="response"):
+            found = written().log_softmax(-1)
+        torch.testing.assert_close(found, oracle.greedy(ids, vec)[1], **TOLERANCE)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+def test_a_plain_model_gives_right_numbers_or_a_clear_refusal(
+    model_type, tmp_path, record_property
+):
+    oracle = saved_oracle(model_type, tmp_path)
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=False)
+    try:
+        for check in (
+            check_likelihoods,
+            check_activations,
+            check_generate,
+            check_transformers_generate,
+        ):
+            check(model, oracle)
+    except sl.ModelError as error:
+        assert model_type not in NEVER_REFUSED
+        print(error)
+        record_property("outcome", "plain: refused")
+        return
+    path = "fast" if sl.engine_path(model).fast else "general"
+    record_property("outcome", f"plain: right on the {path} path")
