@@ -3,20 +3,16 @@ import math
 import shutil
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import pytest
 
 import steerlens as sl
-from steerlens.analysis.cosine_law import RetentionResult
 from steerlens.cli import main
 from steerlens.files import sole_writer
 from steerlens.replication import run, stages
 from steerlens.replication.claims import judge
 from steerlens.replication.design import Design, Size
-from steerlens.replication.forecast import need_of
 from steerlens.replication.outputs import write_outputs
-from steerlens.replication.variance import Parts, SampledEffects
 from steerlens.replication.verdicts import Check, verdict_of
 from steerlens.stats.intervals import Interval
 from tests import tiny
@@ -278,77 +274,8 @@ def test_rounding_and_differing_tokens_decide_nothing(finished):
     lenses = {2: replace(found.lenses[2], max_error=0.05, rounding=0.1)}
     claims, _ = judge(replace(found, lenses=lenses, probe=replace(found.probe, token_gap=1)))
     assert claims["verdict"][5:].tolist() == ["inconclusive"] * 2
-    assert "no forecast" in claims["needs"][5]
+    assert "more pairs" in claims["needs"][5]
     assert "float32" in claims["needs"][6]
-
-
-def test_forecasts_rest_on_the_variance_that_the_intervals_have(finished):
-    law, effects = finished.findings.retention, finished.findings.effects
-    rows, weights = [0, 2], np.array([1, -0.5])
-    interval = law.estimate(lambda shares: shares[:, rows] @ weights)
-    error = math.sqrt(effects.of_shares(rows, weights).with_draws(24, 1))
-    unskewed = min(interval.high - interval.estimate, interval.estimate - interval.low)
-    assert unskewed == pytest.approx(2.069 * error, rel=0.03)  # Student's t, for 24 prompts
-
-
-def test_the_variance_parts_are_the_planted_ones():
-    normal = np.random.default_rng(0).normal
-    parts = Parts.of(normal(0, 1, (2000, 1)) + normal(0, 2, 500) + normal(0, 3, (2000, 500)))
-    assert [parts.prompt, parts.support, parts.pairing] == pytest.approx([1, 4, 9], rel=0.15)
-
-
-def simulated(rng, figure, prompts=40, samples=4, supports=6):
-    """A run's interval and variance, for a figure whose true value is 0.5."""
-    tops = np.array([0.8, 0.5, 0.3])
-    twins = np.tile(range(3), supports).tolist()
-    drawn = tops[twins] / 2 + rng.normal(0, 0.2, len(twins))
-    means = np.array([1, *tops, *drawn]) if figure == "ratio" else np.array([1, *tops])
-    by_prompt = means * rng.normal(1, 0.2, (prompts, 1))
-    by_prompt += rng.normal(0, 0.05, by_prompt.shape)
-    shared = rng.normal(0, 0.3, (samples, prompts, 1))
-    texts = by_prompt + shared + rng.normal(0, 0.5, (samples, *by_prompt.shape))
-    sparse, dense = np.broadcast_arrays(texts[..., 1:], texts[..., :1])
-    table = pd.DataFrame({"retained": np.ones(sparse.shape[-1])})
-    law = RetentionResult(table, None, None, np.stack([sparse, dense], -1).mean(0))
-    effects, rows = SampledEffects(sparse, dense), [*range(3, len(table))]
-    if figure == "ratio":
-        return law.ratio_of_draws(rows, twins), effects.of_ratio(rows, twins)
-    return law.estimate(lambda shares: shares[:, 1]), effects.of_shares([1], np.ones(1))
-
-
-@pytest.mark.parametrize(
-    ("figure", "option", "distance"),
-    [
-        ("share", "prompts", 0.06),
-        ("share", "samples", 0.075),
-        ("ratio", "supports", 0.16),
-    ],
-)
-def test_a_run_of_the_forecast_size_decides_four_times_in_five(figure, option, distance):
-    rng, decided = np.random.default_rng(0), []
-    for _ in range(250):
-        pilot, variance = simulated(rng, figure)
-        check = Check("", "", pilot, (-9, pilot.estimate + distance), "", variance)
-        if math.isfinite(enough := getattr(need_of(check), option)):
-            larger, _ = simulated(rng, figure, **{option: int(enough)})
-            decided.append(larger.high <= 0.5 + distance)
-    assert len(decided) > 125
-    assert np.mean(decided) == pytest.approx(0.8, abs=0.1)
-
-
-def test_a_need_names_only_what_would_do():
-    pilot, variance = simulated(np.random.default_rng(0), "ratio")
-
-    def need(distance, limited_by=variance):
-        return need_of(Check("", "", pilot, (-9, pilot.estimate + distance), "", limited_by))
-
-    assert need(1).words is None
-    assert "times both the prompts and the supports" in need(0.04).words
-    assert need(0.04).samples == need(0.04).prompts == need(0.04).supports == math.inf
-    assert "no practical number" in need(0.001).words
-    assert "no practical number" in need(-0.001, "pairs").words
-    # Half the reach takes four times the data, and four chances in five take twice that.
-    assert "about 9 times the pairs" in need((pilot.high - pilot.estimate) / 2, "pairs").words
 
 
 def test_the_report_in_a_browser_keeps_text_as_text_and_loads_nothing(finished, tmp_path):

@@ -5,17 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
 from steerlens.analysis.cosine_law import RetentionResult
 from steerlens.replication.design import CLAIMED_KS, scaled_k
 from steerlens.replication.findings import Findings
-from steerlens.replication.forecast import Need, need_of
-from steerlens.replication.variance import Variance
 from steerlens.replication.verdicts import INCONCLUSIVE, Check, verdict_of
 from steerlens.stats.intervals import UNKNOWN, Interval, greatest, least
-
-PerRow = Float[np.ndarray, " row"]
 
 _MATCH = 0.2
 _ALL_SIGNS = "0.93 at block 9, 0.71 at 11"
@@ -26,13 +21,8 @@ def judge(found: Findings) -> tuple[pd.DataFrame, pd.DataFrame]:
     claims, rows = [], []
     for number, (statement, test) in enumerate(_CLAIMS.items(), 1):
         checks = test(found)
-        needs = list(map(need_of, checks))
         judged, verdict = [check for check in checks if check.accepted], verdict_of(checks)
-        wanting = "; ".join(
-            f"{check.label}: {need.words}"
-            for check, need in zip(checks, needs, strict=True)
-            if need.words
-        )
+        wanting = "; ".join(f"{check.label}: {check.needs}" for check in judged if check.needs)
         claims.append(
             {
                 "claim": number,
@@ -43,19 +33,18 @@ def judge(found: Findings) -> tuple[pd.DataFrame, pd.DataFrame]:
                 "needs": wanting if verdict == INCONCLUSIVE else None,
             }
         )
-        rows += [{"claim": number} | columns for columns in map(_columns, checks, needs)]
+        rows += [{"claim": number} | columns for columns in map(_columns, checks)]
     scorer = found.sweep.scorers[0]
     return pd.DataFrame(claims).assign(scorer=scorer), pd.DataFrame(rows).assign(scorer=scorer)
 
 
-def _columns(check: Check, need: Need) -> dict[str, object]:
+def _columns(check: Check) -> dict[str, object]:
     low, high = check.accepted or (math.nan, math.nan)
     return (
         {"measure": check.measure, "study": check.study, "ours": check.figure}
         | check.ours._asdict()
         | {"accepted_low": low, "accepted_high": high, "verdict": check.verdict}
-        | {"needs": need.words, "prompts_needed": need.prompts}
-        | {"samples_needed": need.samples, "supports_needed": need.supports}
+        | {"needs": check.needs}
     )
 
 
@@ -63,14 +52,8 @@ def _sparsity(found: Findings) -> list[Check]:
     def kept(study_k: int, study: str, accepted: tuple[float, float]) -> Check:
         k = scaled_k(study_k, found.vectors[0].d_model)
         rows = [row for (_, size), row in _rows(found.retention, "top_k") if size == k]
-        return Check(
-            f"share of the effect that the top {k} keep",
-            study,
-            _mean(found.retention, rows),
-            accepted,
-            f"top {k}",
-            _variance_of_mean(found, rows),
-        )
+        measure = f"share of the effect that the top {k} keep"
+        return Check(measure, study, _mean(found.retention, rows), accepted, f"top {k}")
 
     many, few = CLAIMED_KS
     return [kept(many, "0.54–0.72", (0.34, 0.92)), kept(few, "0.29–0.47", (0.09, 0.67))]
@@ -91,7 +74,6 @@ def _one_bit(found: Findings) -> list[Check]:
             _mean(law, *compared),
             (-_MATCH, _MATCH),
             "mean gap",
-            _variance_of_mean(found, *compared),
         ),
         Check(
             f"variants whose own gap is clearly beyond ±{_MATCH}", "0", apart, (0, 0), "clear gaps"
@@ -107,58 +89,31 @@ def _one_bit(found: Findings) -> list[Check]:
 def _cosine_law(found: Findings) -> list[Check]:
     law = found.cosine_law
     r, slope = (law.r, law.slope) if law else (UNKNOWN, UNKNOWN)
-    of_r = of_slope = None
-    if law and not math.isnan(slope.low):
-        points = law.table.dropna(subset="retained")
-        rows, cosines = points.index.tolist(), points["cosine"].to_numpy()
-        of_slope = found.effects.of_shares(rows, cosines / (cosines @ cosines))
-        if not math.isnan(r.low):
-            of_r = found.effects.of_shares(rows, _r_gradient(cosines, points["retained"].values))
     return [
-        Check("r of retained share with cosine", "0.90", r, (0.7, 1), "r", of_r, biased=True),
-        Check("slope through the origin", "0.92", slope, (0.7, 1.2), "slope", of_slope),
+        Check("r of retained share with cosine", "0.90", r, (0.7, 1), "r"),
+        Check("slope through the origin", "0.92", slope, (0.7, 1.2), "slope"),
     ]
 
 
-def _r_gradient(cosines: PerRow, shares: PerRow) -> PerRow:
-    """How Pearson's r moves with each share."""
-    x, y = cosines - cosines.mean(), shares - shares.mean()
-    return (x - y * (x @ y) / (y @ y)) / np.linalg.norm(x) / np.linalg.norm(y)
-
-
 def _random_supports(found: Findings) -> list[Check]:
-    law, ratio, variance = found.retention, UNKNOWN, None
+    law, ratio = found.retention, UNKNOWN
     top, random = dict(_rows(law, "top_k")), _rows(law, "random_k")
     supports, twins = [row for _, row in random], [top[key] for key, _ in random]
     if law and _mean(law, twins).excludes_zero:
         ratio = law.ratio_of_draws(supports, twins)
-        variance = found.effects.of_ratio(supports, twins)
     measure = "random supports' effect ÷ top-k's, over all k"
-    return [Check(measure, "about 0.5", ratio, (0.3, 0.7), "ratio", variance)]
+    return [Check(measure, "about 0.5", ratio, (0.3, 0.7), "ratio", "more prompts or supports")]
 
 
 def _rogue_channels(found: Findings) -> list[Check]:
     layers = found.channels.summary()["layer"].tolist()
     upper = layers[len(layers) // 2 :]
-    blocks = f"mean of blocks {upper[0]}–{upper[-1]}"
     both, within = (found.channels.mean_rho(name, upper) for name in ("rho", "rho_within"))
+    of_both = f"rho of |value| with the deviation, mean of blocks {upper[0]}–{upper[-1]}"
+    of_within = "the same with the within-class deviation"
     return [
-        Check(
-            f"rho of |value| with the deviation, {blocks}",
-            "0.40–0.56",
-            both,
-            (0.2, 1),
-            "rho",
-            "pairs",
-        ),
-        Check(
-            "the same with the within-class deviation",
-            "not measured",
-            within,
-            (0.2, 1),
-            "within class",
-            "pairs",
-        ),
+        Check(of_both, "0.40–0.56", both, (0.2, 1), "rho", "more pairs"),
+        Check(of_within, "not measured", within, (0.2, 1), "within class", "more pairs"),
     ]
 
 
@@ -175,23 +130,11 @@ def _readability(found: Findings) -> list[Check]:
     def contrast(rows: pd.DataFrame) -> Interval:
         return UNKNOWN if rows.empty else _bounds(rows.loc[rows["contrast"].idxmax()], "contrast")
 
+    lowest = f"lowest accuracy from block {first} on"
+    highest = f"highest accuracy before block {first}"
     return [
-        Check(
-            f"lowest accuracy from block {first} on",
-            "readable",
-            accuracy(late, least),
-            (0.8, 1),
-            "late",
-            "pairs",
-        ),
-        Check(
-            f"highest accuracy before block {first}",
-            "unreadable",
-            accuracy(early, greatest),
-            (0, 0.7),
-            "early",
-            "pairs",
-        ),
+        Check(lowest, "readable", accuracy(late, least), (0.8, 1), "late", "more pairs"),
+        Check(highest, "unreadable", accuracy(early, greatest), (0, 0.7), "early", "more pairs"),
         Check(f"largest contrast after block 0, before {first}", "< 0.006", contrast(early[1:])),
         Check(f"contrast at block {first}", "0.34", contrast(late[:1])),
     ]
@@ -203,7 +146,7 @@ def _logit_bias(found: Findings) -> list[Check]:
         # In half precision, rounding alone can pass the limit, which is no evidence either way.
         gap = Interval(lens.max_error, max(0, lens.max_error - lens.rounding), lens.max_error)
     measure = f"largest gap from a fixed bias at block {last}"
-    return [Check(measure, "0", gap, (0, 1e-3), "gap", "rounding")] + [
+    return [Check(measure, "0", gap, (0, 1e-3), "gap", "float32")] + [
         Check(f"the same at block {layer}", "not measured", _exact(other.max_error))
         for layer, other in found.lenses.items()
         if layer != last
@@ -222,18 +165,9 @@ def _mean(law: RetentionResult | None, rows: list[int], minus: list[int] | None 
     """The mean retained share of these rows, less that of as many others."""
     if law is None or not rows:
         return UNKNOWN
-    columns, weights = _weighted(rows, minus or [])
+    columns = rows + (minus or [])
+    weights = np.repeat([1, -1], [len(rows), len(columns) - len(rows)]) / len(rows)
     return law.estimate(lambda shares: shares[:, columns] @ weights)
-
-
-def _variance_of_mean(
-    found: Findings, rows: list[int], minus: list[int] | None = None
-) -> Variance | None:
-    return found.effects.of_shares(*_weighted(rows, minus or [])) if rows else None
-
-
-def _weighted(rows: list[int], minus: list[int]) -> tuple[list[int], PerRow]:
-    return rows + minus, np.repeat([1, -1], [len(rows), len(minus)]) / len(rows)
 
 
 def _bounds(row: pd.Series, name: str) -> Interval:

@@ -12,7 +12,6 @@ from steerlens.evaluation import SweepResult
 from steerlens.fitting.probing import ProbeResult
 from steerlens.replication.design import Design
 from steerlens.replication.stages import Choice, support_number
-from steerlens.replication.variance import SampledEffects
 from steerlens.vectors import VectorSet
 
 
@@ -41,9 +40,3 @@ class Findings:
             return None
         numbers = self.retention.table["vector"].map(support_number)
         return among(self.retention, numbers.index[numbers <= self.design.supports].tolist())
-
-    @cached_property
-    def effects(self) -> SampledEffects:
-        """Every text's effect, for the rows of `retention`."""
-        assert self.retention is not None
-        return SampledEffects.of(self.sweep, self.retention.table)

@@ -11,7 +11,6 @@ from steerlens.files import write_csv
 from steerlens.replication.design import MAX_NLL_COST
 from steerlens.replication.findings import Findings
 from steerlens.replication.folder import write_bytes, write_once
-from steerlens.replication.forecast import FORECAST
 from steerlens.replication.stages import dense_name
 from steerlens.replication.verdicts import RULE
 
@@ -47,7 +46,7 @@ def write_outputs(
     run = pd.DataFrame({"setting": list(facts), "value": [str(v) for v in facts.values()]})
     sections = [
         Section("The seven claims", tables=[table_html(claims.replace("; ", "\n", regex=True))]),
-        Section("How they were judged", f"{RULE} {FORECAST}", tables=[_checks_html(checks)]),
+        Section("How they were judged", RULE, tables=[_checks_html(checks)]),
         _stage_a(found),
         *_stage_b(found),
         *_analyses(found),

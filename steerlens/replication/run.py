@@ -89,7 +89,7 @@ def replicate(
     """Run the study on this model, and judge its seven claims. The same call resumes from `out`.
 
     `more_prompts`, `samples` and `supports` enlarge stage B, and reuse the texts that `out` holds.
-    The result's `needs` column says how many would decide an inconclusive claim.
+    The result's `needs` column says which of them an inconclusive claim lacks.
 
     Args:
         pairs: By default, the built-in sentiment pairs.

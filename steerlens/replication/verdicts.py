@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
 
-from steerlens.replication.variance import Variance
 from steerlens.stats.intervals import Interval
 
 SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
@@ -24,8 +22,7 @@ class Check:
 
     Attributes:
         label: names it briefly, in its claim's row.
-        limited_by: what gives the interval its width.
-        biased: whether noise shifts the estimate, and the interval allows for that.
+        narrowed_by: what a run needs for a narrower interval.
     """
 
     measure: str
@@ -33,13 +30,11 @@ class Check:
     ours: Interval
     accepted: tuple[float, float] | None = None
     label: str = ""
-    limited_by: Variance | Literal["pairs", "rounding"] | None = None
-    biased: bool = False
+    narrowed_by: str = "more prompts or samples"
 
     @property
-    def centre(self) -> float:
-        """Where a larger run would be expected to land."""
-        return (self.ours.low + self.ours.high) / 2 if self.biased else self.ours.estimate
+    def needs(self) -> str | None:
+        return self.narrowed_by if self.verdict == INCONCLUSIVE else None
 
     @property
     def verdict(self) -> str | None:
