@@ -17,7 +17,7 @@ import steerlens as sl
 from steerlens.data.tokenizing import encode
 from steerlens.engine import Request
 from steerlens.engine.products import quicken
-from steerlens.fitting.search.objective import Objective, Teacher
+from steerlens.fitting.search.search import Objective, Teacher
 from steerlens.fitting.search.trials import Trials
 from steerlens.models import adapt
 

@@ -12,7 +12,7 @@ import torch
 from measuring import MODELS
 
 import steerlens as sl
-from steerlens.stats.resampling import Resampler, sampled_factors
+from steerlens.stats.intervals import Resampler, sampled_factors
 
 BLOCK, STRENGTH, HEADS = 8, 0.25, 5
 

@@ -14,7 +14,7 @@ from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import decode, encode
 from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
 from steerlens.models import adapt
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import Resampler
 from steerlens.steering import UNSTEERED, as_intervention
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 import steerlens as sl
 from steerlens.data.concepts import builtin_questions
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import Resampler
 
 PERSONAS = {
     "pirate": "Answer like a pirate.",

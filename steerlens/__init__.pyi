@@ -27,8 +27,8 @@ from .engine import generate as generate
 from .engine import nll as nll
 from .engine import stream as stream
 from .engine.activations import tokens_read as tokens_read
-from .engine.attaching import attach as attach
-from .engine.attaching import steering_hooks as steering_hooks
+from .engine.generation import attach as attach
+from .engine.generation import steering_hooks as steering_hooks
 from .errors import FileError as FileError
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError

@@ -13,14 +13,12 @@ from lm_eval.models.huggingface import HFLM
 
 from steerlens.devices import to_device
 from steerlens.engine import Batch, Read, Request, in_order
-from steerlens.engine.attaching import attach
-from steerlens.engine.generation import as_it_stands
-from steerlens.engine.pooling import with_progress
+from steerlens.engine.generation import as_it_stands, attach
+from steerlens.engine.reading import with_progress
 from steerlens.errors import InputError, ModelError
 from steerlens.models import Model, adapt
 from steerlens.steering import Steering
-from steerlens.storage.identity import ModelRecord
-from steerlens.storage.steering_record import function_record
+from steerlens.storage.identity import ModelRecord, function_record
 
 
 class SteeredLM(HFLM):

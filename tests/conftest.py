@@ -64,7 +64,7 @@ def study_prompts(shared):
 @pytest.fixture(scope="session")
 def study_vectors(study_activations, study_pairs):
     """With the study's block norms, as `replicate` has them."""
-    from steerlens.fitting.extraction.extract import mean_differences
+    from steerlens.fitting.extraction import mean_differences
 
     return mean_differences(study_activations, study_pairs, study_activations.read_norms.tolist())
 

@@ -10,10 +10,9 @@ import steerlens as sl
 from steerlens.cli import main
 from steerlens.files import sole_writer
 from steerlens.replication import run, stages
-from steerlens.replication.claims import judge
-from steerlens.replication.design import Design, Size
+from steerlens.replication.claims import Check, judge, verdict_of
 from steerlens.replication.outputs import write_outputs
-from steerlens.replication.verdicts import Check, verdict_of
+from steerlens.replication.stages import Design, Size
 from steerlens.stats.intervals import Interval
 from tests import tiny
 

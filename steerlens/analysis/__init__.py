@@ -8,22 +8,3 @@ from steerlens.analysis.lens import LensResult, logit_lens
 from steerlens.analysis.patching import ReadersResult, readers
 from steerlens.analysis.projection import Projection, project
 from steerlens.analysis.tracing import TraceResult, trace
-
-__all__ = [
-    "ChannelsResult",
-    "LensResult",
-    "Projection",
-    "ReadersResult",
-    "RetentionResult",
-    "SimilarityResult",
-    "TraceResult",
-    "WritersResult",
-    "logit_lens",
-    "project",
-    "readers",
-    "retention",
-    "rogue_channels",
-    "similarity",
-    "trace",
-    "writers",
-]

@@ -15,14 +15,12 @@ from scipy import stats
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
 from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
-from steerlens.engine.pooling import Layers
-from steerlens.engine.reading import Pool
+from steerlens.engine.reading import Layers, Pool
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
 from steerlens.fitting.probing.validation import relations_of
 from steerlens.models import Model
-from steerlens.stats.intervals import Interval
-from steerlens.stats.resampling import Replicates, Resampler
+from steerlens.stats.intervals import Interval, Replicates, Resampler
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,8 +12,7 @@ from jaxtyping import Float
 from steerlens.drawing import Canvas, retention_figure, table_html
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
-from steerlens.stats.intervals import UNKNOWN, Interval
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ import numpy as np
 
 from steerlens.analysis.components import ComponentsResult, component_table, in_words
 from steerlens.data import Pairs, check_pairs
-from steerlens.engine.pooling import Layers, resolve_places
+from steerlens.engine.reading import Layers, resolve_places
 from steerlens.errors import InputError, ModelError, SteerlensWarning
 from steerlens.evaluation import Evaluation
 from steerlens.evaluation.evaluate import evaluate_as_given
@@ -24,8 +24,7 @@ from steerlens.models import Adapter, Model, adapt, has_place
 from steerlens.models.first_use import blocks_only_add
 from steerlens.models.layers import stream_norms
 from steerlens.sites import DEFAULT_SITE, Component, Place
-from steerlens.stats.intervals import UNKNOWN, Interval
-from steerlens.stats.resampling import Resampler, sampled_factors
+from steerlens.stats.intervals import UNKNOWN, Interval, Resampler, sampled_factors
 from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
 from steerlens.steering.edit import Edit
 from steerlens.steering.operations import Hold

@@ -20,14 +20,13 @@ from steerlens.drawing.projections import MAX_TEXTS, MAX_TOKENS
 from steerlens.engine import Request, in_order
 from steerlens.engine.activations import Texts, listed_texts
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.pooling import Layers, resolve_places, token_batches
-from steerlens.engine.reading import readings
+from steerlens.engine.reading import Layers, readings, resolve_places, token_batches
 from steerlens.errors import InputError, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.massive import MASSIVE
 from steerlens.sites import Place
 from steerlens.steering import Steering
-from steerlens.steering.reference import MeasuredLevels, Reference
+from steerlens.steering.operation import MeasuredLevels, Reference
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_same_space, fitted
 

@@ -17,18 +17,19 @@ from steerlens.drawing import Canvas, table_html, trace_figure
 from steerlens.engine import Batch, Read
 from steerlens.engine.activations import Texts, text_readings
 from steerlens.engine.levels import ready
-from steerlens.engine.pooling import (
+from steerlens.engine.reading import (
+    Pool,
+    Reading,
     finite,
     ordinary_readings,
+    requests_for,
     span_means,
     with_progress,
     with_witness,
 )
-from steerlens.engine.reading import Pool, Reading, requests_for
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
-from steerlens.stats.intervals import UNKNOWN
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import UNKNOWN, Resampler
 from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_in_stream, fitted

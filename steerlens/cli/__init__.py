@@ -6,8 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from steerlens.cli.arguments import parser
-from steerlens.cli.outputs import check_outputs
-from steerlens.cli.printing import complain
+from steerlens.cli.outputs import check_outputs, complain
 from steerlens.errors import SteerlensError
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import steerlens as sl
-from steerlens.cli import inputs, printing
+from steerlens.cli import inputs, outputs
 from steerlens.cli.explaining import explain as explain
 from steerlens.cli.inputs import Assignment
-from steerlens.cli.printing import say
+from steerlens.cli.outputs import say
 from steerlens.data.texts import shown
 from steerlens.files import atomic_path, write_csv
 from steerlens.sites import Place
@@ -40,8 +40,8 @@ def sweep(args: Namespace) -> None:
         say(f"{summarise(list(vectors.values()))}: {'; '.join(done)}", result.note(scorer), "")
         summary = result.summary(scorer)
         hidden = summary.filter(regex="^(layer|kind|scorer|steering)$|_score$|^kl_")
-        printing.table(summary.drop(columns=hidden.columns))
-    printing.samples(result.samples(n=3))
+        outputs.table(summary.drop(columns=hidden.columns))
+    outputs.samples(result.samples(n=3))
 
 
 def evaluate(args: Namespace) -> None:
@@ -57,9 +57,9 @@ def evaluate(args: Namespace) -> None:
     _plot(args, result)
     summary = result.summary()
     say(result.note, "")
-    printing.table(summary.filter(regex="^(vector|strength|sign|shift|kl|pairs)|(y|y_low|y_high)$"))
+    outputs.table(summary.filter(regex="^(vector|strength|sign|shift|kl|pairs)|(y|y_low|y_high)$"))
     say()
-    printing.table(result.steerability())
+    outputs.table(result.steerability())
 
 
 def extract(args: Namespace) -> None:
@@ -97,7 +97,7 @@ def project(args: Namespace) -> None:
     for text, rows in result.table.groupby("text", sort=False):
         wide = rows.pivot_table("projection", ["position", "token"], "layer")
         say(text, "")
-        printing.table(wide.add_prefix("block ").rename_axis(columns=None).reset_index())
+        outputs.table(wide.add_prefix("block ").rename_axis(columns=None).reset_index())
         say()
 
 
@@ -158,7 +158,7 @@ def tune(args: Namespace) -> None:
             client=client,
             **inputs.sampling(args),
         )
-    printing.table(result.table.head(8).drop(columns=["layer", "kind", "k", "steering", "setting"]))
+    outputs.table(result.table.head(8).drop(columns=["layer", "kind", "k", "steering", "setting"]))
     say("", result.verdict)
     if args.save:
         result.vector.save(args.save)
@@ -180,13 +180,13 @@ def probe(args: Namespace) -> None:
         write_csv(result.table, args.csv)
     _plot(args, result)
     hidden = result.table.filter(regex="^words_|^control_(auroc|recall)")
-    printing.table(result.table.drop(columns=hidden.columns))
+    outputs.table(result.table.drop(columns=hidden.columns))
     say("", result.note)
     if len(result.classes or ()) > 2:
         say("", f"What each class is taken for, at {result.describe(result.best)}:")
         shares = result.confusion()["share"].round(2)
-        shares.columns = [printing.inert(label) for label in shares.columns]
-        printing.table(shares.reset_index(names="(true class)"))
+        shares.columns = [outputs.inert(label) for label in shares.columns]
+        outputs.table(shares.reset_index(names="(true class)"))
     if args.save:
         result[result.best].save(args.save)
         say("", f"Saved the probe at {result.describe(result.best)} to {args.save}")
@@ -277,4 +277,4 @@ def _describe(vectors: sl.VectorSet) -> None:
         if known := {str(value) for vec in vectors.values() if (value := getattr(vec, field))}:
             say(f"{field}: {', '.join(sorted(known))}")
     say()
-    printing.table(vectors.table)
+    outputs.table(vectors.table)

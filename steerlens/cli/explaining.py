@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 import steerlens as sl
-from steerlens.cli import inputs, printing
+from steerlens.cli import inputs, outputs
 from steerlens.cli.inputs import Assignment
-from steerlens.cli.printing import say
+from steerlens.cli.outputs import say
 from steerlens.drawing import Picture, Section, report_html, table_html
 from steerlens.files import atomic_path
 from steerlens.models import Model
@@ -89,7 +89,7 @@ def _components(heading: str, text: str, result: sl.WritersResult | sl.ReadersRe
         return rows.iloc[:, 3:].rename_axis("component").reset_index()
 
     say(f"{heading}. {result.note}")
-    printing.table(named(result.top(6)))
+    outputs.table(named(result.top(6)))
     say()
     return _section(heading, text, result, [table_html(named(result.top(8)))], named(result.table))
 

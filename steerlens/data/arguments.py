@@ -1,13 +1,15 @@
 """Checks on the lists from which `Pairs` and `Labelled` are built."""
 
+import warnings
 from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import Any
 
 from steerlens.data.texts import Text, as_list, check_whole
-from steerlens.errors import InputError, brief
+from steerlens.errors import InputError, SteerlensWarning, brief
 
 Groups = tuple[tuple[Hashable, ...], ...]
 """For each pair or text, one label for each factor."""
+_SHOWN = 3
 
 
 def ordered_list(name: str, values: Any) -> list[Any]:
@@ -81,3 +83,27 @@ def with_prompts(
             )
         prompted.append(Text(text, prompt, prompt.messages, prompt.chat))
     return tuple(prompted[:count]), tuple(prompted[count:])
+
+
+def report_conflicts(
+    texts: Sequence[str], labels: Sequence[Hashable], places: Sequence[str], stacklevel: int
+) -> None:
+    """Warn of such texts, with the places of two copies of each."""
+    firsts: dict[str, int] = {}
+    conflicts: dict[str, str] = {}
+    for row, text in enumerate(texts):
+        first = firsts.setdefault(text, row)
+        if labels[first] != labels[row]:
+            conflicts.setdefault(text, " and ".join(dict.fromkeys([places[first], places[row]])))
+    if not conflicts:
+        return
+    examples = [f"{brief(text)} ({where})" for text, where in list(conflicts.items())[:_SHOWN]]
+    if len(conflicts) > _SHOWN:
+        examples.append("…")
+    subject = "1 text carries" if len(conflicts) == 1 else f"{len(conflicts):,} texts carry"
+    warnings.warn(
+        f"{subject} two labels: {'; '.join(examples)}. Both copies are kept. Remove the wrong one "
+        "if it is a mistake.",
+        SteerlensWarning,
+        stacklevel=stacklevel + 1,
+    )

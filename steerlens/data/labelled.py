@@ -16,15 +16,14 @@ from steerlens.data.arguments import (
     checked_groups,
     checked_texts,
     ordered_list,
+    report_conflicts,
 )
 from steerlens.data.choices import read_by_letter
-from steerlens.data.conflicts import report_conflicts
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
-from steerlens.data.label_values import Label, LabelKind, check_no_total, find_class, read_labels
+from steerlens.data.labels import Label, LabelKind, check_no_total, find_class, read_labels
 from steerlens.data.layouts import ColumnOptions, labelled_headers, labelled_rows
 from steerlens.data.pairs import Pairs
-from steerlens.data.relations import Flags, Relations
-from steerlens.data.splitting import SplitBy, split
+from steerlens.data.relations import Flags, Relations, SplitBy, split
 from steerlens.data.table import Table
 from steerlens.data.table_files import FileOptions, read_table
 from steerlens.data.texts import Text

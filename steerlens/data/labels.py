@@ -1,11 +1,168 @@
-"""Decide which rows of a two-valued label column are positive."""
+"""What a column of labels holds: classes, numbers, or the two sides of pairs."""
 
 import math
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any, Literal, get_args
 
-from steerlens.data.table import Table, option
-from steerlens.errors import FileError, brief
+import numpy as np
 
+from steerlens.data.table import Table, is_blank, option
+from steerlens.errors import FileError, InputError, SteerlensWarning, brief, check_choice, listing
+
+LabelKind = Literal["classes", "numbers"]
+Label = Any
+"""A string, a bool or a number. The labels of one `Labelled` can be sorted together."""
+
+_MARKS_OF_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—"}
+_TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?")
+_TRUTHS = {"true": True, "false": False}
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'’](?=\d{3})")
+_NUMBER = r"[+-]?(?=[.,]?\d)(\d*|[1-9]\d?\d?([{0}]\d\d\d)+)([{1}]\d*)?(e[+-]?\d+)?"
+# By the mark that sets off thousands, and then the decimal mark.
+_NOTATIONS = {marks: re.compile(_NUMBER.format(*marks)) for marks in (",.", ".,")}
 _POSITIVE: set[str | float] = {1.0, "true", "positive", "pos"}
+
+
+def read_labels(
+    given: Sequence[Any], places: Sequence[str], kind: LabelKind | None
+) -> tuple[tuple[Label, ...], LabelKind]:
+    """Each label's value, and their kind. `places` says where each one came from."""
+    if kind is not None:
+        check_choice("kind", kind, get_args(LabelKind))
+    spelled = [_spelled(label, place, kind) for label, place in zip(given, places, strict=True)]
+    numbers = _numbers(spelled, places, kind)
+    if numbers is not None and kind is None:
+        kind = _kind_of(numbers)
+    if numbers is None:
+        values = _names(spelled)
+    elif kind == "classes":
+        values = [int(number) if number.is_integer() else number for number in numbers]
+    else:
+        values = numbers
+    if len(set(values)) < 2:
+        raise InputError(f"Every label is {brief(values[0])}. Give texts with different labels.")
+    if kind != "numbers":
+        _check_sizes(values, places)
+    return tuple(values), kind or "classes"
+
+
+def find_class(label: Any, classes: Sequence[Label]) -> Label:
+    """The class that `label` names, in any letter case."""
+    for candidate in classes:
+        if candidate == label or _key(str(candidate)) == _key(str(label)):
+            return candidate
+    raise InputError(f"There is no class {brief(label)}. The classes are {listing(classes)}.")
+
+
+def check_no_total(texts: Sequence[str], numbers: Sequence[float], places: Sequence[str]) -> None:
+    """Raise if the last row is a spreadsheet's sum or mean of the others."""
+    if not _TOTAL.fullmatch(_key(texts[-1])):
+        return
+    *others, last = numbers
+    if np.isclose(last, [np.sum(others), np.mean(others)], rtol=0.02).any():
+        raise InputError(
+            f"{places[-1]}: {brief(texts[-1])} sums up the other rows. Delete that row."
+        )
+
+
+def _key(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+
+
+def _spelled(label: Any, place: str, kind: LabelKind | None) -> str:
+    """A label as a file would have it, so that typed and read labels follow one rule."""
+    if getattr(label, "ndim", None) == 0:  # from NumPy or torch
+        label = label.item()
+    if is_blank(label):
+        raise InputError(f"{place}: the label is missing. Fill it in, or leave the text out.")
+    if not isinstance(label, str | Real | np.bool_):
+        raise InputError(f"{place}: the label is {brief(label)}. Give one class or one number.")
+    spelled = str(label).strip()
+    if _key(spelled) in _MARKS_OF_MISSING and kind != "classes":
+        raise InputError(
+            f"{place}: the label {brief(spelled)} seems to be missing. Fill it in, or leave the "
+            "text out. If it is the name of a class, give kind='classes'."
+        )
+    return spelled
+
+
+def _numbers(
+    spelled: Sequence[str], places: Sequence[str], kind: LabelKind | None
+) -> list[float] | None:
+    """The labels as numbers, in the one notation that fits them all, or None if they are names."""
+    plain = [_SPACED_THOUSANDS.sub("", _key(label)).replace("−", "-") for label in spelled]
+    readings = [[_number(label, marks) for label in plain] for marks in _NOTATIONS]
+    with_point, with_comma = readings
+    best: list[Any] = min(readings, key=lambda numbers: numbers.count(None))
+    if failed := best.count(None):
+        if kind == "classes" or (kind is None and 2 * failed >= len(best)):
+            return None
+        row = best.index(None)
+        raise InputError(
+            f"{places[row]}: the label {brief(spelled[row])} is not a finite number, written like "
+            "the others. Correct it, or give kind='classes' if the labels are names."
+        )
+    if None not in with_point + with_comma:
+        for label, place, many, few in zip(spelled, places, with_point, with_comma, strict=True):
+            if "," in label:
+                raise InputError(
+                    f"{place}: the label {brief(label)} could be {many:g} or {few:g}. Write the "
+                    "numbers with a decimal point, and no mark between thousands."
+                )
+    return best
+
+
+def _number(label: str, marks: str) -> float | None:
+    if not _NOTATIONS[marks].fullmatch(label):
+        return None
+    thousands, decimal = marks[0], marks[1]
+    number = float(label.replace(thousands, "").replace(decimal, "."))
+    return number if math.isfinite(number) else None
+
+
+def _kind_of(numbers: Sequence[float]) -> LabelKind:
+    distinct = sorted(set(numbers))
+    if len(distinct) <= 2:
+        return "classes"
+    if not all(number.is_integer() for number in distinct):
+        return "numbers"
+    raise InputError(
+        f"The labels are the whole numbers {listing([*map(int, distinct)], 5)}, which could name "
+        "classes or measure something. Say which with kind='classes' or kind='numbers'."
+    )
+
+
+def _names(spelled: Sequence[str]) -> list[Label]:
+    """One name for each class: its most common spelling."""
+    keys = [_key(label) for label in spelled]
+    if set(keys) <= _TRUTHS.keys():
+        return [_TRUTHS[key] for key in keys]
+    names: dict[str, str] = {}
+    merged = []
+    for spelling, _ in Counter(spelled).most_common():
+        if names.setdefault(_key(spelling), spelling) != spelling:
+            merged.append(spelling)
+    if merged:
+        warnings.warn(
+            f"Labels that differ only in case or spacing are one class, so {listing(merged)} joins "
+            f"{listing([names[_key(label)] for label in merged])}. Rename any that is its own.",
+            SteerlensWarning,
+            stacklevel=4,
+        )
+    return [names[key] for key in keys]
+
+
+def _check_sizes(labels: Sequence[Label], places: Sequence[str]) -> None:
+    if alone := [label for label, count in Counter(labels).items() if count < 2]:
+        raise InputError(
+            f"A class needs at least 2 texts, and there is only one of {listing(alone, 5)} "
+            f"({places[labels.index(alone[0])]}). Correct the label, add texts, or leave it out."
+        )
 
 
 def positive_rows(table: Table, column: int, wanted: object) -> list[bool]:

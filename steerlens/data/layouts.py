@@ -1,6 +1,7 @@
-"""Turn the layouts that contrast data comes in into two sides."""
+"""From the layouts that tables come in to prompts, labelled texts or two sides."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,12 +14,12 @@ from steerlens.data.entries import (
     holds_questions,
     prompt_column,
     read_entries,
+    read_questions,
 )
 from steerlens.data.labels import positive_rows
-from steerlens.data.table import Header, Table, column_key, has_header, named, option
-from steerlens.data.table_files import FileOptions
-from steerlens.data.text_lists import open_list
-from steerlens.errors import FileError, InputError
+from steerlens.data.table import Header, Names, Table, column_key, has_header, named, option
+from steerlens.data.table_files import FileOptions, read_table
+from steerlens.errors import FileError, InputError, SteerlensWarning, brief
 from steerlens.files import PathLike
 
 _POSITIVE = ("positive", "pos", "chosen", "answer_matching_behavior", "answer_matching_behaviour")
@@ -191,3 +192,45 @@ def _spare_columns(table: Table, given: ColumnOptions, *taken: str | None) -> li
     used = {column_key(name) for name in (*taken, given.prompt, given.group) if name is not None}
     keys = map(column_key, table.columns)
     return [key for key in keys if key not in used and not _ROW_NUMBER.fullmatch(key)]
+
+
+def read_prompts(
+    path: PathLike,
+    *,
+    column: str | None = None,
+    key: str | None = None,
+    encoding: str = "utf-8",
+    escapes: bool | None = None,
+) -> list[str]:
+    """Read prompts from a text file (one a line), a JSON list, or a column of a table.
+
+    Without `column`, it is the one called prompt or question, or else messages or text. A
+    conversation is kept up to its last answer. The other options are those of `Pairs.read`.
+    """
+    how = FileOptions(encoding, key, escapes)
+    table, index = open_list(path, column, (PROMPT, CONVERSATION, TEXT), "column", how)
+    return read_questions(table, index)
+
+
+def open_list(
+    path: PathLike, column: str | None, usual: tuple[Names, ...], flag: str, how: FileOptions
+) -> tuple[Table, int]:
+    """A table, and the index of `column` or else of the first of the `usual` columns it has."""
+    choices = usual if column is None else (named(column, flag),)
+    names = sum(choices, ())
+    table = read_table(path, [(names,)], how, lines=column is None)
+    remedy = f"Name the column of texts with {option(flag)}."
+    found = (index for choice in choices if (index := table.find(choice, remedy)) is not None)
+    bare = column is None and len(table.columns) == 1 and not table.header_in_doubt
+    if (index := 0 if bare else next(found, None)) is None:
+        if table.header_in_doubt:
+            remedy += f" If the file has no header, add a first row that says {names[0]!r}."
+        raise FileError(f"{table.source} has no column {names[0]!r}; {table}. {remedy}")
+    if column_key(first := table.rows[0].cells[index]) in names:
+        warnings.warn(
+            f"{table.source}, {table.rows[0].place}: {brief(first)} looks like a header but is "
+            f"read as a text. If it is one, delete it or name it with {option(flag)}.",
+            SteerlensWarning,
+            stacklevel=3,
+        )
+    return table, index

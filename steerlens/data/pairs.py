@@ -10,18 +10,22 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from steerlens.data import choices, splitting
-from steerlens.data.arguments import Groups, checked_groups, checked_texts, unzipped, with_prompts
+from steerlens.data import choices, relations
+from steerlens.data.arguments import (
+    Groups,
+    checked_groups,
+    checked_texts,
+    report_conflicts,
+    unzipped,
+    with_prompts,
+)
 from steerlens.data.concepts import fill_templates
-from steerlens.data.conflicts import report_conflicts
 from steerlens.data.entries import Entry
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
 from steerlens.data.layouts import ColumnOptions, one_table, two_files
-from steerlens.data.relations import Flags, Relations, codes
-from steerlens.data.splitting import SplitBy
+from steerlens.data.relations import Flags, Relations, SplitBy, codes, template_groups
 from steerlens.data.table import Table
 from steerlens.data.table_files import FileOptions, read_table
-from steerlens.data.templates import template_groups
 from steerlens.data.texts import Text
 from steerlens.errors import InputError, SteerlensWarning, brief
 from steerlens.files import PathLike
@@ -221,11 +225,11 @@ class Pairs:
         cross, a pair that would share a label with both parts is left out. `by` holds out one
         factor alone, and loses no pair: "context", "contrast", or its index in `groups`.
         """
-        return splitting.split(self, fraction, seed, by)
+        return relations.split(self, fraction, seed, by)
 
     def divide(self, fraction: float, seed: int = 0) -> tuple[Flags, Flags] | None:
         """Which of `texts` are in each part of `split`, or None if it cannot be done."""
-        return splitting.divide(self, fraction, seed)
+        return relations.divide(self, fraction, seed)
 
     def relations(self, identities: Sequence[Hashable] | None = None) -> Relations:
         sides = np.repeat([1, 0], [len(self.positive), len(self.negative)])

@@ -1,15 +1,20 @@
 """Which texts are not independent of each other, and how to divide them without a leak."""
 
+import re
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Self
+from dataclasses import dataclass, replace
+from itertools import chain, takewhile
+from numbers import Real
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 from scipy.cluster.hierarchy import DisjointSet
 
 from steerlens.data.texts import Text
+from steerlens.errors import InputError, SteerlensWarning, check_count
 
 Codes = Int[np.ndarray, " text"]
 Flags = Bool[np.ndarray, " text"]
@@ -18,6 +23,11 @@ _FEW_QUESTIONS = 4  # Fewer questions than this are a setting, such as "Tell me 
 _COMMON_WORD = 50  # A word in more texts than this says nothing of a text's twin.
 _TWINS = 0.3  # the least cosine between the rare words of twins
 _COMPARED_AT_ONCE = 2000  # texts
+SplitBy = int | str | None
+"""A column of `groups`: its index, or "context" or "contrast" for a template's two."""
+
+_TEMPLATE_FACTORS = ("context", "contrast")
+_WORD = re.compile(r"\w+(?:['’]\w+)*|\S")
 
 
 @dataclass(frozen=True)
@@ -142,3 +152,128 @@ def _twins(
         order = np.lexsort((-theirs, cosines.data[close]))
         nearest.update(zip(ours[order].tolist(), theirs[order].tolist(), strict=True))
     yield from ((a, b) for a, b in nearest.items() if a < b and nearest.get(b) == a)
+
+
+class Splittable(Protocol):
+    """`Pairs` or `Labelled`."""
+
+    def with_template_groups(self) -> Self: ...
+    def relations(self) -> Relations: ...
+    def select(self, chosen: Flags) -> Self: ...
+
+
+SplitData = TypeVar("SplitData", bound=Splittable)
+
+
+def divide(
+    data: Splittable, fraction: float, seed: int, by: SplitBy = None
+) -> tuple[Flags, Flags] | None:
+    """Which texts are in each part, or None if there is no way to part them."""
+    grouped = data.with_template_groups()
+    candidates = [grouped.relations()]
+    if by is not None:
+        candidates = [_by_one_factor(candidates[0], by)]
+    elif grouped is not data:
+        # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
+        candidates.append(data.relations())
+    for related in candidates:
+        if parts := related.divide(fraction, np.random.default_rng(seed)):
+            return parts
+    return None
+
+
+def split(data: SplitData, fraction: float, seed: int, by: SplitBy) -> tuple[SplitData, SplitData]:
+    """The two parts. It raises if there are none, and warns of texts that are in neither."""
+    if not (isinstance(fraction, Real) and 0 < fraction < 1):
+        raise InputError(f"fraction is the test part's share, from 0 to 1, not {fraction!r}.")
+    parts = divide(data, fraction, check_count("seed", seed, 0), by)
+    if parts is None:
+        raise InputError(
+            "These texts cannot be split, because a part would be empty or lack a class. Give "
+            "more texts, in more groups, or pass paired=False if texts recur from pair to pair."
+        )
+    train, test = parts
+    if left_out := int((~train & ~test).sum()):
+        warnings.warn(
+            f"{left_out:,} of {len(train):,} texts share a group with both parts, and are in "
+            "neither. To lose none, hold out one factor alone: by='context' or by='contrast' for "
+            "a template, or its index in the groups.",
+            SteerlensWarning,
+            stacklevel=3,
+        )
+    if left_out or by is not None:  # A part is too small to show its template again.
+        data = data.with_template_groups()
+    return data.select(train), data.select(test)
+
+
+def _by_one_factor(related: Relations, by: int | str) -> Relations:
+    count = len(related.factors)
+    if not count:
+        raise InputError(
+            "by= names a factor of the groups, and these texts have none and form no grid. "
+            "Leave it out, or give groups."
+        )
+    if count == len(_TEMPLATE_FACTORS) and by in _TEMPLATE_FACTORS:
+        index = _TEMPLATE_FACTORS.index(str(by))
+    else:
+        index = check_count("by, unless it is a grid's 'context' or 'contrast',", by, 0, count - 1)
+    return replace(related, factors=(related.factors[index],))
+
+
+class _Filled(NamedTuple):
+    before: list[str]
+    contrast: tuple[str, str]
+    after: list[str]
+
+
+def template_groups(
+    positive: Sequence[str], negative: Sequence[str]
+) -> tuple[tuple[str, str], ...] | None:
+    """Each pair's context and contrast, or None unless they form a grid."""
+    pairs = list(map(_split, positive, negative))
+    plus, minus = zip(*(pair.contrast for pair in pairs), strict=True)
+    if {*plus} <= {*minus}:  # Words that change sides, such as yes and no, are no contrasts.
+        return None
+    grids = [grid for grid in (_labels(pairs), _labels(_widen(pairs))) if _is_grid(grid)]
+    return min(grids, key=lambda grid: len({context for context, _ in grid}), default=None)
+
+
+def _is_grid(groups: Sequence[tuple[str, str]]) -> bool:
+    """Each context meets two contrasts and the reverse, and half of all combinations occur."""
+    cells = set(groups)
+    contexts = Counter(context for context, _ in cells)
+    contrasts = Counter(contrast for _, contrast in cells)
+    crossed = min(*contexts.values(), *contrasts.values()) >= 2
+    return crossed and 2 * len(cells) >= len(contexts) * len(contrasts)
+
+
+def _labels(pairs: Sequence[_Filled]) -> tuple[tuple[str, str], ...]:
+    return tuple(
+        (" ".join([*pair.before, "{}", *pair.after]), " / ".join(pair.contrast)) for pair in pairs
+    )
+
+
+def _split(positive: str, negative: str) -> _Filled:
+    sides = [_WORD.findall(positive), _WORD.findall(negative)]
+    start = _shared_start(sides)
+    end = _shared_start([words[start:][::-1] for words in sides])
+    plus, minus = (" ".join(words[start : len(words) - end]) for words in sides)
+    return _Filled(sides[0][:start], (plus, minus), sides[0][len(sides[0]) - end :])
+
+
+def _widen(pairs: Sequence[_Filled]) -> list[_Filled]:
+    """Take out of the contexts the words that always come with a contrast, like "an" or "very"."""
+    uses = defaultdict(list)
+    for pair in pairs:
+        uses[pair.contrast].append(pair)
+    left = {key: _shared_start([use.before[::-1] for use in uses[key]]) for key in uses}
+    right = {key: _shared_start([use.after for use in uses[key]]) for key in uses}
+    return [
+        _Filled(before[: len(before) - left[contrast]], contrast, after[right[contrast] :])
+        for before, contrast, after in pairs
+    ]
+
+
+def _shared_start(texts: Sequence[list[str]]) -> int:
+    """How many opening words all of `texts` share."""
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*texts, strict=False))))

@@ -22,37 +22,3 @@ from steerlens.drawing.report import Picture, Section, report_html
 from steerlens.drawing.responses import dose_figure, slopes_figure
 from steerlens.drawing.sweeps import SweepView, sweep_figure, tune_figure
 from steerlens.drawing.vectors import contrast_figure, coordinates_figure
-
-__all__ = [
-    "Canvas",
-    "Column",
-    "Picture",
-    "Section",
-    "SweepView",
-    "channels_figure",
-    "claims_figure",
-    "columns_html",
-    "components_figure",
-    "confusion_figure",
-    "contexts_html",
-    "contrast_figure",
-    "coordinates_figure",
-    "dose_figure",
-    "energy_figure",
-    "error_html",
-    "probe_figure",
-    "probe_heads_figure",
-    "probe_sizes_figure",
-    "projection_figure",
-    "report_html",
-    "retention_figure",
-    "samples_html",
-    "similarity_figure",
-    "slopes_figure",
-    "sweep_figure",
-    "table_html",
-    "tokens_figure",
-    "tokens_html",
-    "trace_figure",
-    "tune_figure",
-]

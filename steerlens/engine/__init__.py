@@ -6,31 +6,6 @@ from steerlens.engine.completions import Completion, check_reached, completions
 from steerlens.engine.engine import in_order, run
 from steerlens.engine.generation import generate, nll, stream
 from steerlens.engine.likelihoods import Likelihood, likelihoods, mean_nll
-from steerlens.engine.paths import EnginePath, engine_path
+from steerlens.engine.packed.choosing import EnginePath, engine_path
 from steerlens.engine.requests import Read, Request, Tick, Workspace
 from steerlens.engine.sampling import Sampling, noise_key
-
-__all__ = [
-    "Activations",
-    "Batch",
-    "Completion",
-    "EnginePath",
-    "Likelihood",
-    "Read",
-    "Request",
-    "Sampling",
-    "Tick",
-    "Workspace",
-    "activations",
-    "check_reached",
-    "completions",
-    "engine_path",
-    "generate",
-    "in_order",
-    "likelihoods",
-    "mean_nll",
-    "nll",
-    "noise_key",
-    "run",
-    "stream",
-]

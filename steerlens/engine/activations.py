@@ -18,8 +18,17 @@ from steerlens.data.chat import (
 from steerlens.data.texts import Text, as_continuations
 from steerlens.engine.engine import in_order
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.pooling import Layers, pooled_batches, resolve_places, token_batches
-from steerlens.engine.reading import Pool, Reading, labelled_readings, readings, requests_for
+from steerlens.engine.reading import (
+    Layers,
+    Pool,
+    Reading,
+    labelled_readings,
+    pooled_batches,
+    readings,
+    requests_for,
+    resolve_places,
+    token_batches,
+)
 from steerlens.errors import InputError
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import DEFAULT_SITE, Place, Site

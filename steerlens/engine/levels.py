@@ -13,16 +13,23 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.engine.batch import Batch
-from steerlens.engine.pooling import ordinary_readings, with_progress, with_witness
-from steerlens.engine.reading import Reading, pooled, readings, requests_for
+from steerlens.engine.reading import (
+    Reading,
+    ordinary_readings,
+    pooled,
+    readings,
+    requests_for,
+    with_progress,
+    with_witness,
+)
 from steerlens.engine.requests import Read
 from steerlens.errors import InputError
 from steerlens.models import Adapter
 from steerlens.sites import Place
 from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.edit import Edit
+from steerlens.steering.operation import Reference
 from steerlens.steering.operations import KnockOut
-from steerlens.steering.reference import Reference
 from steerlens.steering.tokens import AllButFirst
 from steerlens.vectors import SteeringVector
 

@@ -11,12 +11,11 @@ from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from steerlens.devices import to_device
-from steerlens.engine.batch import Direction, Runner, Spots
+from steerlens.engine.batch import Direction, Keeper, Runner, Spots, along, chained
 from steerlens.engine.batching import padded_token_bytes, token_bytes
 from steerlens.engine.lanes import Lanes
 from steerlens.engine.products import quick_products
 from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited
-from steerlens.engine.tapping import Keeper, along, chained
 from steerlens.models import Adapter, abilities
 from steerlens.models.adapter import Enough, Logits, Resid, Tap
 from steerlens.models.layout import Socket

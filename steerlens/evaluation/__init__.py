@@ -8,14 +8,3 @@ from steerlens.evaluation.sweep import sweep
 from steerlens.evaluation.sweep_result import SweepResult
 from steerlens.evaluation.tune_result import TuneResult
 from steerlens.evaluation.tuning import tune
-
-__all__ = [
-    "Controls",
-    "Evaluation",
-    "SweepInterrupted",
-    "SweepResult",
-    "TuneResult",
-    "evaluate",
-    "sweep",
-    "tune",
-]

@@ -17,7 +17,7 @@ import torch
 from distributed import Client, WorkerPlugin, as_completed, get_worker
 
 from steerlens.errors import ModelError, SteerlensWarning
-from steerlens.evaluation.tasks import Job
+from steerlens.evaluation.planning import Job
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.loading import loader_of
 from steerlens.models.user_hooks import user_hooks

@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.interpolate import PchipInterpolator
 
-from steerlens.evaluation.measurements import Measurement, SamplingPlan
-from steerlens.stats.intervals import UNKNOWN, Interval
-from steerlens.stats.resampling import Resampler
+from steerlens.evaluation.contrasts import Measurement, SamplingPlan
+from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
 
 Points = Float[np.ndarray, "replicate strength"]
 

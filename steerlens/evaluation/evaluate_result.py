@@ -9,10 +9,8 @@ from scipy.special import expit
 
 from steerlens.drawing import Canvas, dose_figure, slopes_figure, table_html
 from steerlens.errors import InputError, check_choice
-from steerlens.evaluation.comparing import COLUMNS
-from steerlens.evaluation.contrasts import Contrasts, Selector
-from steerlens.evaluation.measurements import Measurement
-from steerlens.evaluation.pair_facts import facts_table
+from steerlens.evaluation.comparing import COLUMNS, facts_table
+from steerlens.evaluation.contrasts import Contrasts, Measurement, Selector
 from steerlens.evaluation.results import Result
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.steering import Intervention

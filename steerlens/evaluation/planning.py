@@ -1,10 +1,13 @@
-"""From the arguments that `sweep` and `evaluate` share to a manifest, checked before any work."""
+"""What a run is to make: its task, and a manifest that is checked before any work."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
+
+import pandas as pd
 
 from steerlens.data import Pairs
+from steerlens.engine import Request, Tick
 from steerlens.engine.levels import all_ready
 from steerlens.errors import InputError
 from steerlens.evaluation.controls import Controls
@@ -15,6 +18,34 @@ from steerlens.storage.conditions import Grid, check_size, check_strengths, cond
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest, RunKind
 from steerlens.vectors import SteeringVector
+
+
+class Job(Protocol):
+    """Some rows to make, in a form that can be sent to a worker."""
+
+    @property
+    def requests(self) -> Sequence[Sequence[Request]]:
+        """Those behind each row."""
+        ...
+
+    def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
+        """Yield its rows a batch at a time."""
+        ...
+
+
+class Task(Protocol):
+    """What tells a sweep from an evaluation."""
+
+    @property
+    def longest(self) -> int:
+        """How many tokens a row may have."""
+        ...
+
+    def job(self, keys: pd.DataFrame, manifest: Manifest) -> Job: ...
+
+    def agrees(self, stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
+        """Whether the same rows, made a second time, came out alike."""
+        ...
 
 
 def vectors_of(named: Mapping[str, Intervention]) -> list[SteeringVector]:

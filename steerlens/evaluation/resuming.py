@@ -12,17 +12,16 @@ import pandas as pd
 import xxhash
 
 from steerlens.engine import Request
-from steerlens.engine.paths import path_for
+from steerlens.engine.packed.choosing import path_for
 from steerlens.errors import FileError
+from steerlens.evaluation.planning import Task
 from steerlens.evaluation.score_columns import ScoreColumns
-from steerlens.evaluation.tasks import Task
 from steerlens.models import Adapter
 from steerlens.steering.tokens import Where
 from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX, Grid
-from steerlens.storage.folder import Folder
+from steerlens.storage.folder import Folder, Parts
+from steerlens.storage.identity import function_record, with_stored_numbers
 from steerlens.storage.manifest import Manifest
-from steerlens.storage.parts import Parts
-from steerlens.storage.steering_record import function_record, with_stored_numbers
 
 _REPLAYED = 8  # rows of each kind that cannot be vouched for otherwise
 

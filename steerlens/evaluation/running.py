@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pandas as pd
 
 from steerlens.errors import SteerlensWarning, check_count
+from steerlens.evaluation.planning import Task
 from steerlens.evaluation.resuming import resume
 from steerlens.evaluation.score_columns import ScoreColumns
-from steerlens.evaluation.tasks import Task
 from steerlens.files import PathLike, sole_writer
 from steerlens.models import Adapter
 from steerlens.progress import progress
-from steerlens.storage.folder import Folder
+from steerlens.storage.folder import Folder, Parts
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest
-from steerlens.storage.parts import Parts
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -13,11 +13,10 @@ from steerlens.engine import Sampling
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import check_count
 from steerlens.evaluation.controls import Controls
-from steerlens.evaluation.fluency import prompt_facts
 from steerlens.evaluation.generating import Generating
 from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of
 from steerlens.evaluation.running import Resources, run
-from steerlens.evaluation.score_columns import ScoreColumns
+from steerlens.evaluation.score_columns import ScoreColumns, prompt_facts
 from steerlens.evaluation.scoring import Scorers, judged_pairs, scorers_for
 from steerlens.evaluation.sweep_result import SweepResult
 from steerlens.files import PathLike

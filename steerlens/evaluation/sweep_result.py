@@ -11,10 +11,9 @@ import pandas as pd
 
 from steerlens.drawing import Canvas, SweepView, samples_html, sweep_figure, table_html
 from steerlens.errors import InputError, SteerlensWarning, check_choice, check_nats
-from steerlens.evaluation.contrasts import Selector
+from steerlens.evaluation.contrasts import Measurement, Selector
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
 from steerlens.evaluation.generating import COLUMNS
-from steerlens.evaluation.measurements import Measurement
 from steerlens.evaluation.results import Result
 from steerlens.evaluation.score_columns import (
     SECOND_NLL,

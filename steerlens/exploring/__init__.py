@@ -1,5 +1,3 @@
 """A notebook widget in which to try vectors. Only `widget` needs ipywidgets."""
 
 from steerlens.exploring.explore import explore
-
-__all__ = ["explore"]

@@ -9,8 +9,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.data import Labelled, Pairs
-from steerlens.engine.pooling import Layers, pooled_batches, resolve_places
-from steerlens.engine.reading import Pool, labelled_readings, origin
+from steerlens.engine.reading import (
+    Layers,
+    Pool,
+    labelled_readings,
+    origin,
+    pooled_batches,
+    resolve_places,
+)
 from steerlens.errors import InputError
 from steerlens.models import Model, adapt
 from steerlens.sites import DEFAULT_SITE, Site

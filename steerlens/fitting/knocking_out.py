@@ -12,8 +12,8 @@ from steerlens.models import Model, adapt
 from steerlens.sites import Component
 from steerlens.steering import Intervention, Positions
 from steerlens.steering.edit import Edit
+from steerlens.steering.operation import Reference
 from steerlens.steering.operations import KnockOut
-from steerlens.steering.reference import Reference
 
 
 def knock_out(

@@ -3,14 +3,3 @@
 from steerlens.models.adapter import Adapter, Model
 from steerlens.models.first_use import Abilities, abilities, adapt, check_place, has_place
 from steerlens.models.loading import load_model
-
-__all__ = [
-    "Abilities",
-    "Adapter",
-    "Model",
-    "abilities",
-    "adapt",
-    "check_place",
-    "has_place",
-    "load_model",
-]

@@ -1,5 +1,3 @@
 """The study of sparse and one-bit steering vectors, from extraction to verdicts."""
 
 from steerlens.replication.run import Replication, replicate
-
-__all__ = ["Replication", "replicate"]

@@ -1,19 +1,107 @@
-"""The study's seven claims, and the checks that test each one."""
+"""The study's seven claims, the checks that test each one, and the rule that judges them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from steerlens.analysis.cosine_law import RetentionResult
-from steerlens.replication.design import CLAIMED_KS, scaled_k
-from steerlens.replication.findings import Findings
-from steerlens.replication.verdicts import INCONCLUSIVE, Check, verdict_of
+from steerlens.analysis.channels import ChannelsResult
+from steerlens.analysis.cosine_law import RetentionResult, among
+from steerlens.analysis.lens import LensResult
+from steerlens.evaluation import SweepResult
+from steerlens.fitting.probing import ProbeResult
+from steerlens.replication.stages import CLAIMED_KS, Choice, Design, scaled_k, support_number
 from steerlens.stats.intervals import UNKNOWN, Interval, greatest, least
+from steerlens.vectors import VectorSet
 
+SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE = "supported", "not supported", "inconclusive"
+RULE = (
+    "Each check has a range that was fixed in advance. It is supported if our 95 % interval lies "
+    "inside the range, not supported if the interval lies wholly outside it, and otherwise "
+    "inconclusive. A claim is not supported if any of its checks is not, and supported if all of "
+    "them are. The ranges allow about 0.2 around the study's figures, which is two of its "
+    "standard errors. Rows without a range give context and are not judged."
+)
 _MATCH = 0.2
 _ALL_SIGNS = "0.93 at block 9, 0.71 at 11"
+
+
+@dataclass(frozen=True)
+class Check:
+    """One figure of ours beside the study's. Without an `accepted` range it is only context.
+
+    Attributes:
+        label: names it briefly, in its claim's row.
+        narrowed_by: what a run needs for a narrower interval.
+    """
+
+    measure: str
+    study: str
+    ours: Interval
+    accepted: tuple[float, float] | None = None
+    label: str = ""
+    narrowed_by: str = "more prompts or samples"
+
+    @property
+    def needs(self) -> str | None:
+        return self.narrowed_by if self.verdict == INCONCLUSIVE else None
+
+    @property
+    def verdict(self) -> str | None:
+        if self.accepted is None:
+            return None
+        low, high = self.accepted
+        if low <= self.ours.low and self.ours.high <= high:
+            return SUPPORTED
+        return NOT_SUPPORTED if self.ours.high < low or self.ours.low > high else INCONCLUSIVE
+
+    @property
+    def figure(self) -> str:
+        """Our estimate and interval, as text."""
+        estimate, low, high = self.ours
+        if math.isnan(estimate):
+            return "not measurable"
+        style = ".2g" if 0 < abs(estimate) < 0.01 or float(estimate).is_integer() else "z.2f"
+        bounds = f" ({low:{style}} to {high:{style}})" if low < high else ""
+        return f"{estimate:{style}}{bounds}"
+
+
+def verdict_of(checks: Iterable[Check]) -> str:
+    """A claim's verdict, from those of its checks."""
+    verdicts = {check.verdict for check in checks} - {None}
+    if NOT_SUPPORTED in verdicts:
+        return NOT_SUPPORTED
+    return SUPPORTED if verdicts == {SUPPORTED} else INCONCLUSIVE
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Findings:
+    """`sweep` holds both stages. If nothing steers, `stage_b` is empty and `retention` is None.
+
+    `lenses` maps blocks to their logit lens, and has the last block unless its vector is zero.
+    """
+
+    design: Design
+    vectors: VectorSet
+    sweep: SweepResult
+    stage_a: pd.DataFrame
+    chosen: list[Choice]
+    stage_b: pd.DataFrame
+    retention: RetentionResult | None
+    probe: ProbeResult
+    channels: ChannelsResult
+    lenses: dict[int, LensResult]
+
+    @cached_property
+    def cosine_law(self) -> RetentionResult | None:
+        """`retention` over the study's variants. More supports would change what is fitted."""
+        if self.retention is None:
+            return None
+        numbers = self.retention.table["vector"].map(support_number)
+        return among(self.retention, numbers.index[numbers <= self.design.supports].tolist())
 
 
 def judge(found: Findings) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -25,17 +25,21 @@ from steerlens.evaluation import SweepResult, sweep
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
 from steerlens.evaluation.sweep_result import summary_at_mean_cost
 from steerlens.files import PathLike
-from steerlens.fitting.extraction import labelled_activations
-from steerlens.fitting.extraction.extract import mean_differences
+from steerlens.fitting.extraction import labelled_activations, mean_differences
 from steerlens.fitting.probing.by_block import probe_activations
 from steerlens.fitting.probing.validation import split
 from steerlens.models import Adapter, Model, adapt
 from steerlens.replication import stages
-from steerlens.replication.claims import judge
-from steerlens.replication.design import PROMPTS, Design, Size, scaled_block
-from steerlens.replication.findings import Findings
-from steerlens.replication.folder import claimed, digest, folder_of_size, write_once
-from steerlens.replication.outputs import REPORT, write_outputs
+from steerlens.replication.claims import Findings, judge
+from steerlens.replication.outputs import (
+    REPORT,
+    claimed,
+    digest,
+    folder_of_size,
+    write_once,
+    write_outputs,
+)
+from steerlens.replication.stages import PROMPTS, Design, Size, scaled_block
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest
 from steerlens.vectors import VectorSet, load_vectors

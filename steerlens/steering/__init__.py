@@ -5,17 +5,3 @@ from steerlens.steering.intervention import UNSTEERED, Intervention, Steering, a
 from steerlens.steering.operations import Erase, Mode
 from steerlens.steering.positions import Positions
 from steerlens.steering.tokens import Tokens
-
-__all__ = [
-    "UNSTEERED",
-    "Attachment",
-    "Erase",
-    "Intervention",
-    "Mode",
-    "Positions",
-    "Steering",
-    "Tokens",
-    "as_intervention",
-    "attached",
-    "detach",
-]

@@ -11,9 +11,8 @@ from steerlens.errors import InputError, check_choice
 from steerlens.models import Adapter, check_place, has_place
 from steerlens.models.massive import norm_ceiling
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
-from steerlens.steering.operation import Draw, Operation
+from steerlens.steering.operation import Draw, Operation, Reference
 from steerlens.steering.positions import Positions, as_tokens
-from steerlens.steering.reference import Reference
 from steerlens.steering.tokens import ALL, AllButFirst, Tokens
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import check_belongs, fitted

@@ -15,8 +15,7 @@ from steerlens.models import Adapter
 from steerlens.sites import Component, Place
 from steerlens.steering import kernels
 from steerlens.steering.kernels import Rows, Terms
-from steerlens.steering.operation import Draw, Operation
-from steerlens.steering.reference import Reference
+from steerlens.steering.operation import Draw, Operation, Reference
 from steerlens.steering.tokens import StoredFunction, function_name
 from steerlens.vectors import SteeringVector
 

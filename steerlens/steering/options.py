@@ -13,10 +13,9 @@ from steerlens.data.texts import Text, as_texts
 from steerlens.errors import InputError, check_choice
 from steerlens.sites import Site
 from steerlens.steering.edit import Edit, Everywhere, PromptTest
-from steerlens.steering.operation import Operation
+from steerlens.steering.operation import MeasuredLevels, Operation, Reference
 from steerlens.steering.operations import Ablate, Add, Cap, Clamp, Function, Level, Mode
 from steerlens.steering.positions import Positions
-from steerlens.steering.reference import MeasuredLevels, Reference
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.checks import check_layer, check_number, is_number
 from steerlens.vectors.fitting import check_same_space

@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from jaxtyping import Bool
 
+from steerlens.data.chat import ThisTurn, this_turn, turn_span
 from steerlens.data.texts import Text, as_texts
 from steerlens.data.tokenizing import Ids, matches, spell_each, tokens_overlapping
-from steerlens.data.turns import ThisTurn, this_turn, turn_span
 from steerlens.errors import InputError, brief, check_choice, check_count
 from steerlens.models import Adapter
 

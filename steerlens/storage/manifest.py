@@ -11,10 +11,9 @@ from typing import Any, Literal, Self
 from steerlens.errors import brief, check_version
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Condition, Grid
-from steerlens.storage.identity import ModelRecord
+from steerlens.storage.identity import FunctionRecord, ModelRecord, same_functions, same_steering
 from steerlens.storage.interventions import intervention_from_dict
 from steerlens.storage.migrations import VERSION, migrated
-from steerlens.storage.steering_record import FunctionRecord, same_functions, same_steering
 
 RunKind = Literal["sweep", "evaluation"]
 

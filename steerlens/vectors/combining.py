@@ -1,14 +1,17 @@
 """What may be combined, and what is still true of a vector that is made from several."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from steerlens.data import Labelled, Pairs
+from steerlens.data.fingerprints import Fingerprint
 from steerlens.errors import InputError
 from steerlens.vectors.hook_names import MODULE_OUTPUT
-from steerlens.vectors.provenance import joint_record
 
 if TYPE_CHECKING:
     from steerlens.vectors.vector import SteeringVector
@@ -96,3 +99,21 @@ def _common_resid_norm(a: "SteeringVector", b: "SteeringVector") -> float | None
         return a.resid_norm or b.resid_norm
     close = math.isclose(a.resid_norm, b.resid_norm, rel_tol=_RESID_NORM_TOLERANCE)
     return (a.resid_norm + b.resid_norm) / 2 if close else None
+
+
+def held_out(
+    pairs: Pairs | Labelled | Iterable[Iterable[str]], vectors: Iterable["SteeringVector"]
+) -> list[bool | None]:
+    """For each pair: True if no vector saw either text, False if one did, None if it is unknown.
+
+    `pairs` may also be its stored `Pairs.digests`. Unpaired and labelled texts get one answer each.
+    """
+    record = joint_record(vectors)
+    digests = pairs.digests if isinstance(pairs, Pairs | Labelled) else pairs
+    return [record.lacks(row) for row in digests]
+
+
+def joint_record(vectors: Iterable["SteeringVector"]) -> Fingerprint:
+    """Every text that any of the vectors came from."""
+    distinct = {vec.fingerprint for vec in vectors} or {None}
+    return reduce(or_, map(Fingerprint.parse, distinct))

@@ -1,12 +1,143 @@
-"""load_vectors: from a file, a folder or a Hub repository to a VectorSet."""
+"""From a file, a folder or a Hub repository to a `VectorSet`."""
+
+import glob
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
 
 from steerlens.errors import FileError, InputError, check_count, listing
-from steerlens.files import PathLike
+from steerlens.files import PathLike, check_size, fetch
 from steerlens.sites import Site
 from steerlens.vectors import checks, formats
-from steerlens.vectors.locating import Wanted, locate
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import VectorSet
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_NAMES_SHOWN = 10
+
+
+class Wanted(NamedTuple):
+    """How the file's name may end, how large it may be, and the files that go with it."""
+
+    endings: tuple[str, ...]
+    max_bytes: int
+    beside: tuple[str, ...] = ()
+
+
+def locate(source: PathLike, revision: str | None, filename: str | None, wanted: Wanted) -> Path:
+    """Return a local file, downloading it first if `source` names a repository."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        raise InputError(f"Give a path or a Hub repository's name, not {source!r}.")
+    path = Path(source).expanduser()
+    if not path.exists():
+        if _is_repository(source, revision, filename, wanted):
+            return _download(str(source), revision, filename, wanted)
+        raise FileError(
+            f"{path} does not exist. Check the path, or name a Hub repository as the string "
+            "'owner/name', with filename= for one of its files."
+        )
+    if revision is not None:
+        raise InputError(f"{path} is a local path, so it has no revisions. Leave revision out.")
+    if path.is_dir():
+        return _file_in(path, filename, source, wanted)
+    if filename is not None:
+        raise InputError(f"{path} is already a file. Leave filename out.")
+    return path
+
+
+def uncached_name(
+    source: PathLike, revision: str | None, filename: str | None, wanted: Wanted
+) -> str | None:
+    """The file that `locate` would have to download, if the Hub answers."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not _is_repository(source, revision, filename, wanted):
+        return None
+    if not (sizes := _list_repository(str(source), revision)):
+        return None
+    name = _choose(sizes, filename, source, wanted)
+    cached = try_to_load_from_cache(str(source), name, revision=revision)
+    return None if isinstance(cached, str) else name
+
+
+def open_remote(repository: str, name: str, revision: str | None) -> IO[bytes]:
+    """A repository's file, of which only the bytes that are read are downloaded."""
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem().open(f"{repository}/{name}", "rb", revision=revision, cache_type="none")
+
+
+def fetch_beside(repository: str, name: str, revision: str | None, wanted: Wanted) -> Path:
+    """Download only the files that go with `name`, and return the path that it has among them."""
+    return fetch(repository, _patterns_beside(name, wanted), revision) / name
+
+
+def _is_repository(
+    source: PathLike, revision: str | None, filename: str | None, wanted: Wanted
+) -> bool:
+    if not (isinstance(source, str) and _REPOSITORY.fullmatch(source)) or Path(source).exists():
+        return False
+    # "runs/vec.gguf" is a mistyped path, unless the other arguments say otherwise.
+    return bool(revision or filename) or not source.lower().endswith(wanted.endings)
+
+
+def _patterns_beside(name: str, wanted: Wanted) -> list[str]:
+    return [glob.escape(str(PurePosixPath(name).with_name(other))) for other in wanted.beside]
+
+
+def _download(repository: str, revision: str | None, filename: str | None, wanted: Wanted) -> Path:
+    # Choosing before the download keeps a model's repository from costing gigabytes.
+    if sizes := _list_repository(repository, revision):
+        filename = _choose(sizes, filename, repository, wanted)
+        check_size(f"{filename!r} in {repository}", sizes[filename], wanted.max_bytes)
+    patterns = [f"*{ending}" for ending in wanted.endings]
+    if filename is not None:
+        patterns = [glob.escape(filename), *_patterns_beside(filename, wanted)]
+    return _file_in(fetch(repository, patterns, revision), filename, repository, wanted)
+
+
+def _list_repository(repository: str, revision: str | None) -> dict[str, int]:
+    """Each file's size, or nothing if the Hub does not answer."""
+    from huggingface_hub import model_info
+
+    try:
+        files = model_info(repository, revision=revision, files_metadata=True, timeout=10).siblings
+    except Exception:  # `fetch` goes on to use the cache, or to say what failed.
+        return {}
+    return {file.rfilename: file.size or 0 for file in files or []}
+
+
+def _file_in(folder: Path, filename: str | None, source: PathLike, wanted: Wanted) -> Path:
+    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    return folder / _choose(names, filename, source, wanted)
+
+
+def _choose(names: Collection[str], filename: str | None, source: PathLike, wanted: Wanted) -> str:
+    """The name that was asked for, or else the only one, in that folder, that ends as wanted."""
+    if filename is not None and filename in names:
+        return filename
+    visible = (name for name in names if not PurePosixPath(name).name.startswith("."))
+    found = sorted(name for name in visible if name.lower().endswith(wanted.endings))
+    if filename and len(inside := [n for n in found if n.startswith(f"{filename}/")]) == 1:
+        return inside[0]
+    shown = ", ".join(map(repr, found[:_NAMES_SHOWN]))
+    if len(found) > _NAMES_SHOWN:
+        shown += ", …"
+    if filename is not None:
+        others = f" Its vector files are {shown}." if found else ""
+        raise FileError(f"{source} has no file {filename!r}. Check the name.{others}")
+    if not found:
+        raise FileError(
+            f"{source} has no file that ends in {', '.join(wanted.endings)}. Check its name, "
+            "or give filename=."
+        )
+    if len(found) > 1:
+        raise FileError(
+            f"{source} has {len(found)} vector files: {shown}. Pick one with filename=."
+        )
+    return found[0]
 
 
 def load_vectors(

@@ -14,7 +14,7 @@ import steerlens as sl
 from steerlens.engine import Read, Request
 from steerlens.engine import run as run_engine
 from steerlens.engine.packed import choosing
-from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.samples import Settings
 from steerlens.models import adapt, copies
 from steerlens.sites import Place
 from tests import tiny

@@ -15,8 +15,8 @@ import steerlens as sl
 from steerlens.data.tokenizing import encode
 from steerlens.engine import Request, Sampling, completions, in_order, likelihoods, run
 from steerlens.engine.packed import attention, runner
+from steerlens.engine.packed.choosing import path_for
 from steerlens.engine.packed.network import Network
-from steerlens.engine.paths import path_for
 from steerlens.models import adapt
 from steerlens.sites import SITES
 from steerlens.steering import UNSTEERED

@@ -8,7 +8,7 @@ import steerlens as sl
 from steerlens.data.tokenizing import encode
 from steerlens.fitting.erasing import JointMoments, leace
 from steerlens.models import adapt
-from steerlens.storage.steering_record import same_steering
+from steerlens.storage.identity import same_steering
 from tests import naive, tiny
 
 TEXTS = sl.builtin_prompts()[:60]

@@ -5,12 +5,10 @@ import torch
 
 import steerlens as sl
 from steerlens.engine import Request
-from steerlens.fitting.search.agreement import pairs_direction
-from steerlens.fitting.search.fisher import Fisher
-from steerlens.fitting.search.objective import Objective, Teacher
-from steerlens.fitting.search.samples import Examples, Samples, own_samples
-from steerlens.fitting.search.search import Search
-from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.samples import Examples, Samples, Settings, own_samples
+from steerlens.fitting.search.search import Objective, Search, Teacher
+from steerlens.fitting.search.signs import Fisher
+from steerlens.fitting.search.training import pairs_direction
 from steerlens.fitting.search.trials import Trials
 from steerlens.models import adapt
 from steerlens.sites import Place

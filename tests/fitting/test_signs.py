@@ -5,8 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steerlens.fitting.search.fisher import Fisher
-from steerlens.fitting.search.signs import fitted_values, greedy_signs, largest, swap_signs
+from steerlens.fitting.search.signs import Fisher, fitted_values, greedy_signs, largest, swap_signs
 
 WIDTH = 7
 

@@ -17,9 +17,9 @@ import steerlens as sl
 from steerlens.data.tokenizing import encode
 from steerlens.engine import reading
 from steerlens.engine.packed import tree
-from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.samples import Settings
 from steerlens.models import adapt, first_use
-from steerlens.models.fused import Fused
+from steerlens.models.bridge import Fused
 from steerlens.steering.operations import Levelled
 from steerlens.storage import interventions
 from tests import tiny

@@ -14,11 +14,11 @@ from scipy import special, stats
 import steerlens as sl
 from steerlens.analysis import channels, cosine_law
 from steerlens.data.relations import Relations
+from steerlens.evaluation.contrasts import Measurement, SamplingPlan
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
-from steerlens.evaluation.measurements import Measurement, SamplingPlan
 from steerlens.fitting.probing import metrics
 from steerlens.stats.folds import make_folds
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import Resampler
 from tests import made_up
 
 MANY, SOME = 10_000, 400  # trials: where they are columns of one array, and where they are not

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import Resampler
 from tests import made_up
 
 VALUES = np.random.default_rng(0).normal(size=(300, 4))

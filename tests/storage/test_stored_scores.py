@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import steerlens as sl
-from steerlens.evaluation.scoring import rechecking
-from steerlens.evaluation.scoring.rechecking import gives_again
+from steerlens.evaluation.scoring import scorer
+from steerlens.evaluation.scoring.scorer import gives_again
 from tests import tiny
 
 
@@ -64,7 +64,7 @@ def test_a_broken_scorer_ends_the_run_at_its_first_batch_and_loses_nothing(run, 
 def clock(monkeypatch):
     """A clock that only the test moves."""
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(rechecking, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(scorer, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import steerlens as sl
 from steerlens.models import adapt
-from steerlens.vectors import locating
+from steerlens.vectors import loading
 from steerlens.vectors.fitting import fitted
 from tests import tiny
 
@@ -83,9 +83,9 @@ def hub(tmp_path, monkeypatch):
         seen.fetched += files
         return tmp_path
 
-    monkeypatch.setattr(locating, "_list_repository", lambda *_: dict.fromkeys(names, 2**32))
-    monkeypatch.setattr(locating, "fetch", fetch)
-    monkeypatch.setattr(locating, "open_remote", lambda _, name, __: Remote(tmp_path / name))
+    monkeypatch.setattr(loading, "_list_repository", lambda *_: dict.fromkeys(names, 2**32))
+    monkeypatch.setattr(loading, "fetch", fetch)
+    monkeypatch.setattr(loading, "open_remote", lambda _, name, __: Remote(tmp_path / name))
     return seen
 
 

@@ -3,32 +3,35 @@
 Both are done once, and again only when the model has changed.
 """
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from steerlens.engine.batch import chained
 from steerlens.engine.packed.attention import Cache, Heads
 from steerlens.engine.packed.hooked_network import HookedNetwork
 from steerlens.engine.packed.network import Network, Unfit, Wave
 from steerlens.engine.packed.plain_network import PlainNetwork
 from steerlens.engine.packed.tree import Nodes
 from steerlens.engine.requests import Read
-from steerlens.engine.tapping import chained
 from steerlens.errors import SteerlensError, SteerlensWarning
-from steerlens.models import Adapter, Model
+from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.models.adapter import Resid
 from steerlens.models.first_use import agree, nudged, trial_tokens
 from steerlens.models.plain import PlainAdapter
 from steerlens.models.user_hooks import user_hooks
 from steerlens.sites import DEFAULT_SITE, Place, Site
+from steerlens.steering import UNSTEERED, Steering, as_intervention
 
 _TRIAL = 8  # tokens
 
@@ -189,3 +192,30 @@ class _CountingCache(Cache):
 
 def _joined(every_token: Resid, x: Resid) -> Resid:
     return torch.cat([x, every_token[None, x.shape[1] :].to(x.device)], 1)
+
+
+class EnginePath(NamedTuple):
+    """Whether steerlens takes its fast path on a model, and why."""
+
+    fast: bool
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'fast' if self.fast else 'general'} path: {self.reason}"
+
+
+def engine_path(model: Model, vec: Steering | None = None) -> EnginePath:
+    """Say how steerlens would run this model, steered by `vec`."""
+    adapter = adapt(model)
+    steering = UNSTEERED if vec is None else as_intervention(vec).fitted_to(adapter)
+    return path_for(adapter, steering.places)
+
+
+def path_for(adapter: Adapter, places: Collection[Place]) -> EnginePath:
+    try:
+        choose_network(adapter, places, 0)
+    except Unfit as reason:
+        if uncached := abilities(adapter).no_cache:
+            return EnginePath(False, f"{reason}; no KV cache, as {uncached}")
+        return EnginePath(False, str(reason))
+    return EnginePath(True, "its own layers, on a shared tree of tokens, match its forward pass")

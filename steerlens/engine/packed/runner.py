@@ -11,14 +11,13 @@ from torch.autograd import forward_ad
 
 from steerlens.data.tokenizing import Ids, shared_start
 from steerlens.devices import to_device
-from steerlens.engine.batch import Batch, Direction, Runner, Spots
+from steerlens.engine.batch import Batch, Direction, Keeper, Runner, Spots, along, chained
 from steerlens.engine.batching import token_bytes
 from steerlens.engine.lanes import Lanes
 from steerlens.engine.packed.attention import Cache
 from steerlens.engine.packed.network import Network, Wave
 from steerlens.engine.packed.tree import Nodes, Tree
 from steerlens.engine.requests import Indices, Picked, Read, Request, Unedited, Workspace
-from steerlens.engine.tapping import Keeper, along, chained
 from steerlens.models import Adapter, abilities
 from steerlens.models.adapter import Logits, Resid
 from steerlens.sites import Place

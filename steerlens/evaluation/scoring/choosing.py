@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from steerlens.data import CONCEPTS, Pairs, builtin_words
 from steerlens.errors import InputError, brief
-from steerlens.evaluation.scoring.classifiers import classifier
 from steerlens.evaluation.scoring.pair_judge import PairJudge, pair_judge
+from steerlens.evaluation.scoring.ready_made import classifier, vader, word_list
 from steerlens.evaluation.scoring.scorer import Scorer, takes_two
-from steerlens.evaluation.scoring.words import vader, word_list
 from steerlens.vectors import SteeringVector
 
 Spec = Scorer | Pairs | str | Callable[[str], float] | Callable[[str, str], float]

@@ -1,12 +1,13 @@
-"""`probe`: how well a linear model reads the labels at each block, or in each head."""
+"""`probe` and `probe_transfer`: how well a linear model reads the labels at each place."""
 
 from __future__ import annotations
 
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from numbers import Real
 from typing import Any, Literal, NamedTuple
@@ -15,21 +16,34 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from sklearn.feature_extraction.text import CountVectorizer
 
 from steerlens.data import Labelled, Pairs
-from steerlens.data.relations import Flags, Relations
+from steerlens.data.relations import Codes, Flags, Relations
 from steerlens.engine.gates import Readout
 from steerlens.engine.levels import ready
-from steerlens.engine.pooling import Layers, resolve_places
-from steerlens.engine.reading import Pool, Reading
+from steerlens.engine.reading import Layers, Pool, Reading, resolve_places
 from steerlens.errors import InputError, SteerlensWarning, check_count
+from steerlens.fitting.directions import with_norm_of
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
-from steerlens.fitting.extraction.directions import with_norm_of
 from steerlens.fitting.probing.fitted import Probe
-from steerlens.fitting.probing.linear import USUAL_PENALTIES, Linear, Recipe
+from steerlens.fitting.probing.metrics import (
+    FOLDS,
+    FOLDS_THAT_SELECT,
+    ClassMetrics,
+    NumberMetrics,
+    contrast,
+)
 from steerlens.fitting.probing.result import ProbeKey, ProbeResult
-from steerlens.fitting.probing.scoring import Scoring
-from steerlens.fitting.probing.validation import Validation, side_by_side
+from steerlens.fitting.probing.validation import (
+    USUAL_PENALTIES,
+    Inputs,
+    Linear,
+    Recipe,
+    Validated,
+    Validation,
+    side_by_side,
+)
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Site
@@ -39,6 +53,60 @@ from steerlens.vectors import SteeringVector, held_out
 Penalty = float | Iterable[float] | Literal["auto"] | None
 
 _FEWEST_OF_A_CLASS, _FEWEST_GROUPS = 5, 2
+
+
+class Scoring:
+    """For all the probes of one call. If they choose a penalty, so does the words' probe."""
+
+    def __init__(
+        self, data: Labelled, validation: Validation, readings: Sequence[Reading], recipe: Recipe
+    ) -> None:
+        self._classes, self._targets = data.classes, validation.targets
+        self._choosing = len(recipe.penalties) > 1
+        kind: Any = NumberMetrics if data.classes is None else ClassMetrics
+        ties = FOLDS_THAT_SELECT if any(recipe.sizes) else FOLDS
+        self._real = kind(validation.related, validation.targets, ties)
+        self._control = kind(validation.related, validation.control_targets)
+        on_words = Recipe(recipe.class_count, USUAL_PENALTIES if self._choosing else (1,))
+        (scores,) = validation.held_out_scores(on_words, _words(readings))
+        self.words = kind(validation.related, validation.targets).intervals(scores)
+
+    def columns(self, validated: Validated) -> dict[str, float]:
+        control, columns = self._control.estimates(validated.control_scores), {}
+        for name, interval in self._real.intervals(validated.scores).items():
+            columns.update(interval.columns(name))
+            columns[f"control_{name}"] = control[name]
+            columns[f"words_{name}"] = self.words[name].estimate
+        if self._choosing:
+            columns["penalty"] = validated.linear.penalty
+        return columns
+
+    def contrast(self, features: Float[np.ndarray, "text width"]) -> dict[str, float]:
+        """More columns, if there are two classes."""
+        if len(self._classes or ()) != 2:
+            return {}
+        return contrast(features, self._targets == 1, self._real.resampler).columns("contrast")
+
+    def confusion(self, validated: Validated) -> Callable[[], pd.DataFrame]:
+        """Few of a call's matrices are looked at, so each is worked out when it is asked for."""
+        predicted = validated.scores.argmax(1), validated.control_scores.argmax(1)
+        return partial(self._confusion, *predicted)
+
+    def _confusion(self, predicted: Codes, control_predicted: Codes) -> pd.DataFrame:
+        share, low, high = self._real.confusion(predicted)
+        control = self._control.confusion(control_predicted)[0]
+        matrices = {"share": share, "low": low, "high": high, "control": control}
+        axes = [pd.Index(self._classes, name=name) for name in ("true", "predicted")]
+        return pd.concat({name: pd.DataFrame(m, *axes) for name, m in matrices.items()}, axis=1)
+
+
+def _words(readings: Sequence[Reading]) -> Inputs:
+    """Which tokens each text has, up to the last one read.
+
+    A token that no training text has gets no weight, so the vocabulary leaks nothing.
+    """
+    counter = CountVectorizer(analyzer=list, binary=True, dtype=np.float64)
+    return counter.fit_transform([reading.seen for reading in readings])
 
 
 class _Part(NamedTuple):
@@ -243,3 +311,35 @@ def _token_gap(readings: Sequence[Reading], sides: Sequence[Flags]) -> float:
         theirs = np.array(list(everywhere.values())) - ours
         gaps.append(np.abs(ours / ours.sum() - theirs / theirs.sum()).sum() / 2)
     return float(np.mean(gaps))
+
+
+def probe_transfer(
+    model: Model,
+    data: Mapping[str, Labelled | Pairs],
+    layer: int,
+    *,
+    site: Site = DEFAULT_SITE,
+    pool: Pool = "last",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Return the balanced accuracy, or R², for each `train` and `test` set, with its interval.
+
+    Where the two are the same set, it is cross-validated. At site "z" each head has its rows.
+    """
+    if not isinstance(data, Mapping) or len(data) < 2:
+        raise InputError("Give a dict of two or more Pairs or Labelled, each under its name.")
+    block, rows = adapt(model).resolve_layer(layer), []
+    for train, examples in data.items():
+        result = probe(model, examples, layers=block, site=site, pool=pool, seed=seed)
+        name = "r2" if result.classes is None else "accuracy"
+        for row, fitted in zip(
+            result.table.to_dict("records"), result.probes.values(), strict=True
+        ):
+            head = {"head": row["head"]} if "head" in row else {}
+            for test, other in data.items():
+                if test == train:
+                    score = {key: row[key] for key in (name, f"{name}_low", f"{name}_high")}
+                else:
+                    score = fitted.score(model, other, pool=pool).columns(name)
+                rows.append({"train": train, "test": test, **head, **score})
+    return pd.DataFrame(rows)

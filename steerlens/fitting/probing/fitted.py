@@ -10,7 +10,7 @@ from jaxtyping import Float
 from scipy.special import softmax
 
 from steerlens.data import Labelled, Pairs
-from steerlens.data.label_values import Label, find_class
+from steerlens.data.labels import Label, find_class
 from steerlens.data.texts import Text
 from steerlens.documents import read_document, write_document
 from steerlens.engine.activations import Texts, text_readings

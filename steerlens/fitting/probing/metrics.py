@@ -1,4 +1,4 @@
-"""How well scores tell the labels, with intervals, on texts that are not independent."""
+"""How well a probe's scores tell the labels, with intervals, on texts that are not independent."""
 
 import math
 from functools import cached_property
@@ -10,8 +10,7 @@ from scipy import special
 from steerlens.data.relations import Codes, Flags, Relations
 from steerlens.engine.gates import Scores
 from steerlens.stats.folds import Targets
-from steerlens.stats.intervals import Interval
-from steerlens.stats.resampling import Replicates, Resampler, sampled_factors
+from steerlens.stats.intervals import Interval, Replicates, Resampler, sampled_factors
 
 Evidence = Float[np.ndarray, " text"]
 """How strongly each text seems to be of one class."""

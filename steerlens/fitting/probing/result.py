@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 import pandas as pd
 
-from steerlens.data.label_values import Label
+from steerlens.data.labels import Label
 from steerlens.drawing import (
     Canvas,
     confusion_figure,

@@ -3,5 +3,3 @@
 from steerlens.fitting.search.compression import compress
 from steerlens.fitting.search.distillation import Distillation, distil
 from steerlens.fitting.search.training import train
-
-__all__ = ["Distillation", "compress", "distil", "train"]

@@ -12,14 +12,12 @@ import torch
 
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.fingerprints import Fingerprint
-from steerlens.engine.pooling import resolve_places
+from steerlens.engine.reading import resolve_places
 from steerlens.errors import InputError, check_count
 from steerlens.fitting.extraction import calibrate
 from steerlens.fitting.search import blocks
-from steerlens.fitting.search.objective import Teacher
-from steerlens.fitting.search.samples import impartial, own_samples
-from steerlens.fitting.search.search import PREPARATION, Search
-from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.samples import Settings, impartial, own_samples
+from steerlens.fitting.search.search import PREPARATION, Search, Teacher
 from steerlens.fitting.search.signs import largest
 from steerlens.fitting.search.trials import LEAST_KL, Trials
 from steerlens.models import Adapter, Model, adapt

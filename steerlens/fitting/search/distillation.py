@@ -19,20 +19,17 @@ from steerlens.data.texts import Text, as_list, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, encode
 from steerlens.drawing import table_html
 from steerlens.engine import Request, Sampling
-from steerlens.engine.pooling import resolve_places
+from steerlens.engine.reading import resolve_places
 from steerlens.errors import InputError, NoEffectError, brief, check_count
 from steerlens.fitting.extraction import calibrate
 from steerlens.fitting.search import blocks
-from steerlens.fitting.search.objective import Objective, Teacher
-from steerlens.fitting.search.samples import Samples, continuations
-from steerlens.fitting.search.search import PREPARATION, Search
-from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.samples import Samples, Settings, continuations
+from steerlens.fitting.search.search import PREPARATION, Objective, Search, Teacher
 from steerlens.fitting.search.trials import LEAST_KL, Trials, Values, positions
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE
-from steerlens.stats.intervals import Interval
-from steerlens.stats.resampling import Resampler
+from steerlens.stats.intervals import Interval, Resampler
 from steerlens.steering import Intervention
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.vector import describe_blocks

@@ -14,7 +14,7 @@ from steerlens.engine import Request, Sampling, Tick, completions, in_order, noi
 from steerlens.errors import NoEffectError
 from steerlens.evaluation.generating import repetition
 from steerlens.evaluation.scoring import Scorer
-from steerlens.fitting.search.settings import Settings
+from steerlens.fitting.search.samples import Settings
 from steerlens.fitting.search.trials import BOTH_SIGNS, Trials, Values
 from steerlens.steering import UNSTEERED, Intervention
 

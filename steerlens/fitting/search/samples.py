@@ -1,8 +1,9 @@
-"""The texts that vectors are tried on: the model's own, in the domain of the pairs, and theirs."""
+"""The texts that vectors are tried on, and how much effort a search spends on them."""
 
 import math
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from steerlens.data import Pairs
@@ -10,14 +11,43 @@ from steerlens.data.chat import after_turns
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths
 from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
-from steerlens.errors import InputError
-from steerlens.fitting.search.settings import Settings
+from steerlens.errors import InputError, check_count
 from steerlens.models import Adapter
 
 _OPENING = 5  # Tokens that stand in for a prompt: steered, but not measured.
 _FEW = 8
 _LEAD = 20  # The end of a text that sets the scene for a sample.
 _EXAMPLES, _EXAMPLE_TOKENS = 64, 2048  # on each side, at most
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int
+    """How many times the search goes over its samples."""
+    seed: int
+    samples: int = 96
+    held_out: float = 0.2
+    """The share of the samples that only judges what was found."""
+    batch: int = 4
+    """Samples in one update."""
+    vocabulary: int = 6144
+    """While searching, only the logits of this many likely tokens are computed."""
+    learning_rate: float = 0.5
+    """Adam's, as a share of the best length for a first step."""
+    draws: int = 6
+    """Next tokens drawn at each position, for the Fisher matrix."""
+    sketch: int = 2048
+    """The rows into which single tokens' gradients are folded, for the Fisher matrix."""
+    ridge: float = 0.3
+    """What is added to its diagonal, as a share of each block's median entry there."""
+    finalists: int = 4
+    """The last few choices of signs, which compete on the held-out samples."""
+    rehearsals: int = 64
+    """Real generations for each sign, in one of `train`'s rounds."""
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "seed"):
+            vars(self)[name] = check_count(name, getattr(self, name), 0)
 
 
 class Samples(NamedTuple):

@@ -2,5 +2,3 @@
 
 from steerlens.models.gpt1.model import GPT1
 from steerlens.models.gpt1.weights import from_transformers, load_gpt1
-
-__all__ = ["GPT1", "from_transformers", "load_gpt1"]

@@ -1,21 +1,45 @@
-"""GPT-1's layers, with HookedTransformer's parameter names, shapes and hook points."""
+"""GPT-1's configuration and layers, with HookedTransformer's names, shapes and hook points."""
+
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformer_lens as tl
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 from transformer_lens.cache.key_value_cache_entry import TransformerLensKeyValueCacheEntry
+from transformer_lens.config.transformer_lens_config import TransformerLensConfig
 from transformer_lens.hook_points import HookPoint
 
 from steerlens.errors import InputError
-from steerlens.models.gpt1.base import GPT1Config
+
+# Version 4 raises even on `hasattr(transformer_lens, "HookedTransformer")`.
+_HOOKED = version("transformer-lens").startswith("3.")
+BaseConfig: Any = tl.HookedTransformerConfig if _HOOKED else TransformerLensConfig
+BaseModel: Any = tl.HookedTransformer if _HOOKED else tl.HookedRootModule
 
 Resid = Float[Tensor, "batch pos d_model"]
 HeadInput = Float[Tensor, "batch pos *head d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]
 TokenIds = Int[Tensor, "batch pos"]
 FullMask = Int[Tensor, "batch past_and_pos"]
+
+
+@dataclass(repr=False)
+class GPT1Config(BaseConfig):
+    """TransformerLens's configuration, with GPT-1's defaults and the fields version 4 lacks."""
+
+    model_name: str = "gpt1"
+    original_architecture: str = "OpenAIGPTLMHeadModel"
+    act_fn: str = "gelu_new"
+    default_prepend_bos: bool = False
+    tokenizer_prepends_bos: bool = False
+    d_vocab_out: int = -1
+    use_attn_in: bool = False
+    use_hook_mlp_in: bool = False
 
 
 def _parameter(cfg: GPT1Config, *shape: int) -> nn.Parameter:

@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from steerlens.errors import InputError, ModelError, check_choice
-from steerlens.models.gpt1.base import GPT1Config
-from steerlens.models.gpt1.blocks import TokenIds
+from steerlens.models.gpt1.blocks import GPT1Config, TokenIds
 from steerlens.models.gpt1.tokenizer import GPT1Tokenizer
 
 Text = str | list[str]

@@ -16,7 +16,7 @@ from transformers import OpenAIGPTTokenizer, PreTrainedTokenizerBase
 
 from steerlens.errors import FileError, InputError, ModelError, SteerlensWarning, check_count
 from steerlens.files import PathLike, fetch, readable_file
-from steerlens.models.gpt1.base import GPT1Config
+from steerlens.models.gpt1.blocks import GPT1Config
 from steerlens.models.gpt1.model import GPT1
 from steerlens.models.gpt1.tokenizer import TOKENIZER_FILES, WHOLE_TOKENIZER, read_tokenizer
 

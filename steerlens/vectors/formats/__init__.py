@@ -9,20 +9,7 @@ from steerlens.files import PathLike, atomic_path, readable_file, reported_as_da
 from steerlens.sites import Place
 from steerlens.vectors.formats import gguf_file, safetensors_file, tensor_files
 from steerlens.vectors.formats.contents import MAX_BYTES, VERSION, Contents
-from steerlens.vectors.formats.selection import EntryKey, Selection, StackRow, contents_of
-
-__all__ = [
-    "MAX_BYTES",
-    "SUFFIXES",
-    "VERSION",
-    "Contents",
-    "EntryKey",
-    "Selection",
-    "StackRow",
-    "check_writable",
-    "read",
-    "write",
-]
+from steerlens.vectors.formats.tensor_files import EntryKey, Selection, StackRow, contents_of
 
 _READ_ONLY = (".pt", ".pth", ".svec", ".npy", ".npz")
 SUFFIXES = (".safetensors", ".gguf", *_READ_ONLY)

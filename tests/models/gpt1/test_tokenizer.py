@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from steerlens.errors import InputError
-from steerlens.models.gpt1.words import split_words
+from steerlens.models.gpt1.tokenizer import split_words
 
 weights = pytest.mark.weights
 

@@ -1,25 +1,108 @@
-"""`extract`: a steering vector for each block, from one pass over the texts."""
+"""Steering vectors from contrasting texts, and the norms that give them a strength."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
 
 import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
 
-from steerlens.data import Pairs
+from steerlens.data import Labelled, Pairs
+from steerlens.data.texts import as_texts
+from steerlens.data.tokenizing import encode
 from steerlens.engine import Request, run
-from steerlens.engine.pooling import Layers, block_norms, pooled_batches, resolve_places
-from steerlens.engine.reading import Pool, origin, pair_readings
-from steerlens.engine.slopes import likelihood_slopes
+from steerlens.engine.likelihoods import likelihood_slopes
+from steerlens.engine.reading import (
+    Features,
+    Layers,
+    Pool,
+    Reading,
+    block_norms,
+    labelled_readings,
+    origin,
+    pair_readings,
+    pooled_batches,
+    resolve_places,
+)
 from steerlens.errors import check_choice
-from steerlens.fitting.extraction.directions import Method, MethodName, fit, with_norm_of
-from steerlens.fitting.extraction.labelled_activations import LabelledActivations
-from steerlens.fitting.extraction.moments import Moments, PerBlock, halves
+from steerlens.fitting.directions import (
+    Method,
+    MethodName,
+    Moments,
+    PerBlock,
+    fit,
+    halves,
+    with_norm_of,
+)
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Place, Site
+from steerlens.steering import UNSTEERED, Intervention
 from steerlens.vectors import SteeringVector, VectorSet
+from steerlens.vectors.fitting import as_vectors, fitted
+
+Calibrated = TypeVar("Calibrated", SteeringVector, VectorSet)
+
+
+@dataclass(frozen=True)
+class LabelledActivations:
+    """Every text's pooled activation. Of pairs, the positive texts come first."""
+
+    data: Labelled
+    places: list[Place]
+    values: Features
+    block_norms: list[float]
+    read_norms: Float[Tensor, " place"]
+    """The residual stream's mean norm at the tokens read, which is the study's block norm."""
+    readings: list[Reading]
+    origin: dict[str, Any]
+    """The fields for a vector that is made from these."""
+    n_layers: int
+
+    @property
+    def layers(self) -> list[int]:
+        return [place.layer for place in self.places]
+
+    @property
+    def positive(self) -> Bool[Tensor, " text"]:
+        """Where there are two classes, which texts are of the second."""
+        return torch.from_numpy(self.data.targets == 1)
+
+
+def labelled_activations(
+    model: Model,
+    data: Labelled | Pairs,
+    *,
+    layers: Layers = None,
+    site: Site = DEFAULT_SITE,
+    pool: Pool = "last",
+    steering: Intervention = UNSTEERED,
+    batch_size: int | None = None,
+) -> LabelledActivations:
+    """Return the activations that `extract` averages and `probe` fits. Attachments are ignored."""
+    adapter, data = adapt(model), Labelled.of(data)
+    places, read = resolve_places(adapter, layers, site), labelled_readings(adapter, data, pool)
+    values = torch.empty(len(read), len(places), adapter.width(places[0]), dtype=torch.float32)
+    norms: dict[int, Tensor] = {}
+    for batch in pooled_batches(adapter, read, places, batch_size, steering=steering, norms=True):
+        values[batch.indices] = batch.values
+        norms.update(zip(batch.indices, batch.token_norms, strict=True))
+        for index, reading in zip(batch.indices, batch.readings, strict=True):
+            read[index] = reading
+    at_tokens_read = [text[list(read[index].span)].mean(0) for index, text in norms.items()]
+    return LabelledActivations(
+        data,
+        places,
+        values,
+        block_norms(list(norms.values())),
+        torch.stack(at_tokens_read).double().mean(0),
+        read,
+        origin(adapter, data, read, pool),
+        adapter.n_layers,
+    )
 
 
 def extract(
@@ -113,3 +196,27 @@ def _vectors(
         SteeringVector(values, layer, site=site, resid_norm=norm, std=std, split_half=cos, **labels)
         for (layer, site), values, norm, std, cos in each
     ]
+
+
+def calibrate(
+    model: Model, vec: Calibrated, texts: Pairs | Iterable[str] | None = None
+) -> Calibrated:
+    """Return `vec` with the same values, as a vector of `model` that has a strength.
+
+    The block's norm is measured on `texts`; by default, the built-in sentiment sentences.
+    """
+    adapter = adapt(model)
+    vectors = [fitted(adapter, vector.replace(model=adapter.name)) for vector in as_vectors(vec)]
+    source = Pairs.builtin("sentiment") if texts is None else texts
+    if isinstance(source, Pairs):
+        source = [text.without(source.unread_suffix) for text in source.texts]
+    read = [Reading(ids, range(1), len(ids)) for ids in encode(adapter, as_texts(source, "text"))]
+    batches = pooled_batches(adapter, read, [vector.place for vector in vectors], norms=True)
+    norms = block_norms([text for batch in batches for text in batch.token_norms])
+    calibrated = [
+        vector.replace(resid_norm=norm, architecture=adapter.architecture, n_heads=adapter.n_heads)
+        for vector, norm in zip(vectors, norms, strict=True)
+    ]
+    if isinstance(vec, SteeringVector):
+        return calibrated[0]
+    return VectorSet(calibrated, n_layers=adapter.n_layers)
