@@ -43,6 +43,7 @@ from .evaluation import TuneResult as TuneResult
 from .evaluation import evaluate as evaluate
 from .evaluation import sweep as sweep
 from .evaluation import tune as tune
+from .evaluation.methods import Method as Method
 from .evaluation.scoring import Scorer as Scorer
 from .evaluation.scoring import classifier as classifier
 from .evaluation.scoring import judge as judge

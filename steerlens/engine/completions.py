@@ -11,8 +11,9 @@ import torch
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
 from steerlens.engine.batch import Batch
+from steerlens.engine.engine import in_order, run
 from steerlens.engine.requests import Indices, Read, Request, Tick
-from steerlens.engine.sampling import NOT_FINITE, Sampling, sample
+from steerlens.engine.sampling import NOT_FINITE, Sampling, noise_key, sample
 from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
 from steerlens.errors import InputError
 from steerlens.models import Adapter, abilities
@@ -47,6 +48,13 @@ def growing(how: Sampling) -> Read[Iterator[Ids]]:
             yield drawing.tokens(0)
 
     return Read(take, logits=True, new_tokens=how.max_new_tokens - 1)
+
+
+def own_texts(adapter: Adapter, prompts: Sequence[Ids], how: Sampling, seed: int) -> list[Request]:
+    """Each prompt, with a continuation by the unsteered model."""
+    requests = [Request(ids, key=noise_key(seed, "", number)) for number, ids in enumerate(prompts)]
+    written = zip(prompts, in_order(run(adapter, requests, completions(how))), strict=True)
+    return [Request(prompt, continuation=found.tokens) for prompt, found in written]
 
 
 def check_reached(adapter: Adapter, requests: Sequence[Request], read: Read) -> None:

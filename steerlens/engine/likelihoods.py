@@ -1,6 +1,7 @@
 """The reads of given continuations: their likelihood, its cost and its gradient."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ from steerlens.models import Adapter, abilities
 from steerlens.sites import Place
 
 _IGNORED = -100
+
+_RESCALINGS, _TOLERANCE = 8, 0.15
+_REACH = 100  # the largest factor in KL that one rescaling tries to make up
+_STEEPEST = 8  # the highest power of the scale that a KL is taken to follow
 
 
 class Likelihood(NamedTuple):
@@ -110,3 +115,18 @@ def likelihood_slopes(
 
     read = Read(take, tuple(places), True, last_token=False, gradients=True, workspace=workspace)
     return read
+
+
+def scale_for(kl: float, kl_at: Callable[[float], float]) -> float:
+    """The scale at which something has this KL, by the secant method on logarithms."""
+    log_scale, power, last = 0.0, 2.0, None  # At first, a KL grows as the scale's square.
+    for _ in range(_RESCALINGS):
+        # A KL that is NaN counts as far too large.
+        excess = math.log(max(1 / _REACH, min(_REACH, kl_at(math.exp(log_scale)) / kl)))
+        if last is not None and excess != last[1]:
+            power = min(max((excess - last[1]) / (log_scale - last[0]), 1), _STEEPEST)
+        last = log_scale, excess
+        log_scale -= excess / power
+        if abs(excess) < _TOLERANCE:  # That last step closes most of what is left.
+            break
+    return math.exp(log_scale)

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from steerlens.data import Pairs
-from steerlens.data.chat import prefixed
-from steerlens.data.texts import Text, is_templated
+from steerlens.data.chat import REQUEST, prefixed, template_options, templated
+from steerlens.data.concepts import neutral_texts
+from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, common_start, encode, prompt_lengths
 from steerlens.engine import Request, Tick, check_reached, likelihoods, run
 from steerlens.engine.likelihoods import costs
@@ -22,7 +23,7 @@ from steerlens.models import Adapter
 from steerlens.stats.intervals import sampled_factors
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
-from steerlens.storage.manifest import Manifest
+from steerlens.storage.manifest import Manifest, RunKind
 
 COLUMNS = KEY | {"margin": "float64", "kl": "float64"}
 
@@ -74,7 +75,9 @@ class ComparisonJob:
 class Comparing:
     """The `Task` of an evaluation. Each item's key is a hash of its tokens."""
 
-    def __init__(self, adapter: Adapter, pairs: Pairs, neutral: Sequence[Text]) -> None:
+    kind: RunKind = "evaluation"
+
+    def __init__(self, adapter: Adapter, pairs: Pairs, neutral: Iterable[str] | bool) -> None:
         if not pairs.paired:
             raise InputError(
                 "evaluate compares the two sides of each pair, and these texts are unpaired. "
@@ -96,12 +99,15 @@ class Comparing:
         _report_unscorable(unscorable, len(pairs))
         self.facts, self._count = pair_facts(pairs, keys), len(pairs)
         self._numbers = {key: number for number, key in keys.items()}
-        for text, item in zip(neutral, self._neutral_items(neutral), strict=True):
+        given = _neutral(adapter, neutral, sides[0][0])
+        for text, item in zip(given, self._neutral_items(given), strict=True):
             self._add("neutral", (text,), item, 1)
+        self.keys, self.chat = dict.fromkeys(self._texts, 1), is_templated(sides[0][0])
+        self._costed = given or _neutral(adapter, True, sides[0][0])
 
-    @property
-    def keys(self) -> dict[str, int]:
-        return dict.fromkeys(self._texts, 1)
+    def cost_texts(self) -> list[Request]:
+        items = self._neutral_items(self._costed)
+        return [Request(item.prompt, continuation=item.continuations[0]) for item in items]
 
     @property
     def longest(self) -> int:
@@ -110,7 +116,6 @@ class Comparing:
         )
 
     def check(self, steerings: Iterable[Intervention]) -> None:
-        """Raise unless every pair has the tokens that are to be steered."""
         requests = []
         for steering in steerings:
             each = steering.for_each(self._count)
@@ -193,6 +198,16 @@ class Comparing:
             n if n < len(ids) else len(ids) // 2 for n, ids in zip(lengths, rows, strict=True)
         ]
         return [Item(ids[:start], (ids[start:],)) for ids, start in zip(rows, starts, strict=True)]
+
+
+def _neutral(adapter: Adapter, neutral: Iterable[str] | bool, like: Text) -> list[Text]:
+    """Beside chat data, plain neutral texts become answers too."""
+    if neutral is False:
+        return []
+    texts = map(Text.of, neutral_texts() if neutral is True else as_texts(neutral, "neutral text"))
+    turns, options = [{"role": "user", "content": REQUEST}], template_options(like)
+    plain = like.chat is None
+    return [t if plain or is_templated(t) else templated(adapter, turns, t, options) for t in texts]
 
 
 def _report_unscorable(texts: Sequence[str], count: int) -> None:

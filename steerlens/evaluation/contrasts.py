@@ -1,17 +1,19 @@
 """Paired differences between the conditions of a run, with intervals for how it was sampled."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from steerlens.data.relations import codes
+from steerlens.data.relations import Codes, Flags, codes
 from steerlens.errors import InputError
-from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
+from steerlens.evaluation.methods import SPLITS
+from steerlens.stats.intervals import NUDGE, UNKNOWN, Interval, Resampler, discoveries
 from steerlens.steering.intervention import rounded
 from steerlens.storage.conditions import BASELINE, Condition, Setting
 from steerlens.storage.manifest import Manifest
@@ -19,8 +21,6 @@ from steerlens.storage.manifest import Manifest
 Selector = str | Setting | tuple[str, float | None, int]
 Contrast = list[tuple[Condition, float]]
 """Conditions, each with its weight in a sum."""
-
-_QUIET = 0.1  # Probabilities that vary by less than this share of their range show no event.
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,15 @@ class Measurement:
     Attributes:
         draws: The controls' numbers of draws. Column j has draw j of each, counted round.
         unseen: The size of a rare event, if these values may have missed it.
+        limits: What is possible, where the scores take only two values.
+        gaps: For a `Method`, half the gap between each split's two fits, where that was measured.
     """
 
     values: Float[np.ndarray, "prompt draw"]
     draws: frozenset[int] = frozenset()
     unseen: float = 0
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    gaps: Float[np.ndarray, "prompt split"] | None = None
 
     @property
     def by_prompt(self) -> Float[np.ndarray, " prompt"]:
@@ -56,8 +60,7 @@ class Measurement:
 
     def where(self, chosen: Bool[np.ndarray, " prompt"]) -> "Measurement":
         """The same, for only some prompts."""
-        values = np.where(chosen[:, None], self.values, math.nan)
-        return Measurement(values, self.draws, self.unseen)
+        return replace(self, values=np.where(chosen[:, None], self.values, math.nan))
 
 
 class SamplingPlan:
@@ -88,14 +91,24 @@ class SamplingPlan:
             measurement.values[known][:, columns % measurement.values.shape[1]].ravel()
             for measurement in measurements
         ]
-        resampler = self._resampler(known, draws)
-        return resampler, resampler.means(np.stack(values, axis=1))
+        splits, gaps = _gaps(measurements, known)
+        resampler = self._resampler(known, draws, splits)
+        means = resampler.means(np.stack(values, axis=1))
+        return resampler, np.concatenate([means, means[0] + NUDGE * gaps])
 
     def interval(self, measurement: Measurement, low: float = -math.inf) -> Interval:
         if (found := self.means([measurement])) is None:
             return UNKNOWN
         resampler, means = found
-        return resampler.interval(means[:, 0], low, unseen=measurement.unseen)
+        interval = resampler.interval(means[:, 0], low, unseen=measurement.unseen)
+        return Interval(*np.clip(interval, *measurement.limits).tolist())
+
+    def stand_out(self, measurements: Sequence[Measurement]) -> Bool[np.ndarray, " measurement"]:
+        """Which are not zero, allowing for how many there are."""
+        found = [self.means([measurement]) for measurement in measurements]
+        p_values = [1 if each is None else each[0].p_values(each[1][:, 0]) for each in found]
+        sure = [self.interval(measurement).excludes_zero for measurement in measurements]
+        return discoveries(np.array(p_values)) & np.array(sure, bool)
 
     def share_interval(self, measurement: Measurement) -> Interval:
         if (found := self.means([measurement])) is None:
@@ -103,8 +116,8 @@ class SamplingPlan:
         resampler, means = found
         return resampler.share_interval(means[:, 0])
 
-    def _resampler(self, known: Bool[np.ndarray, " prompt"], draws: frozenset[int]) -> Resampler:
-        key = known.tobytes(), draws
+    def _resampler(self, known: Flags, draws: frozenset[int], splits: Codes) -> Resampler:
+        key = known.tobytes(), draws, splits.tobytes()
         if self._latest is None or self._latest[0] != key:
             columns = np.arange(math.lcm(*draws))
             factors = [labels[known] for labels in self._factors]
@@ -112,8 +125,33 @@ class SamplingPlan:
             factors = [labels for labels in factors if np.ptp(labels)] or factors[:1]
             crossed = [labels.repeat(len(columns)) for labels in factors]
             crossed += [np.tile(columns % count, known.sum()) for count in sorted(draws)]
-            self._latest = key, Resampler(*crossed)
+            self._latest = key, Resampler(*crossed, splits=splits)
         return self._latest[1]
+
+
+def _gaps(
+    measurements: Sequence[Measurement], known: Flags
+) -> tuple[Codes, Float[np.ndarray, "gap measurement"]]:
+    """Each gap that every method among them has, with its split. A split needs two."""
+    tables = np.broadcast_arrays(
+        *(0.0 if each.gaps is None else each.gaps for each in measurements)
+    )
+    if not tables[0].ndim:
+        return np.zeros(0, int), np.zeros((0, len(tables)))
+    usable = ~np.isnan(tables).any(0) & known[:, None]
+    usable &= usable.sum(0) > 1
+    if not usable.any():  # The bounds are then unknown.
+        return np.zeros(2, int), np.full((2, len(tables)), math.nan)
+    return usable.nonzero()[1], np.stack(tables, axis=-1)[usable]
+
+
+class Difference(Interval):
+    """What `compare` gives. `covers` says what the interval allows for."""
+
+    covers: str
+
+    def __repr__(self) -> str:
+        return f"{self:z.3g}, for {self.covers}"
 
 
 class Contrasts:
@@ -145,7 +183,10 @@ class Contrasts:
         split = self._table.groupby(list(Condition._fields), sort=False, dropna=False)["sample"]
         self._rows = {Condition.of(*key): group.index.to_numpy() for key, group in split}
         self._signed = {c.vector for grid in manifest.grids for c in grid.conditions if c.sign < 0}
-        self._all = list(dict.fromkeys(c[:2] for c in self._rows if c != BASELINE))
+        self._halves = manifest.halves
+        hidden = {BASELINE.vector, *chain(*self._halves.values())}
+        self._all = list(dict.fromkeys(c[:2] for c in self._rows if c.vector not in hidden))
+        self._sampled = "prompts" if manifest.kind == "sweep" else "test pairs"
         self._draws: dict[Setting, list[Setting]] = {}
         for name, strength in self._all:
             pooled = manifest.draws.get(name, name), strength
@@ -185,15 +226,19 @@ class Contrasts:
     def measure(self, contrast: Contrast, name: str) -> Measurement:
         """The weighted sum of a column, averaged over the samples that every condition has."""
         values = self._values(contrast, name)
-        known = ~np.isnan(values).any(1)
-        prompts = self._prompt_of_case[known]
-        sums = np.zeros((len(self.prompts), values.shape[1]))
-        np.add.at(sums, prompts, values[known])
-        with np.errstate(invalid="ignore"):
-            means = sums / np.bincount(prompts, minlength=len(sums))[:, None]
-        return Measurement(
-            means, self._draw_counts(contrast), self._unseen(contrast, name, values[known])
-        )
+        found = Measurement(self._by_prompt(values), self._draw_counts(contrast))
+        if methods := [term for term in contrast if term[0].vector in self._halves]:
+            gaps = [self._values(self._gap(methods, split), name) for split in range(SPLITS)]
+            found = replace(found, gaps=np.hstack(list(map(self._by_prompt, gaps))))
+        return self._with_range(found, contrast, name, values) if name in self._scores else found
+
+    def covers(self, names: Iterable[str]) -> str:
+        """The question that intervals about these vectors answer."""
+        fitted = [name in self._halves for name in names if name in self._interventions]
+        if not any(fitted):
+            return f"new {self._sampled}, with these very vectors"
+        whose = "the" if all(fitted) else "each Method's"
+        return f"new {self._sampled} and a new draw of {whose} pairs"
 
     def count(self, contrast: Contrast, name: str) -> int:
         """How many samples every condition has."""
@@ -209,14 +254,17 @@ class Contrasts:
         means = self.measure(contrast, name).by_draw
         return {"draws": len(means), f"{label}_min": means.min(), f"{label}_max": means.max()}
 
-    def compare(self, a: Selector, b: Selector, name: str) -> Interval:
+    def compare(self, a: Selector, b: Selector, name: str) -> Difference:
         first, second = self._select(a), self._select(b)
         if round(sum(weight for _, weight in first)) != round(sum(weight for _, weight in second)):
             raise InputError(
                 "An effect cannot be compared with one condition's score. Give both as "
                 "(name, strength), or both as (name, strength, sign) or 'baseline'."
             )
-        return self.interval(first + [(condition, -weight) for condition, weight in second], name)
+        contrast = first + [(condition, -weight) for condition, weight in second]
+        difference = Difference(*self.interval(contrast, name))
+        difference.covers = self.covers(condition.vector for condition, _ in contrast)
+        return difference
 
     def matching(self, name: object, strength: Any) -> list[Setting]:
         """The one or more settings with this name and strength, where None matches any."""
@@ -251,17 +299,40 @@ class Contrasts:
             total += weight * term[:, columns % len(draws)]
         return total
 
-    def _unseen(self, contrast: Contrast, name: str, values: np.ndarray) -> float:
-        """The size of an event, if `values` show none: the column's range, or 1 if it has none."""
-        if name not in self._scores or not values.size:
-            return 0
-        lowest, highest = self._table[name].min(), self._table[name].max()
-        size = float(highest - lowest) or 1.0
-        like_probabilities = lowest >= 0 and highest <= 1
-        tolerance = _QUIET * size if like_probabilities else 0
-        if np.ptp(values) > tolerance or self._cancels(contrast):
-            return 0
-        return size
+    def _by_prompt(
+        self, values: Float[np.ndarray, "case draw"]
+    ) -> Float[np.ndarray, "prompt draw"]:
+        known = ~np.isnan(values).any(1)
+        prompts = self._prompt_of_case[known]
+        sums = np.zeros((len(self.prompts), values.shape[1]))
+        np.add.at(sums, prompts, values[known])
+        with np.errstate(invalid="ignore"):
+            return sums / np.bincount(prompts, minlength=len(sums))[:, None]
+
+    def _gap(self, methods: Contrast, split: int) -> Contrast:
+        """Half of what their sum loses if one of a split's halves stands in for the other."""
+        gap = []
+        for (name, strength, sign), weight in methods:
+            for half, side in zip(self._halves[name][2 * split :], (0.5, -0.5), strict=False):
+                condition = Condition(half, strength, sign)
+                if condition not in self._rows:  # Each ran at its own scale.
+                    condition = Condition(half, self._interventions[half].strength, sign)
+                gap.append((condition, side * weight))
+        return gap
+
+    def _with_range(
+        self, found: Measurement, contrast: Contrast, name: str, values: np.ndarray
+    ) -> Measurement:
+        """What the contrast's own scores say of events, and of what is possible."""
+        conditions = [Condition(*draw, c.sign) for c, _ in contrast for draw in self.draws(c[:2])]
+        rows = np.concatenate([self._rows.get(condition, []) for condition in conditions])
+        scores = self._table[name].iloc[rows].dropna().unique()
+        if len(scores) == 2:
+            ends = np.sort(np.outer([weight for _, weight in contrast], scores)).sum(0)
+            found = replace(found, limits=(ends[0], ends[1]))
+        if len(np.unique(values[~np.isnan(values)])) != 1 or self._cancels(contrast):
+            return found
+        return replace(found, unseen=float(np.ptp(scores)) or 1.0)
 
     def _cancels(self, contrast: Contrast) -> bool:
         """Whether it compares conditions with themselves, under whatever names."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import chain, islice
-from typing import Literal, get_args
+from itertools import product
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
@@ -17,22 +16,29 @@ from torch import Tensor
 from steerlens.data import CONCEPTS, Pairs, builtin_prefixes, check_pairs
 from steerlens.data.chat import chat_pairs
 from steerlens.data.texts import Text, as_texts, is_templated
-from steerlens.engine import in_order, noise_key
+from steerlens.engine import Request, in_order, noise_key, run
 from steerlens.engine.levels import all_ready
+from steerlens.engine.likelihoods import costs, scale_for
 from steerlens.engine.reading import Pool, pair_readings, pooled_batches
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.evaluation.scoring import shared_concept
 from steerlens.models import Adapter, has_place
-from steerlens.sites import Component, Place, Site
+from steerlens.sites import Component, Place
 from steerlens.steering import Intervention
 from steerlens.steering.operations import KnockOut
 from steerlens.vectors import SteeringVector
 
-Kind = Literal["random", "shuffled", "random_support", "prefix"]
+Kind = Literal["random", "shuffled", "random_support", "unrelated", "prefix"]
 Features = Float[Tensor, "text d_model"]
 Values = Float[Tensor, " width"]
-Shuffled = Callable[[SteeringVector, torch.Generator], Values]
-"""The mean difference at a vector's place, under shuffled labels."""
+Source = Callable[[SteeringVector, torch.Generator], Values]
+"""The mean difference at a vector's place, under shuffled labels or for another concept."""
+
+
+class Drawn(NamedTuple):
+    controls: dict[str, Intervention]
+    pools: dict[str, str]
+    matched: list[str]
 
 
 @dataclass(frozen=True)
@@ -42,11 +48,14 @@ class Controls:
     Attributes:
         pairs: The pairs behind the vectors. By default, those of the vectors' built-in concept.
         kinds: A "random" direction, the mean difference under "shuffled" labels, and the vector's
-            own values on a "random_support", each at its norm; and a prompt "prefix".
+            own values on a "random_support", each at its norm; an "unrelated" concept's vector,
+            at its KL; and a prompt "prefix".
         prefixes: The positive and the negative text to put before each prompt, or to make its
             system prompt in a chat. By default, the concept's or the pairs' own.
         pool: Where the shuffled-label vector is read. By default, where the vector was.
         draws: How many of each random control are drawn for each vector.
+        unrelated: The other concept's pairs. By default, the least aligned built-in ones.
+        equal_kl: Give the random controls the vector's KL too, and not its norm.
     """
 
     pairs: Pairs | None = None
@@ -54,51 +63,64 @@ class Controls:
     prefixes: tuple[str, str] | None = None
     pool: Pool | None = None
     draws: int = 5
+    unrelated: Pairs | None = None
+    equal_kl: bool = False
 
     def __post_init__(self) -> None:
         for kind in self.kinds:
             check_choice("A control", kind, get_args(Kind))
         check_count("draws", self.draws, 1, 1000)
-        if self.pairs is not None:
-            check_pairs(self.pairs)
+        for pairs in (self.pairs, self.unrelated):
+            if pairs is not None:
+                check_pairs(pairs)
         if self.prefixes is not None and len(as_texts(self.prefixes, "prefix")) != 2:
             raise InputError("prefixes must be two texts: the positive one and the negative one.")
 
     def interventions(
-        self, adapter: Adapter, named: Mapping[str, Intervention], seed: int
-    ) -> dict[str, list[Intervention]]:
-        """The draws of each control of each of `named`: the same procedure, with other vectors."""
-        vectors = [vec for steering in named.values() for vec in steering.vectors]
+        self,
+        adapter: Adapter,
+        named: Mapping[str, Intervention],
+        seed: int,
+        cost_texts: Callable[[], list[Request]],
+        strength: float | None,
+    ) -> Drawn:
+        """The controls of `named`: the same procedure, with other vectors.
 
-        @cache
-        def features(site: Site, stored_pool: str, chat: str) -> dict[Place, Features]:
-            pairs, options = self._pairs(vectors), json.loads(chat)
-            if options is not None and not is_templated(pairs.positive[0]):
-                pairs = chat_pairs(adapter.model, pairs, **options)
-            pool = json.loads(stored_pool) if self.pool is None else self.pool
-            places = sorted({vec.place for vec in vectors if vec.site == site})
-            batches = pooled_batches(adapter, pair_readings(adapter, pairs, pool), places)
-            by_text = torch.stack(in_order((batch.indices, batch.values) for batch in batches))
-            return dict(zip(places, by_text.unbind(1), strict=True))
+        Those that share a vector's KL do so on `cost_texts`, at this `strength`.
+        """
+        vectors = [vec for steering in named.values() for vec in steering.vectors]
+        reader, texts = _Reader(adapter, vectors), cache(cost_texts)
 
         def shuffled(vec: SteeringVector, rng: torch.Generator) -> Tensor:
-            pool = json.dumps("last" if vec.pool is None else vec.pool)
-            read = features(vec.site, pool, json.dumps(vec.chat))[vec.place]
-            return _shuffled_difference(read, self._pairs(vectors), rng)
+            pairs, pool = self._pairs(vectors), vec.pool if self.pool is None else self.pool
+            return _shuffled_difference(reader.features(pairs, vec, pool), pairs, rng)
 
-        drawn = {
-            f"{name}: {kind}": [
-                steering.randomised(
-                    RandomDraw(adapter, steering, kind, (seed, name, number), shuffled)
-                )
-                for number in range(self.draws)
-            ]
-            for name, steering in named.items()
-            for kind in self.kinds
-            if kind == "random" or (kind != "prefix" and _only_vectors(steering))
-        }
-        controls = iter(all_ready(adapter, chain.from_iterable(drawn.values())))
-        return {name: list(islice(controls, self.draws)) for name in drawn}
+        controls, pools, matched = {}, dict[str, str](), {}
+        for (name, steering), kind in product(named.items(), self.kinds):
+            if kind == "prefix" or not (kind == "random" or _only_vectors(steering)):
+                continue
+            source: Source = shuffled
+            labels = [f"{name}: {kind}"]
+            if kind == "unrelated":
+                source = reader.unrelated(steering.vectors[0], self.unrelated)
+            else:
+                pool = f"{name}: {kind}" + " at equal KL" * self.equal_kl
+                labels = [f"{pool} #{number + 1}" for number in range(self.draws)]
+                pools |= dict.fromkeys(labels, pool)
+            for number, label in enumerate(labels):
+                draw = RandomDraw(adapter, steering, kind, (seed, name, number), source)
+                controls[label] = steering.randomised(draw)
+                if steering.scales and (self.equal_kl or kind == "unrelated"):
+                    matched[label] = steering
+        controls = dict(zip(controls, all_ready(adapter, controls.values()), strict=True))
+        kl_of = cache(lambda steering: _worse_kl(adapter, texts(), steering))
+        for label, steering in matched.items():
+            real, control = (
+                each if strength is None else each.with_strength(strength)
+                for each in (steering, controls[label])
+            )
+            controls[label] = _at_kl(control, kl_of(real), kl_of)
+        return Drawn(controls, pools, list(matched))
 
     def prompt_prefixes(
         self, vectors: Sequence[SteeringVector], chat: bool
@@ -126,6 +148,57 @@ class Controls:
                 "Pass controls=steerlens.Controls(pairs)."
             )
         return Pairs.builtin(concept)
+
+
+class _Reader:
+    """Reads pairs at the places of some vectors, and as those were read."""
+
+    def __init__(self, adapter: Adapter, vectors: Sequence[SteeringVector]) -> None:
+        self._adapter, self._places = adapter, sorted({vec.place for vec in vectors})
+        self._read: dict[object, dict[Place, Features]] = {}
+
+    def features(self, pairs: Pairs, vec: SteeringVector, pool: Pool | None) -> Features:
+        if (key := (pairs, vec.site, repr(pool), repr(vec.chat))) not in self._read:
+            adapter, places = self._adapter, [p for p in self._places if p.site == vec.site]
+            if vec.chat is not None and not is_templated(pairs.positive[0]):
+                pairs = chat_pairs(adapter.model, pairs, **vec.chat)
+            read = pair_readings(adapter, pairs, "last" if pool is None else pool)
+            batches = pooled_batches(adapter, read, places)
+            by_text = torch.stack(in_order((batch.indices, batch.values) for batch in batches))
+            self._read[key] = dict(zip(places, by_text.unbind(1), strict=True))
+        return self._read[key][vec.place]
+
+    def unrelated(self, first: SteeringVector, given: Pairs | None) -> Source:
+        def difference(pairs: Pairs, vec: SteeringVector) -> Tensor:
+            read = self.features(pairs, vec, "response" if vec.pool == "response" else None)
+            return read[: len(pairs.positive)].mean(0) - read[len(pairs.positive) :].mean(0)
+
+        def alignment(pairs: Pairs) -> float:
+            return abs(float(torch.cosine_similarity(difference(pairs, first), first.values, 0)))
+
+        others = (Pairs.builtin(name)[::7] for name in CONCEPTS if name != first.concept)
+        chosen = given or min(others, key=alignment)
+        return lambda vec, rng: difference(chosen, vec)
+
+
+def _worse_kl(adapter: Adapter, texts: Sequence[Request], steering: Intervention) -> float:
+    signs = [steering, -steering] if steering.signed else [steering]
+    steerings = [each.on_any_text() for each in signs]
+    requests = [replace(text, steering=each) for each in steerings for text in texts]
+    kls = [found.kl for found in in_order(run(adapter, requests, costs()))]
+    return float(torch.tensor(kls).view(len(signs), -1).mean(1).max())
+
+
+def _at_kl(control: Intervention, kl: float, kl_of: Callable[[Any], float]) -> Intervention:
+    """Its strength stays that of the vector it stands for, so that any strength scales both."""
+    factor = scale_for(kl, lambda scale: kl_of(scale * control)) if kl > 0 else 1.0
+
+    def scaled(part: Any) -> Any:
+        if not getattr(part, "resid_norm", None):
+            return part * factor
+        return (part * factor).replace(resid_norm=part.resid_norm * factor)
+
+    return control.scaled(scaled)
 
 
 def _only_vectors(steering: Intervention) -> bool:
@@ -159,10 +232,10 @@ class RandomDraw:
         steering: Intervention,
         kind: str,
         which: tuple[int, str, int],
-        shuffled: Shuffled,
+        source: Source,
     ) -> None:
         self._adapter, self._steering, self._kind = adapter, steering, kind
-        self._which, self._shuffled = which, shuffled
+        self._which, self._source = which, source
         self._rng, self._tensors = self._generator("others"), dict[int, Tensor]()
         operations = [edit.operation for edit in steering.edits]
         self._taken = {each.part for each in operations if isinstance(each, KnockOut)}
@@ -170,12 +243,12 @@ class RandomDraw:
     def vector(self, vec: SteeringVector) -> SteeringVector:
         # One shuffle of the labels serves a whole band, as one labelling made the real one.
         # Vectors at one place each get their own, or else their span would collapse.
-        shuffles = self._kind == "shuffled"
+        shuffles = self._kind in ("shuffled", "unrelated")
         peers = [each for each in self._steering.vectors if not shuffles or each.place == vec.place]
         rng, used = self._generator(peers.index(vec)), _used_heads(vec)
         values = torch.zeros_like(vec.values)
         if shuffles:
-            values[used] = self._shuffled(vec, rng).float()[used]
+            values[used] = self._source(vec, rng).float()[used]
         elif self._kind == "random":
             noise = torch.randn(int(used.sum()), generator=rng, dtype=torch.float32, device="cpu")
             values[_other_heads(vec, used, rng)] = noise

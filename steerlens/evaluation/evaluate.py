@@ -5,17 +5,16 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from steerlens.data import Pairs, check_pairs
-from steerlens.data.chat import REQUEST, template_options, templated
-from steerlens.data.concepts import neutral_texts
-from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.errors import SteerlensWarning, check_count
 from steerlens.evaluation.comparing import Comparing
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.evaluate_result import Evaluation
-from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of
+from steerlens.evaluation.methods import Method, with_halves
+from steerlens.evaluation.planning import as_controls, fitted_all, plan, with_methods
 from steerlens.evaluation.running import Resources, run
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 def evaluate(
     model: Model,
-    vectors: Named,
+    vectors: Named | Method,
     pairs: Pairs,
     *,
     strengths: float | Iterable[float] | None = None,
@@ -50,17 +49,16 @@ def evaluate(
     """
     adapter, where = adapt(model), Resources(batch_size, out, client)
     check_pairs(pairs)
-    named = name_interventions(vectors, positions, mode, amounts)
+    name_all = partial(name_interventions, positions=positions, mode=mode, amounts=amounts)
+    named, halves = with_halves(vectors, name_all)
     named = fitted_all(adapter, named, pairs.positive)
-    first = pairs.texts[0]
-    task = Comparing(adapter, pairs, _neutral(adapter, neutral, first))
-    task.check(named.values())
+    task = Comparing(adapter, pairs, neutral)
     settings, extra = {"seed": check_count("seed", seed, 0)}, as_controls(controls, named, pairs)
-    prefixes = extra.prompt_prefixes(vectors_of(named), is_templated(first))
-    if prefixes is not None:
-        task.add_prefixes(prefixes)
-    manifest = plan(adapter, "evaluation", named, strengths, extra, task.keys, prefixes, settings)
-    result = run(adapter, task, replace(manifest, facts=task.facts), where, Evaluation)
+    strengths = list(strengths) if isinstance(strengths, Iterable) else strengths
+    manifest = plan(adapter, task, named, strengths, extra, settings)
+    result = run(
+        adapter, task, with_methods(adapter, manifest, halves, strengths), where, Evaluation
+    )
     if result.caution:
         warnings.warn(result.caution, SteerlensWarning, stacklevel=2)
     return result
@@ -70,21 +68,8 @@ def evaluate_as_given(
     adapter: Adapter, named: Mapping[str, Intervention], pairs: Pairs, where: Resources
 ) -> Evaluation:
     """Only the margins, under fitted interventions that are neither rescaled nor negated."""
-    task = Comparing(adapter, pairs, [])
-    task.check(named.values())
-    manifest = plan(
-        adapter, "evaluation", named, None, Controls(kinds=()), task.keys, None, {"seed": 0}
-    )
+    task = Comparing(adapter, pairs, False)
+    manifest = plan(adapter, task, named, None, Controls(kinds=()), {"seed": 0})
     conditions = (BASELINE, *(Condition(name, None, 1) for name in named))
-    manifest = replace(manifest, grids=(Grid(conditions, task.keys),), facts=task.facts)
+    manifest = replace(manifest, grids=(Grid(conditions, task.keys),))
     return run(adapter, task, manifest, where, Evaluation)
-
-
-def _neutral(adapter: Adapter, neutral: Iterable[str] | bool, like: Text) -> list[Text]:
-    """Beside chat data, plain neutral texts become answers too."""
-    if neutral is False:
-        return []
-    texts = map(Text.of, neutral_texts() if neutral is True else as_texts(neutral, "neutral text"))
-    turns, options = [{"role": "user", "content": REQUEST}], template_options(like)
-    plain = like.chat is None
-    return [t if plain or is_templated(t) else templated(adapter, turns, t, options) for t in texts]

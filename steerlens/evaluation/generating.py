@@ -1,20 +1,25 @@
 """A sweep's rows: from their keys to requests for the engine, and from completions to a table."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from steerlens.data.chat import prefixed
+from steerlens.data.chat import prefixed, template_options
+from steerlens.data.texts import Text, is_templated, shown
 from steerlens.data.tokenizing import Ids, decode, encode
 from steerlens.engine import Request, Sampling, Tick, check_reached, completions, noise_key, run
-from steerlens.errors import InputError, brief
+from steerlens.engine.completions import own_texts
+from steerlens.errors import InputError, brief, check_count
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
-from steerlens.storage.manifest import Manifest
+from steerlens.storage.manifest import Manifest, RunKind
 
 COLUMNS = KEY | {
     "text": "str",
@@ -23,6 +28,7 @@ COLUMNS = KEY | {
     "kl": "float64",
     "repetition": "float64",
 }
+_COST_TEXTS = 24
 
 
 @dataclass(frozen=True)
@@ -49,24 +55,37 @@ class GenerationJob:
 class Generating:
     """The `Task` of a sweep over `prompts`, which may repeat."""
 
+    kind: RunKind = "sweep"
+
     def __init__(
-        self,
-        adapter: Adapter,
-        prompts: Sequence[str],
-        prefixes: tuple[str, str] | None,
-        how: Sampling,
+        self, adapter: Adapter, prompts: Sequence[str], samples: int, how: Sampling
     ) -> None:
         self._adapter, self._prompts, self._how = adapter, prompts, how
         self._numbers = {prompt: number for number, prompt in enumerate(prompts)}
-        texts = {(prompt, 0): prompt for prompt in self._numbers}
-        for sign, prefix in zip((1, -1), prefixes or (), strict=False):
-            texts |= {(text, sign): prefixed(adapter, text, prefix) for text in self._numbers}
-        encoded = encode(adapter, list(texts.values()), room=how.max_new_tokens)
-        self._ids: Mapping[tuple[str, int], Ids] = dict(zip(texts, encoded, strict=True))
-        self.longest = max(map(len, encoded)) + how.max_new_tokens
+        samples = check_count("samples", samples)
+        self.keys = {text: copies * samples for text, copies in Counter(prompts).items()}
+        self.chat = is_templated(prompts[0])
+        self.facts = {str(p): _facts(Text.of(p)) for p in self.keys if shown(p) != p}
+        self._ids: dict[tuple[str, int], Ids] = {}
+        self._encode(list(self.keys), 0)
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self._ids.values())) + self._how.max_new_tokens
+
+    def add_prefixes(self, prefixes: tuple[str, str]) -> None:
+        for sign, prefix in zip((1, -1), prefixes, strict=True):
+            self._encode([prefixed(self._adapter, text, prefix) for text in self.keys], sign)
+
+    def cost_texts(self) -> list[Request]:
+        prompts = [self._ids[prompt, 0] for prompt in islice(cycle(self.keys), _COST_TEXTS)]
+        return own_texts(self._adapter, prompts, self._how, seed=0)
+
+    def _encode(self, texts: Sequence[str], sign: int) -> None:
+        rows = encode(self._adapter, texts, room=self._how.max_new_tokens)
+        self._ids |= {(prompt, sign): ids for prompt, ids in zip(self.keys, rows, strict=True)}
 
     def check(self, steerings: Iterable[Intervention]) -> None:
-        """Raise unless every prompt has the tokens that are to be steered."""
         requests = []
         for steering in steerings:
             each = steering.for_each(len(self._prompts))
@@ -106,6 +125,14 @@ class Generating:
         begun = stored["text"].str[:8] == again["text"].str[:8]
         close = np.allclose(stored["nll"][same], again["nll"][same], rtol=0, atol=tolerance)
         return close and (same.mean() >= 0.75 if tolerance < 0.01 else begun.mean() >= 0.5)
+
+
+def _facts(prompt: Text) -> dict[str, Any]:
+    """Of a prompt that stands for a conversation: its question, and how to template it anew."""
+    options = template_options(prompt)
+    options.pop("chat_template", None)
+    chat = {"messages": prompt.messages, "options": options} if is_templated(prompt) else None
+    return {"question": shown(prompt), "chat": json.loads(json.dumps(chat, default=str))}
 
 
 def repetition(tokens: Ids) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Protocol
 
 import pandas as pd
@@ -11,6 +12,7 @@ from steerlens.engine import Request, Tick
 from steerlens.engine.levels import all_ready
 from steerlens.errors import InputError
 from steerlens.evaluation.controls import Controls
+from steerlens.evaluation.methods import SPLITS, dealt
 from steerlens.evaluation.scoring import shared_concept
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
@@ -35,6 +37,21 @@ class Job(Protocol):
 
 class Task(Protocol):
     """What tells a sweep from an evaluation."""
+
+    kind: RunKind
+    chat: bool
+    keys: dict[str, int]
+    """Each prompt or pair, with its number of samples."""
+    facts: dict[str, dict[str, Any]]
+
+    def check(self, steerings: Iterable[Intervention]) -> None:
+        """Raise unless every text has the tokens that are to be steered."""
+
+    def add_prefixes(self, prefixes: tuple[str, str]) -> None: ...
+
+    def cost_texts(self) -> list[Request]:
+        """Unsteered texts, like those on which the run measures its KL."""
+        ...
 
     @property
     def longest(self) -> int:
@@ -77,27 +94,54 @@ def as_controls(
 
 def plan(
     adapter: Adapter,
-    kind: RunKind,
+    task: Task,
     named: Mapping[str, Intervention],
     strengths: float | Iterable[float] | None,
     controls: Controls,
-    prompts: Mapping[str, int],
-    prefixes: tuple[str, str] | None,
     settings: Mapping[str, Any],
 ) -> Manifest:
     """Check the grid, and only then draw the controls, which may run the model."""
+    task.check(named.values())
     levels = None if strengths is None else check_strengths(strengths)
-    check_size(len(conditions_for(named, levels, False)) * sum(prompts.values()))
+    check_size(len(conditions_for(named, levels, False)) * sum(task.keys.values()))
+    if (prefixes := controls.prompt_prefixes(vectors_of(named), task.chat)) is not None:
+        task.add_prefixes(prefixes)
+    middle = sorted(levels)[len(levels) // 2] if levels else None
     for steering in named.values():
-        if levels is not None and steering.scales:
-            steering.with_strength(levels[0])  # An uncalibrated vector fails here.
-    everything, draws = dict(named), {}
-    for pooled, drawn in controls.interventions(adapter, named, settings["seed"]).items():
-        for number, control in enumerate(drawn, 1):
-            name = f"{pooled} #{number}"
-            if pooled in everything or name in everything:
-                raise InputError(f"{pooled!r} is the name of a control. Rename that vector.")
-            everything[name], draws[name] = control, pooled
-    grid = Grid(conditions_for(everything, levels, prefixes is not None), prompts)
+        if middle and steering.scales:
+            steering.with_strength(middle)  # An uncalibrated vector fails here.
+    added, draws, matched = controls.interventions(
+        adapter, named, settings["seed"], task.cost_texts, middle
+    )
+    if taken := named.keys() & {*added, *draws.values()}:
+        raise InputError(f"{min(taken)!r} is the name of a control. Rename that vector.")
+    everything = {**named, **added}
+    grid = Grid(conditions_for(everything, levels, prefixes is not None), task.keys)
     model = ModelRecord.outline(adapter)
-    return Manifest(kind, model, settings, everything, (grid,), draws, prefixes)
+    return Manifest(
+        task.kind, model, settings, everything, (grid,), draws, prefixes, task.facts, matched
+    )
+
+
+def with_methods(
+    adapter: Adapter,
+    manifest: Manifest,
+    halves: Mapping[str, Sequence[Intervention]],
+    strengths: float | Iterable[float] | None,
+) -> Manifest:
+    """Add the fits on each method's halves, each on its split's prompts."""
+    if not halves:
+        return manifest
+    (grid,), marks = manifest.grids, [f"{n + 1}{side}" for n in range(SPLITS) for side in "ab"]
+    names = {name: [f"{name}, half {mark}" for mark in marks] for name in halves}
+    fits = all_ready(adapter, chain(*halves.values()))
+    named = dict(zip(chain(*names.values()), fits, strict=True))
+    hands = dealt(list(grid.prompts), manifest.facts)
+    only = {half: hands[n // 2] for own in names.values() for n, half in enumerate(own)}
+    _, *more = conditions_for(
+        named, None if strengths is None else check_strengths(strengths), False
+    )
+    grids = (Grid((*grid.conditions, *more), grid.prompts, only),)
+    return replace(
+        manifest, interventions={**manifest.interventions, **named}, grids=grids, halves=names
+    )

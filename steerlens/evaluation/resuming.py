@@ -18,7 +18,7 @@ from steerlens.evaluation.planning import Task
 from steerlens.evaluation.score_columns import ScoreColumns
 from steerlens.models import Adapter
 from steerlens.steering.tokens import Where
-from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX, Grid
+from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX
 from steerlens.storage.folder import Folder, Parts
 from steerlens.storage.identity import function_record, with_stored_numbers
 from steerlens.storage.manifest import Manifest
@@ -32,6 +32,7 @@ def resume(
     """Join what the folder holds. Return this call's manifest as it fits in, and the parts."""
     stored, tables = folder.read() if folder.exists() else (manifest, {})
     manifest = replace(manifest, model=manifest.model.tried_on(adapter, stored.model.trials))
+    manifest = _with_stored_scales(manifest, stored)
     if not stored.differences(manifest):
         manifest = _with_facts(adapter, task, _in_stored_terms(manifest, stored))
     if differences := stored.differences(manifest):
@@ -54,6 +55,18 @@ def _refusal(folder: Folder, difference: str) -> FileError:
     )
 
 
+def _with_stored_scales(manifest: Manifest, stored: Manifest) -> Manifest:
+    """A control keeps the scale at which its KL was first matched, on other texts perhaps."""
+    named = dict(manifest.interventions)
+    for name in stored.interventions.keys() & manifest.matched:
+        first, again = stored.interventions[name], named[name]
+        same_form = (first.description, len(first.edits)) == (again.description, len(again.edits))
+        each = zip(first.vectors, again.vectors, strict=True)
+        if same_form and all(a.d_model == b.d_model and a.cosine(b) > 0.999 for a, b in each):
+            named[name] = with_stored_numbers(again, first)
+    return replace(manifest, interventions=named)
+
+
 def _in_stored_terms(manifest: Manifest, stored: Manifest) -> Manifest:
     """Use the stored vectors, and the stored strength of what has no size, as version 1 had."""
     named = dict(manifest.interventions)
@@ -71,7 +84,7 @@ def _in_stored_terms(manifest: Manifest, stored: Manifest) -> Manifest:
     return replace(
         manifest,
         interventions=named,
-        grids=(Grid(tuple(conditions), grid.prompts),),
+        grids=(replace(grid, conditions=tuple(conditions)),),
         identity=stored.identity,
         adopted=stored.adopted,
     )

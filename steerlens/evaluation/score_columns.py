@@ -1,16 +1,14 @@
 """Add scorer columns, and fluency under a second model, to a table of generations."""
 
-import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from steerlens.data.chat import chat_prompts, template_options
-from steerlens.data.texts import Text, is_templated, shown
+from steerlens.data.chat import chat_prompts
 from steerlens.data.tokenizing import encode_continuations
 from steerlens.engine import mean_nll
 from steerlens.errors import InputError, SteerlensWarning
@@ -20,15 +18,6 @@ from steerlens.evaluation.scoring.scorer import Picks, Scores, gives_again
 from steerlens.models import Adapter
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest, extended
-
-
-def prompt_facts(prompts: Iterable[str]) -> dict[str, dict[str, Any]]:
-    """For each prompt that stands for a conversation: its question, and how to template it anew."""
-    return {
-        str(prompt): {"question": shown(prompt), "chat": _chat(Text.of(prompt))}
-        for prompt in prompts
-        if shown(prompt) != prompt
-    }
 
 
 def lacks_chat(facts: Mapping[str, Any]) -> bool:
@@ -48,15 +37,6 @@ def second_nll(second: Adapter, rows: pd.DataFrame, manifest: Manifest) -> Score
     losses = np.full(len(rows), np.nan)
     losses[kept] = mean_nll(second, [starts[i] for i in kept], [ends[i] for i in kept])
     return losses
-
-
-def _chat(prompt: Text) -> dict[str, Any] | None:
-    if not is_templated(prompt):
-        return None
-    options = template_options(prompt)
-    options.pop("chat_template", None)
-    chat = {"messages": prompt.messages, "options": options}
-    return json.loads(json.dumps(chat, default=str))
 
 
 def _as_read_by(second: Adapter, prompt: str, manifest: Manifest) -> str:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
 from steerlens.data import builtin_prompts
-from steerlens.data.texts import as_texts, is_templated
+from steerlens.data.texts import as_texts
 from steerlens.engine import Sampling
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import check_count
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.generating import Generating
-from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of
+from steerlens.evaluation.methods import Method, with_halves
+from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of, with_methods
 from steerlens.evaluation.running import Resources, run
-from steerlens.evaluation.score_columns import ScoreColumns, prompt_facts
+from steerlens.evaluation.score_columns import ScoreColumns
 from steerlens.evaluation.scoring import Scorers, judged_pairs, scorers_for
 from steerlens.evaluation.sweep_result import SweepResult
 from steerlens.files import PathLike
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 def sweep(
     model: Model,
-    vectors: Named,
+    vectors: Named | Method,
     prompts: str | Iterable[str] | None = None,
     *,
     strengths: float | Iterable[float] | None = None,
@@ -50,7 +51,8 @@ def sweep(
     """Run each vector or intervention at each strength with both signs, and the baseline.
 
     Args:
-        vectors: One, several, or a dict of names. A dict's value is one joint condition.
+        vectors: One, several, or a dict of names. A dict's value is one joint condition. A
+            `Method` may stand for any of them.
         prompts: By default, the built-in neutral ones.
         strengths: By default, each runs as it is.
         amounts: Run each ablation at each of these amounts.
@@ -67,10 +69,9 @@ def sweep(
     how, where = Sampling.of(sampling), Resources(batch_size, out, client)
     settings = asdict(how) | {"seed": check_count("seed", seed, 0)}
     texts = builtin_prompts() if prompts is None else as_texts(prompts, "prompt")
-    named = name_interventions(vectors, positions, mode, amounts)
-    named = fitted_all(adapter, named, texts)
-    samples = check_count("samples", samples)
-    counts = {text: copies * samples for text, copies in Counter(texts).items()}
+    name_all = partial(name_interventions, positions=positions, mode=mode, amounts=amounts)
+    named, halves = with_halves(vectors, name_all)
+    named, task = fitted_all(adapter, named, texts), Generating(adapter, texts, samples, how)
 
     chosen = scorers_for(vectors_of(named), scorers)
     for scorer in chosen:
@@ -78,11 +79,8 @@ def sweep(
             scorer.follow(adapter.device)
     scores = ScoreColumns(chosen, None if fluency_model is None else adapt(fluency_model))
 
-    controls, chat = as_controls(controls, named, judged_pairs(chosen)), is_templated(texts[0])
-    prefixes = controls.prompt_prefixes(vectors_of(named), chat)
-    task = Generating(adapter, texts, prefixes, how)
-    task.check(named.values())
-
-    manifest = plan(adapter, "sweep", named, strengths, controls, counts, prefixes, settings)
-    manifest = replace(manifest, facts=prompt_facts(counts))
+    controls = as_controls(controls, named, judged_pairs(chosen))
+    strengths = list(strengths) if isinstance(strengths, Iterable) else strengths
+    manifest = plan(adapter, task, named, strengths, controls, settings)
+    manifest = with_methods(adapter, manifest, halves, strengths)
     return run(adapter, task, manifest, where, SweepResult, scores)

@@ -16,7 +16,7 @@ Side = Float[Tensor, "text d_model"]
 Direction = Float[Tensor, " d_model"]
 Fit = Callable[[Side, Side], Direction]
 MethodName = Literal["mean_diff", "whitened", "pca", "logistic", "gradient"]
-Method = MethodName | Fit
+Extractor = MethodName | Fit
 
 
 def halves(pairs: Pairs) -> Int[Tensor, " text"]:
@@ -61,7 +61,7 @@ class Moments:
         return bool(self._counts[:2].all())
 
 
-def fit(method: Method, positive: Side, negative: Side, paired: bool) -> Direction:
+def fit(method: Extractor, positive: Side, negative: Side, paired: bool) -> Direction:
     """Return a direction at one block, pointing from the negative side to the positive."""
     if callable(method):
         direction = torch.as_tensor(method(positive.clone(), negative.clone()))

@@ -29,7 +29,7 @@ from steerlens.engine.reading import (
 )
 from steerlens.errors import check_choice
 from steerlens.fitting.directions import (
-    Method,
+    Extractor,
     MethodName,
     Moments,
     PerBlock,
@@ -111,7 +111,7 @@ def extract(
     *,
     layers: Layers = None,
     site: Site = DEFAULT_SITE,
-    method: Method = "mean_diff",
+    method: Extractor = "mean_diff",
     pool: Pool = "last",
     batch_size: int | None = None,
 ) -> VectorSet:

@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
-from scipy import linalg, sparse, special
+from scipy import linalg, sparse, special, stats
 
 from steerlens.data.relations import Relations
 
@@ -30,6 +30,8 @@ Columns = Float[np.ndarray, "*column"]
 _TAIL = 0.025
 _ONE_SIDED = special.ndtri(1 - 2 * _TAIL) / special.ndtri(1 - _TAIL)
 _STEP = 0.5  # how far a replicate moves a cluster's weight from 1
+NUDGE = 0.01  # how far a replicate moves the estimate toward one prompt's gap between halves
+_FALSE_DISCOVERIES = 0.05
 _MOST_CLUSTERS = 127  # More are dealt into this many, which leaves ample degrees of freedom.
 
 
@@ -43,6 +45,13 @@ class Interval(NamedTuple):
     @property
     def excludes_zero(self) -> bool:
         return self.low > 0 or self.high < 0
+
+    def __format__(self, style: str) -> str:
+        """`f"{interval:.2f}"` gives 0.52 [0.41, 0.63]."""
+        if not style:
+            return str(self)
+        estimate, low, high = (format(number, style) for number in self)
+        return estimate if math.isnan(self.low) else f"{estimate} [{low}, {high}]"
 
     def columns(self, name: str) -> dict[str, float]:
         """The three numbers as table columns: `name`, `name_low` and `name_high`."""
@@ -69,9 +78,11 @@ class Resampler:
         factors: Each has a label for every row, and the rows of one label were sampled together.
             Several factors are crossed, as contexts are with contrasts, or prompts with the draws
             of a control. If one has a single label, every interval's bounds are NaN.
+        splits: For a `Method`, the split behind each further replicate that follows `weights`'.
     """
 
-    def __init__(self, *factors: ArrayLike) -> None:
+    def __init__(self, *factors: ArrayLike, splits: ArrayLike = ()) -> None:
+        self._splits = np.asarray(splits)
         labels = np.stack([np.unique(factor, return_inverse=True)[1] for factor in factors])
         self._factors = [_Clusters(row) for row in labels]
         self._sources = list(self._factors)
@@ -123,7 +134,7 @@ class Resampler:
         """
         values = np.asarray(replicates, dtype=float)
         estimate = values[0].clip(low, high)
-        if self._fewest < 2:
+        if self.fewest < 2:
             return np.stack([estimate, estimate * math.nan, estimate * math.nan])
         variance, critical = self._uncertainty(values)
         reach = critical * np.sqrt(variance)
@@ -136,7 +147,7 @@ class Resampler:
         leeway = np.maximum((estimate - low) * (high - estimate), 1e-12) if limited else math.inf
         bend = 1 + reach**2 / leeway
         stretched = np.maximum((np.abs(pull) + np.sqrt(pull**2 + bend * reach**2)) / bend, reach)
-        room = unseen * _unseen_share(self._fewest)
+        room = unseen * unseen_share(self.fewest)
         below = np.maximum(np.where(pull < 0, stretched, reach), room)
         above = np.maximum(np.where(pull > 0, stretched, reach), room)
         if math.isfinite(low) and math.isinf(high):
@@ -165,11 +176,10 @@ class Resampler:
     def share_intervals(self, replicates: ArrayLike) -> Float[np.ndarray, "3 *column"]:
         """`intervals` from 0 to 1, which stay open at both ends.
 
-        No data rule out a kind of case that is too rare to have been drawn. A whole group of such
-        cases is taken to go either way.
+        No data rule out a kind of group that is too rare to have been drawn.
         """
         estimate, low, high = self.intervals(np.asarray(replicates).round(12), 0, 1)
-        room = max(_unseen_share(self._sources[-1].count), _unseen_share(self._fewest) / 2)
+        room = unseen_share(self.fewest)
         return np.stack([estimate, np.minimum(low, 1 - room), np.maximum(high, room)])
 
     def share_interval(self, replicates: ArrayLike) -> Interval:
@@ -182,7 +192,7 @@ class Resampler:
         The bounds are NaN if `bottom` may be zero, since then they enclose nothing.
         """
         ratio = float(top[0] / bottom[0]) if bottom[0] else math.nan
-        if self._fewest < 2 or math.isnan(ratio):
+        if self.fewest < 2 or math.isnan(ratio):
             return Interval(ratio, math.nan, math.nan)
         residual = top - ratio * bottom
         if np.allclose(residual, 0, atol=1e-12 * abs(top[0])):
@@ -208,18 +218,15 @@ class Resampler:
         """
         lengths = np.linalg.norm(vectors, axis=1)
         length = float(lengths[0])
-        if self._fewest < 2:
+        if self.fewest < 2:
             return Interval(length, math.nan, math.nan)
         if not length:
             return Interval(0.0, 0.0, 0.0)
-        by_coordinate = self._variances(vectors)
-        spreads = [variance.sum() for variance in by_coordinate]
+        spreads = [variance.sum() for variance in self._variances(vectors)]
         noise = max(float(self._combined(spreads)), 0)
         noisy = min(noise / length**2, 1)
         variance, critical = self._uncertainty(vectors @ vectors[0] / length)
-        # A noisy estimate may point where there is less variance than along the true vector.
-        usual = np.average(by_coordinate[-1], weights=by_coordinate[-1]) if spreads[-1] else 0
-        high = length + float(critical * np.sqrt(variance + noisy * max(usual - variance, 0)))
+        high = length + float(critical * np.sqrt(variance))
         # The part of the length that is noise varies half as much as a fixed direction does. It
         # also keeps the upper bound from missing, which leaves the lower one all of the 5 %.
         variance = variance * (1 - noisy / 2)
@@ -228,14 +235,24 @@ class Resampler:
         low = math.sqrt(max(shortest**2 - max(noise - variance, 0), 0))
         return Interval(length, low, high)
 
+    def p_values(self, replicates: ArrayLike) -> Columns:
+        """For "each column is zero", by Student's t with the freedom of the smallest factor."""
+        values = np.asarray(replicates, dtype=float)
+        if self.fewest < 2:
+            return np.ones_like(values[0])
+        freedom = min(factor.freedom for factor in self._factors)
+        error = np.maximum(np.sqrt(self._uncertainty(values)[0]), np.finfo(np.float32).tiny)
+        return 2 * special.stdtr(freedom, -np.abs(values[0]) / error)
+
     @property
-    def _fewest(self) -> int:
+    def fewest(self) -> int:
+        """How many labels the smallest factor has."""
         return min(factor.count for factor in self._factors)
 
     def _changes(self, replicates: Replicates) -> list[Replicates]:
         """For each source, how far its replicates lie from the estimate."""
         ends = np.cumsum([len(source.weights) for source in self._sources])
-        return np.split(replicates[1:] - replicates[0], ends[:-1])
+        return np.split(replicates[1:] - replicates[0], ends)[:-1]
 
     def _influences(self, replicates: Replicates) -> list[Float[np.ndarray, "cluster *column"]]:
         return list(map(_Clusters.influences, self._sources, self._changes(replicates)))
@@ -273,12 +290,24 @@ class Resampler:
         parts = [(shared, self._sources[-1].freedom)]
         for factor, variance in zip(self._factors, variances, strict=False):
             parts.append((np.maximum(variance - shared, 0), factor.freedom))
+        if len(self._splits):
+            parts.append(self._from_halves(replicates))
         total = np.sum([part for part, _ in parts], axis=0)
         with np.errstate(invalid="ignore", divide="ignore"):
             # Each part's t counts by its share of the variance (Cochran and Cox), which holds
             # up better than Satterthwaite's pooling when a factor has only five labels.
             critical = sum(part * _student(freedom) for part, freedom in parts) / total
         return total, np.where(total > 0, critical, 0)
+
+    def _from_halves(self, replicates: Replicates) -> tuple[Columns, float]:
+        """The variance over draws of pairs. Products of two prompts' gaps leave their noise out."""
+        gaps = (replicates[-len(self._splits) :] - replicates[0]) / NUDGE
+        by_split = [gaps[self._splits == split] for split in np.unique(self._splits)]
+        squares = [
+            (np.square(own.sum(0)) - np.square(own).sum(0)) / (len(own) * (len(own) - 1))
+            for own in by_split
+        ]
+        return np.maximum(np.mean(squares, axis=0), 0), len(squares)
 
     def _skew(self, replicates: Replicates) -> Columns:
         """How fast the variance grows with the statistic."""
@@ -293,6 +322,11 @@ class Resampler:
             for source, change in zip(self._sources, self._changes(replicates), strict=True)
         ]
         return self._combined(biases)
+
+
+def discoveries(p_values: ArrayLike) -> Bool[np.ndarray, " test"]:
+    """Which stand out, if 5 % of those may be false (Benjamini and Hochberg, 1995)."""
+    return stats.false_discovery_control(np.nan_to_num(p_values, nan=1)) <= _FALSE_DISCOVERIES
 
 
 def sampled_factors(relations: Relations) -> tuple[Labels, ...]:
@@ -358,6 +392,6 @@ def _student(freedom: float) -> float:
     return float(special.stdtrit(freedom, 1 - _TAIL))
 
 
-def _unseen_share(count: int) -> float:
+def unseen_share(count: int) -> float:
     """The largest share that a kind of case can have, and still be missed by `count` draws."""
     return 1 - _TAIL ** (1 / count)

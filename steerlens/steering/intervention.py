@@ -189,12 +189,12 @@ class Intervention:
         """
         check_number("strength", strength)
         if self.band:
-            return self._scaled(lambda vec: vec.with_strength(strength))
+            return self.scaled(lambda vec: vec.with_strength(strength))
         if self.scales and not self._sized:
             raise InputError(
                 f"{self.description!r} has no vector to give a strength. Use * instead."
             )
-        return self._scaled(lambda tensor: tensor * factor_for(self._sized, strength))
+        return self.scaled(lambda tensor: tensor * factor_for(self._sized, strength))
 
     def with_amount(self, amount: float) -> Self:
         """The same, with every ablation removing this share."""
@@ -278,12 +278,12 @@ class Intervention:
         return self + -other if isinstance(other, Intervention) else NotImplemented
 
     def __mul__(self, factor: float) -> Self:
-        return self._scaled(lambda vec: vec * factor) if is_number(factor) else NotImplemented
+        return self.scaled(lambda vec: vec * factor) if is_number(factor) else NotImplemented
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> Self:
-        return self._scaled(lambda vec: vec / divisor) if is_number(divisor) else NotImplemented
+        return self.scaled(lambda vec: vec / divisor) if is_number(divisor) else NotImplemented
 
     def __neg__(self) -> Self:
         return self * -1
@@ -299,7 +299,8 @@ class Intervention:
         tensors = [item for operation in operations for item in operation.tensors(operation.sized)]
         return [item for item in tensors if isinstance(item, SteeringVector)]
 
-    def _scaled(self, change: Callable[[Any], Any]) -> Self:
+    def scaled(self, change: Callable[[Any], Any]) -> Self:
+        """With `change` applied to every tensor that has a size."""
         if not self.scales:
             raise InputError(
                 f"{self.description!r} has no size, so it cannot be scaled, negated or given a "

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import NamedTuple
 
@@ -52,10 +52,14 @@ BASELINE = Condition(BASELINE_NAME, 0.0, 0)
 
 @dataclass(frozen=True)
 class Grid:
-    """`prompts` maps each distinct prompt, or pair, to its number of samples."""
+    """`prompts` maps each distinct prompt, or pair, to its number of samples.
+
+    `only` has the prompts of each name that does not run on all of them.
+    """
 
     conditions: tuple[Condition, ...]
     prompts: Mapping[str, int]
+    only: Mapping[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_size(len(self.conditions) * sum(self.prompts.values()))
@@ -69,7 +73,10 @@ class Grid:
         every_sample = np.tile(np.arange(len(samples)), len(self.conditions))
         for name, values in zip(("prompt", "sample"), zip(*samples, strict=True), strict=True):
             columns[name] = pd.array(values, KEY[name]).take(every_sample)
-        return pd.DataFrame(columns)
+        keys = pd.DataFrame(columns)
+        for name, prompts in self.only.items():
+            keys = keys[(keys["vector"] != name) | keys["prompt"].isin(prompts)]
+        return keys.reset_index(drop=True)
 
 
 def conditions_in(rows: pd.DataFrame) -> list[Condition]:

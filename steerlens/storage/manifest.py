@@ -1,7 +1,7 @@
 """Everything that a run's numbers depend on, as it is stored beside them."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
@@ -39,6 +39,10 @@ class Manifest:
     prefixes: tuple[str, str] | None = None
     facts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """What tables need to know of a prompt or pair, such as the question inside its template."""
+    matched: Sequence[str] = ()
+    """The controls that were given a vector's KL."""
+    halves: Mapping[str, list[str]] = field(default_factory=dict)
+    """For each `Method`, the names of its fits on each split's two halves."""
     scorers: Mapping[str, str] = field(default_factory=dict)
     """What each scorer is, in words, by the name of its column."""
     fluency_model: ModelRecord | None = None
@@ -67,6 +71,7 @@ class Manifest:
             interventions=extended(self.interventions, other.interventions),
             grids=self.grids + new_grids,
             draws={**self.draws, **other.draws},
+            halves={**self.halves, **other.halves},
             prefixes=self.prefixes or other.prefixes,
             facts={**self.facts, **other.facts},
             scorers=extended(other.scorers, self.scorers),
@@ -107,7 +112,7 @@ class Manifest:
                 for name, stored in fields["interventions"].items()
             },
             "grids": tuple(
-                Grid(tuple(map(Condition._make, grid["conditions"])), grid["prompts"])
+                Grid(**grid | {"conditions": tuple(map(Condition._make, grid["conditions"]))})
                 for grid in fields["grids"]
             ),
         }

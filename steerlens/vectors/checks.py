@@ -16,7 +16,7 @@ from steerlens.vectors import sparsity
 
 MAX_WIDTH = 2**20
 MAX_BLOCKS = 10_000
-FULL_WIDTH_KINDS = ("dense", "random", "shuffled")
+FULL_WIDTH_KINDS = ("dense", "random", "shuffled", "unrelated")
 KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "trained", "mixed")
 
 

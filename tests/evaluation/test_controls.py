@@ -176,3 +176,31 @@ def test_a_mean_ablations_control_costs_less_than_the_edit_on_smollm2():
     summary = sl.evaluate(model, steering, pairs[:1], controls=RANDOM, neutral=TEXTS).summary()
     _, real, control = summary["kl"]
     assert control < real
+
+
+@pytest.mark.filterwarnings("ignore::steerlens.SteerlensWarning")
+@pytest.mark.parametrize("strengths", [None, 0.4])
+def test_an_unrelated_concepts_vector_has_the_same_kl(tiny_model, strengths):
+    model, pairs = tiny_model("llama"), sl.Pairs.builtin()[::7]
+    vec = sl.extract(model, pairs)[1].with_strength(0.3)
+    controls = sl.Controls(
+        kinds=["random", "unrelated"], equal_kl=True, unrelated=sl.Pairs.builtin("food")
+    )
+    result = sl.evaluate(model, {"v": vec}, pairs, controls=controls, strengths=strengths)
+    assert result.vectors["v: unrelated"].cosine(sl.extract(model, controls.unrelated)[1]) > 0.9999
+    kls = (
+        result.rows.query("sign != 0")
+        .groupby(["vector", "sign"])["kl"]
+        .mean()
+        .groupby("vector")
+        .max()
+    )
+    assert kls.tolist() == pytest.approx([kls["v"]] * 7, rel=0.03)
+
+
+def test_a_folder_with_an_unrelated_control_grows(tiny_model, tmp_path):
+    vec = sl.extract(tiny_model(), sl.Pairs.builtin()[::7])[1]
+    options = {"controls": sl.Controls(kinds=["unrelated"]), "out": tmp_path, "max_new_tokens": 2}
+    first = sl.sweep(tiny_model(), vec, tiny.PROMPTS[:2], strengths=0.2, **options)
+    more = sl.sweep(tiny_model(), vec, tiny.PROMPTS, strengths=[0.2, 0.9], **options)
+    assert len(more.rows.merge(first.rows)) == len(first.rows)

@@ -154,9 +154,10 @@ def test_controls(run, tiny_model):
         "v: random",
         "v: shuffled",
         "v: random_support",
+        "v: unrelated",
         "prefix",
     ]
-    controls = list(result.vectors.values())[1:]
+    controls = list(result.vectors.values())[1:-1]
     assert [own.norm for own in controls] == pytest.approx([vec.norm] * 15)
     assert len(set(controls)) == 15
     moved = result.vectors["v: random_support #2"].values

@@ -64,15 +64,39 @@ def test_a_ratio_to_what_may_be_zero_has_no_bounds():
     )
 
 
-@pytest.mark.parametrize(
-    "score",
-    [
-        lambda k: 0.0,
-        lambda k: np.where(k["sign"] == 0, k["case"] == 0, 1e-4 * k["case"] * k["sign"] ** 2),
-    ],
-    ids=["never", "only in another condition"],
-)
-def test_an_event_that_was_not_seen_is_not_ruled_out(score):
-    row = made_up.sweep(["a"], 24, score=score).summary().iloc[0]
+def test_an_event_that_was_not_seen_is_not_ruled_out():
+    row = made_up.sweep(["a"], 24, score=lambda k: 0.0).summary().iloc[0]
     reach = stats.binomtest(0, 24).proportion_ci().high
     assert (row["effect_low"], row["effect_high"]) == pytest.approx((-reach, reach), abs=1e-3)
+
+
+def test_a_row_depends_on_neither_other_rows_nor_units():
+    def interval(outlier, unit):
+        def score(k):
+            usual = 0.02 + 0.016 * k["sign"] + 1e-4 * k["case"] * k["sign"]
+            return unit * np.where((k["vector"] == "b") & (k["case"] == 0), outlier, usual)
+
+        return np.divide(
+            made_up.sweep(["a", "b"], 24, score=score).summary().filter(like="effect").iloc[0], unit
+        )
+
+    for outlier, unit in ((0.99, 1), (0.99, 100)):
+        np.testing.assert_allclose(interval(outlier, unit), interval(0.02, 1))
+
+
+def test_scores_of_two_values_give_a_possible_effect():
+    row = made_up.sweep(["a"], 24, score=lambda k: 1.0 * (k["sign"] > 0)).summary().iloc[0]
+    assert (row["effect_low"], row["effect_high"]) == pytest.approx((0.86, 1), abs=0.005)
+
+
+def test_a_second_factor_never_narrows_a_share():
+    contexts, contrasts = np.divmod(np.arange(50), 10)
+    alone, crossed = Resampler(contexts), Resampler(contexts, contrasts)
+    lows = [each.share_interval(each.means(np.ones(50))).low for each in (alone, crossed)]
+    assert lows == pytest.approx([0.478] * 2, abs=1e-3)
+
+
+def test_p_values_are_students():
+    resampler = Resampler.independent(20)
+    expected = stats.ttest_1samp(VALUES[:20], 0).pvalue
+    np.testing.assert_allclose(resampler.p_values(resampler.means(VALUES[:20])), expected, 1e-6)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -19,11 +19,12 @@ from steerlens.data.texts import Text, as_list, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, encode
 from steerlens.drawing import table_html
 from steerlens.engine import Request, Sampling
+from steerlens.engine.completions import own_texts
 from steerlens.engine.reading import resolve_places
 from steerlens.errors import InputError, NoEffectError, brief, check_count
 from steerlens.fitting.extraction import calibrate
 from steerlens.fitting.search import blocks
-from steerlens.fitting.search.samples import Samples, Settings, continuations
+from steerlens.fitting.search.samples import Samples, Settings
 from steerlens.fitting.search.search import PREPARATION, Objective, Search, Teacher
 from steerlens.fitting.search.trials import LEAST_KL, Trials, Values, positions
 from steerlens.models import Adapter, Model, adapt
@@ -172,10 +173,8 @@ def _answers(
     total = max(len(questions), settings.samples)
     asked = list(islice(cycle(questions), total))
     read = [instead[number % len(instead)][ids] for number, ids in enumerate(asked)]
-    answers = continuations(adapter, read, how, settings.seed)
-    samples = [
-        Request(ids, continuation=answer) for ids, answer in zip(asked, answers, strict=True)
-    ]
+    answers = own_texts(adapter, read, how, settings.seed)
+    samples = [replace(answer, prompt=ids) for ids, answer in zip(asked, answers, strict=True)]
     held_out = set(questions[: math.ceil(settings.held_out * len(questions))])
     return Samples(
         [sample for sample in samples if sample.prompt not in held_out],

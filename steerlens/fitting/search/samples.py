@@ -10,7 +10,8 @@ from steerlens.data import Pairs
 from steerlens.data.chat import after_turns
 from steerlens.data.texts import Text
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths
-from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
+from steerlens.engine import Request, Sampling
+from steerlens.engine.completions import own_texts
 from steerlens.errors import InputError, check_count
 from steerlens.models import Adapter
 
@@ -110,11 +111,6 @@ def impartial(adapter: Adapter, pairs: Pairs) -> list[Text]:
     return [without_system(t) if t.system and t.chat is not None else t for t in texts]
 
 
-def continuations(adapter: Adapter, prompts: Sequence[Ids], how: Sampling, seed: int) -> list[Ids]:
-    requests = [Request(ids, key=noise_key(seed, "", number)) for number, ids in enumerate(prompts)]
-    return [found.tokens for found in in_order(run(adapter, requests, completions(how)))]
-
-
 def _answers(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Request]:
     """Long prompts get fewer samples, down to half, for the same work."""
     how = Sampling()
@@ -122,8 +118,7 @@ def _answers(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Request
     prompts = [ids[how.max_new_tokens - adapter.n_ctx :] for ids in drawn]
     length = max(map(len, prompts)) + how.max_new_tokens
     prompts = prompts[: max(len(texts) // 2, len(texts) * 3 * how.max_new_tokens // length)]
-    answers = continuations(adapter, prompts, how, seed)
-    return [Request(prompt, continuation=ids) for prompt, ids in zip(prompts, answers, strict=True)]
+    return own_texts(adapter, prompts, how, seed)
 
 
 def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Request]:
@@ -136,8 +131,8 @@ def _free_text(adapter: Adapter, texts: Sequence[Text], seed: int) -> list[Reque
     lead = min(_LEAD, adapter.n_ctx - how.max_new_tokens)
     prompts = [ids[-lead:] if n % 2 else ids[: len(bos) + 1] for n, ids in enumerate(rows)]
     written = [
-        ((bos if n % 2 else prompts[n]) + ids)[: len(bos) + how.max_new_tokens]
-        for n, ids in enumerate(continuations(adapter, prompts, how, seed))
+        (bos + text.continuation if n % 2 else text.ids)[: len(bos) + how.max_new_tokens]
+        for n, text in enumerate(own_texts(adapter, prompts, how, seed))
     ]
     return [_split(ids, len(bos) + _OPENING) for ids in written]
 

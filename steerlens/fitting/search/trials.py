@@ -1,6 +1,5 @@
 """Trying vectors on fixed samples, through the engine and with its gradients."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -10,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from steerlens.engine import Batch, Read, Request, Workspace, in_order, run
+from steerlens.engine.likelihoods import scale_for
 from steerlens.models import Adapter
 from steerlens.sites import Place
 from steerlens.steering import Intervention
@@ -23,9 +23,6 @@ PerToken = Float[Tensor, "position token"]
 BOTH_SIGNS = (1, -1)
 LEAST_KL = 1e-5
 """A teacher that changes the model by less gives nothing to match."""
-_RESCALINGS, _TOLERANCE = 8, 0.15
-_REACH = 100  # the largest factor in KL that one rescaling tries to make up
-_STEEPEST = 8  # the highest power of the scale that a KL is taken to follow
 
 
 @dataclass(frozen=True)
@@ -101,21 +98,6 @@ class Trials:
 
     def _read(self, take: Callable[[Batch], object]) -> Read:
         return Read(take, logits=True, last_token=False, workspace=self.workspace)
-
-
-def scale_for(kl: float, kl_at: Callable[[float], float]) -> float:
-    """The scale at which something has this KL, by the secant method on logarithms."""
-    log_scale, power, last = 0.0, 2.0, None  # At first, a KL grows as the scale's square.
-    for _ in range(_RESCALINGS):
-        # A KL that is NaN counts as far too large.
-        excess = math.log(max(1 / _REACH, min(_REACH, kl_at(math.exp(log_scale)) / kl)))
-        if last is not None and excess != last[1]:
-            power = min(max((excess - last[1]) / (log_scale - last[0]), 1), _STEEPEST)
-        last = log_scale, excess
-        log_scale -= excess / power
-        if abs(excess) < _TOLERANCE:  # That last step closes most of what is left.
-            break
-    return math.exp(log_scale)
 
 
 def divergence(first: PerToken, second: PerToken) -> Float[Tensor, ""]:
