@@ -140,8 +140,8 @@ def _gaps(
         return np.zeros(0, int), np.zeros((0, len(tables)))
     usable = ~np.isnan(tables).any(0) & known[:, None]
     usable &= usable.sum(0) > 1
-    if not usable.any():  # The bounds are then unknown.
-        return np.zeros(2, int), np.full((2, len(tables)), math.nan)
+    if usable.any(0).sum() < 2:  # The bounds are then unknown.
+        return np.arange(4) // 2, np.full((4, len(tables)), math.nan)
     return usable.nonzero()[1], np.stack(tables, axis=-1)[usable]
 
 

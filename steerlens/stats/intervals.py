@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -291,7 +291,7 @@ class Resampler:
         for factor, variance in zip(self._factors, variances, strict=False):
             parts.append((np.maximum(variance - shared, 0), factor.freedom))
         if len(self._splits):
-            parts.append(self._from_halves(replicates))
+            parts.append(self._from_halves(replicates, sum(part for part, _ in parts)))
         total = np.sum([part for part, _ in parts], axis=0)
         with np.errstate(invalid="ignore", divide="ignore"):
             # Each part's t counts by its share of the variance (Cochran and Cox), which holds
@@ -299,15 +299,19 @@ class Resampler:
             critical = sum(part * _student(freedom) for part, freedom in parts) / total
         return total, np.where(total > 0, critical, 0)
 
-    def _from_halves(self, replicates: Replicates) -> tuple[Columns, float]:
-        """The variance over draws of pairs. Products of two prompts' gaps leave their noise out."""
+    def _from_halves(self, replicates: Replicates, rest: Any) -> tuple[Columns, float]:
+        """The variance over draws of pairs. Products of two prompts' gaps leave their noise out.
+
+        With the `rest`, it is taken to be at least its own standard error.
+        """
         gaps = (replicates[-len(self._splits) :] - replicates[0]) / NUDGE
         by_split = [gaps[self._splits == split] for split in np.unique(self._splits)]
         squares = [
             (np.square(own.sum(0)) - np.square(own).sum(0)) / (len(own) * (len(own) - 1))
             for own in by_split
         ]
-        return np.maximum(np.mean(squares, axis=0), 0), len(squares)
+        least = np.maximum(stats.sem(squares, axis=0) - rest, 0)
+        return np.maximum(np.mean(squares, axis=0), least), len(squares)
 
     def _skew(self, replicates: Replicates) -> Columns:
         """How fast the variance grows with the statistic."""

@@ -1,6 +1,6 @@
 """A probe's intervals, on simulated texts. The truth is how the folds' probes do on new ones.
 
-A mean difference stands in for each classifier, so that hundreds of trials are quick.
+One test fits the shipped classifier. In the others a mean difference stands in, which is quicker.
 """
 
 import numpy as np
@@ -8,7 +8,8 @@ import pytest
 from scipy import special
 
 from steerlens.data.relations import Relations
-from steerlens.fitting.probing.metrics import FOLDS_THAT_SELECT, ClassMetrics, NumberMetrics
+from steerlens.fitting.probing.metrics import FOLDS, FOLDS_THAT_SELECT, ClassMetrics, NumberMetrics
+from steerlens.fitting.probing.validation import Recipe
 from steerlens.stats.folds import make_folds
 
 TRIALS, MANY = 300, 2000  # many, where a trial is cheap
@@ -104,3 +105,20 @@ def test_a_lucky_coordinate_seldom_seems_to_beat_chance():
     for name in ("accuracy", "auroc"):
         check_covers([each[name] for each in found], 0.5, name)
         assert np.mean([each[name].low > 0.5 for each in found]) < 0.04
+
+
+@pytest.mark.parametrize(("width", "signal", "k"), [(32, 0, None), (32, 0.8, None), (64, 0, 1)])
+def test_the_shipped_classifier(width, signal, k):
+    rng, classes = np.random.default_rng(0), np.arange(80) % 2
+    metrics = ClassMetrics(unrelated(classes), classes, FOLDS_THAT_SELECT if k else FOLDS)
+    folds, recipe = make_folds(unrelated(classes), rng), Recipe(2, (1.0,), (k,))
+    means, found, rates = signal * np.outer([-1, 1], np.eye(width)[0]), [], []
+    for _ in range(200):
+        features, scores = means[classes] + rng.normal(size=(80, width)), np.zeros((80, 2))
+        for train, test in folds:
+            (linear,) = recipe.fit(features[train], classes[train], [])
+            scores[test] = linear.scores(features[test])
+            margins = linear.scores(means)[:, 1] * [-1, 1]
+            rates.append(special.ndtr(margins / np.linalg.norm(linear.unscaled_weights[1])).mean())
+        found.append(metrics.headline(scores))
+    check_covers(found, np.reshape(rates, (200, -1)).mean(1), "accuracy", most=0.995)
