@@ -69,7 +69,12 @@ def brief(value: object, width: int = 60) -> str:
     return shown if len(shown) <= width else f"{shown[:width]}…"
 
 
-def listing(values: Collection[object], limit: int = 10) -> str:
+def inert(text: object) -> str:
+    """Spell out control characters, newlines included."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def listing(values: Collection[object], limit: int = 10, width: int = 40) -> str:
     """The first few of `values`, for a message."""
-    shown = ", ".join(brief(value, 40) for value in list(values)[:limit])
+    shown = ", ".join(brief(value, width) for value in list(values)[:limit])
     return shown if len(values) <= limit else f"{shown} and {len(values) - limit:,} more"

@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 
 class QuietBar(tqdm):
-    """A bar that appears after two seconds and leaves no trace. `TQDM_DISABLE=1` turns it off."""
+    """A bar that appears after two seconds and leaves no trace. `TQDM_DISABLE=1` turns it off.
+
+    It is text in a notebook too, where a widget would be saved as an error.
+    """
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.update(delay=2, mininterval=1, leave=False)
@@ -16,11 +19,6 @@ class QuietBar(tqdm):
         # The Hub client relabels its bars, which would draw them even for files that are cached.
         if self.format_dict["elapsed"] >= 2:
             super().refresh(*args, **options)
-
-    def close(self) -> None:
-        # With ipywidgets, a notebook keeps a bar that is at all short of its total, in red.
-        self.n = getattr(self, "total", None) or 0
-        super().close()
 
 
 def progress(total: int, description: str) -> QuietBar:

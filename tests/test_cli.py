@@ -66,7 +66,7 @@ def test_help_does_not_import_torch():
 
 def test_extract_inspect_and_generate(run):
     assert run("extract", "-o", "v.safetensors")[0] == 0
-    assert "model: tiny" in run("inspect", "v.safetensors")[1]
+    assert "Steering for tiny" in run("inspect", "v.safetensors")[1]
     status, printed = run(
         "generate",
         "the room",
@@ -111,17 +111,21 @@ def test_a_band_an_ablation_and_a_cap_are_swept(run, options, description):
     status, printed = run(
         "sweep", "-k", "--words", "the", "a", "--prompts", "prompts.txt", *options, *SHORT
     )
-    assert (status, description in printed, "Effect under words" in printed) == (0, True, True)
+    assert (status, description in " ".join(printed.split()), "effect under words" in printed) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_repetitive_rows_are_marked(run):
     options = ["--strength", "50", "--temperature", "0", "--prompts", "prompts.txt"]
-    assert "REPETITIVE" in run("sweep", "-k", *options)[1]
+    assert "collapsed into loops" in run("sweep", "-k", *options)[1]
 
 
 def test_evaluate_and_project(run, tmp_path):
     status, printed = run("evaluate", "--strength", "0.5", "--csv", str(tmp_path / "margins.csv"))
-    assert (status, "wrong_way" in printed, "came from" in printed) == (0, True, False)
+    assert (status, "wrong way" in printed, "came from" in printed) == (0, True, False)
     assert pd.read_csv(tmp_path / "margins.csv")["pair"].nunique() < 29 / 2
     printed = run(
         "project", "the room", "--vectors", "two.safetensors", "--plot", str(tmp_path / "p.pdf")
@@ -137,7 +141,7 @@ def test_explain_writes_one_page_and_leaves_out_what_does_not_apply(run, tmp_pat
     assert page.read_text("utf-8").count("<img") == 3
     assert "exists already" in run("explain", "-o", str(page))[1]
     printed = run("explain", "--site", "z", "--readers", "-o", str(page), "--force")[1]
-    assert ("writes it: not measured" in printed, "direct" in printed) == (True, True)
+    assert ("Not measured" in printed, "direct" in printed) == (True, True)
     assert "--layer" in run("explain", "--vectors", "two.safetensors", "-o", "other.html")[1]
 
 
@@ -215,7 +219,7 @@ def test_distil_saves_vectors_that_the_other_commands_take(run, folder, capsys):
     (folder / "questions.txt").write_text("\n".join(sl.builtin_prompts()[:12]))
     options = ["--model", "tiny", "--prompts", "questions.txt", "--max-new-tokens", "8"]
     assert main(["distil", "be glad", "be sad", *options]) == 0
-    assert "blocks 1, 2 remove" in capsys.readouterr().out
+    assert "blocks 1, 2 do" in capsys.readouterr().out
     assert run("generate", "--vectors", "distilled.safetensors", "--chat", "and?")[0] == 0
     assert main(["distil", "be glad", *options]) == 1
     assert "exists already" in capsys.readouterr().err
@@ -254,7 +258,7 @@ def test_tune_and_probe(run, tmp_path):
         "Nothing steers"
         in run("tune", "--prompts", "prompts.txt", "--strength", "0.001", *SHORT)[1]
     )
-    assert "control_accuracy" in run("probe", "--plot", str(tmp_path / "p.png"))[1]
+    assert "control accuracy" in run("probe", "--plot", str(tmp_path / "p.png"))[1]
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -314,7 +318,7 @@ def test_probe_reads_a_labelled_file_as_people_save_it(folder, tmp_path, capsys)
     messy = "My labels\n\nTEXT;Label\n" + "".join(f"{text};{label}\n;\n" for text, label in rows)
     assert "--kind 'classes' or --kind 'numbers'" in probed(clean)[1]
     status, printed = probed(clean, "--kind", "classes")
-    assert (status, "auroc" in printed, "What each class is taken for" in printed) == (
+    assert (status, "accuracy" in printed, "What each class is taken for" in printed) == (
         0,
         True,
         True,

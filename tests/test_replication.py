@@ -107,7 +107,11 @@ def test_the_command_passes_the_size_on_and_prints_the_needs(
     assert (given["samples"], given["supports"]) == ({1: 8, 3: 2}, 6)
     assert given["more_prompts"] == sl.builtin_prompts()
     printed = capsys.readouterr().out
-    assert printed.count("needs: ") == printed.count("verdict: inconclusive") > 0
+    assert (
+        printed.count("needs: ") - printed.count("needs: –")
+        == printed.count("verdict: inconclusive")
+        > 0
+    )
     for need in finished.checks["needs"].dropna():
         assert need in html.unescape(finished.report.read_text("utf-8"))
 
@@ -189,7 +193,7 @@ def test_copes_when_nothing_steers(tiny_model, few_pairs, tmp_path):
     )
     assert result.claims["verdict"][:4].tolist() == ["inconclusive"] * 4
     assert result.claims["verdict"][6] == "not supported"  # This model has a final norm.
-    assert "stage B was not run" in result.report.read_text("utf-8")
+    assert "Chosen: none" in result.report.read_text("utf-8")
 
 
 def test_the_full_grid_stays_within_the_studys_budget():

@@ -16,8 +16,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from steerlens.analysis.components import ComponentsResult, component_table, in_words
+from steerlens.analysis.components import ComponentsResult, component_table, doubts_about
 from steerlens.data import Pairs
+from steerlens.drawing import View
 from steerlens.engine import Batch, Read, in_order
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.reading import (
@@ -72,13 +73,13 @@ class WritersResult(ComponentsResult):
 
     _MEASURE, _LABEL = "contribution", "contribution to the gap"
 
-    @property
-    def note(self) -> str:
+    def view(self) -> View:
         shares = self.table.groupby("component")["share"].sum()
         named = {"head": "heads", "mlp": "MLPs"}
         parts = [f"{named[kind]} write {shares[kind]:z.0%}" for kind in named if kind in shares]
         of_it = f", of which {' and '.join(parts)}" if parts and self.gap.excludes_zero else ""
-        return f"The gap along the direction is {in_words(self.gap)}{of_it}."
+        said = f"Along the vector ({self.subject}), the two sides lie {self.gap:z.3g} apart{of_it}."
+        return self._view(said, "writers")
 
 
 def writers(
@@ -106,7 +107,7 @@ def writers(
     reader = _Reader(adapter, vec, edits.places, readings)
     by_text = np.stack(in_order(with_progress(adapter, requests, reader.read, batch_size)))
     measured = _checked(adapter, _Measured(reader.components, by_text[:, :-1], by_text[:, -1]))
-    return _result(measured, pairs, summarise([vec]))
+    return _result(measured, pairs, vec)
 
 
 class _Measured(NamedTuple):
@@ -171,18 +172,17 @@ def _checked(adapter: Adapter, measured: _Measured) -> _Measured:
     return _Measured([*components, Component("rounding")], with_rounding, projections)
 
 
-def _result(measured: _Measured, pairs: Pairs, subject: str) -> WritersResult:
+def _result(measured: _Measured, pairs: Pairs, vec: SteeringVector) -> WritersResult:
     resampler = Resampler.of(pairs.with_template_groups().relations())
     values = np.column_stack([measured.contributions, measured.projections])
     is_positive = np.arange(len(values)) < len(pairs.positive)
     positive, negative = (resampler.means(values, side) for side in (is_positive, ~is_positive))
-    intervals = resampler.intervals(positive - negative)
-    gap = Interval(*intervals[:, -1].tolist())
-    table = component_table(measured.components, "contribution", intervals[:, :-1], gap)
+    gaps = positive - negative
+    gap = resampler.interval(gaps[:, -1])
+    table = component_table(measured.components, "contribution", resampler, gaps[:, :-1], gap)
     table = table.assign(positive=positive[0, :-1], negative=negative[0, :-1])
-    return WritersResult(
-        table.sort_values("layer", kind="stable", na_position="first"), subject, gap
-    )
+    table = table.sort_values("layer", kind="stable", na_position="first")
+    return WritersResult(table, summarise([vec]), doubts_about(pairs, [vec], resampler), gap)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,11 @@ from scipy import stats
 
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
-from steerlens.drawing import Canvas, channels_figure, energy_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    channels_figure,
+    energy_figure,
+)
 from steerlens.engine.reading import Layers, Pool
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
@@ -22,16 +26,12 @@ from steerlens.fitting.probing.validation import relations_of
 from steerlens.models import Model
 from steerlens.stats.intervals import Interval, Replicates, Resampler
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 ChannelsView = Literal["channels", "energy"]
 PerChannel = Float[np.ndarray, "replicate d_model"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ChannelsResult:
+class ChannelsResult(Shown):
     """`.table` has a row per block and channel. `k` is by default an eighth of the width.
 
     `value` is the mean difference, `std` the deviation over both sides, and `within_class_std` the
@@ -87,9 +87,9 @@ class ChannelsResult:
         view: ChannelsView = "channels",
         layer: int | None = None,
         *,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         caption: bool = True,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw one block's "channels" against each deviation, or all blocks' "energy" and overlap.
 
         The block is by default the deepest one.
@@ -106,20 +106,14 @@ class ChannelsResult:
         channels, rho = self.table[self.table["layer"] == block], self._correlations.loc[block]
         return channels_figure(channels, rho["rho"], rho["rho_within"], Canvas(ax, caption))
 
-    def __repr__(self) -> str:
-        rho, within = self._correlations[["rho", "rho_within"]].median()
-        return (
-            f"ChannelsResult({len(self._correlations)} blocks, {self._width} channels, "
-            f"median rho {rho:.2f}, within class {within:.2f})"
+    def view(self) -> View:
+        rho, within = (self.mean_rho(n, self._correlations.index) for n in ("rho", "rho_within"))
+        said = (
+            f"The sizes of the coordinates follow their channels' deviations at a mean rho of "
+            f"{rho:z.2f}, and at {within:z.2f} within each side."
         )
-
-    def _repr_html_(self) -> str:
-        note = (
-            "rho uses the deviation over both sides, which contains the mean difference itself; "
-            "rho_within does not. Noise is greatest in the channels that vary most, so both are "
-            "above zero even where the sides do not differ. Intervals are 95 %."
-        )
-        return table_html(self.summary().round(3), title=repr(self), note=note)
+        note = "Noise is greatest where channels vary most, so even noise gives a rho above zero."
+        return View(said, self.summary(), "channels", note)
 
     @cached_property
     def _correlations(self) -> pd.DataFrame:

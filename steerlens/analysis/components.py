@@ -2,26 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
 
-from steerlens.drawing import Canvas, components_figure, table_html
+from steerlens.data import Pairs
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    components_figure,
+)
 from steerlens.errors import InputError, check_count
 from steerlens.sites import Component
-from steerlens.stats.intervals import Interval
+from steerlens.stats.intervals import Interval, Replicates, Resampler, discoveries
+from steerlens.vectors import SteeringVector, held_out
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+SEEN = (
+    "These pairs include some that the vector came from, which flatters the result. "
+    "Use train, test = pairs.split(0.25)."
+)
+_FEW = 6
 
 
 def component_table(
     components: Sequence[Component],
     measure: str,
-    intervals: Float[np.ndarray, "3 component"],
+    resampler: Resampler,
+    replicates: Replicates,
     whole: Interval,
 ) -> pd.DataFrame:
     """A row for each component, by name, with its `measure` and that as a `share` of the whole.
@@ -30,7 +37,7 @@ def component_table(
     """
     may_be_zero = whole.low <= 0 <= whole.high or not whole.estimate
     kinds, layers, heads = zip(*components, strict=True)
-    estimate, low, high = intervals
+    estimate, low, high = resampler.intervals(replicates)
     columns = {
         "layer": pd.array(layers, "Int64"),
         "component": list(kinds),
@@ -39,27 +46,27 @@ def component_table(
         f"{measure}_low": low,
         f"{measure}_high": high,
         "share": np.nan if may_be_zero else estimate / whole.estimate,
+        "clear": discoveries(resampler.p_values(replicates)) & ((low > 0) | (high < 0)),
     }
     return pd.DataFrame(columns, index=list(map(str, components)))
 
 
-def in_words(interval: Interval, style: str = "z.3g") -> str:
-    estimate, low, high = (format(number, style) for number in interval)
-    return estimate if np.isnan(interval.low) or low == high else f"{estimate} ({low} to {high})"
+def doubts_about(pairs: Pairs, vectors: list[SteeringVector], resampler: Resampler) -> list[str]:
+    doubts = [SEEN] * (False in held_out(pairs, vectors))
+    if resampler.fewest < _FEW:
+        doubts.append(f"The intervals rest on only {resampler.fewest} unrelated pairs or groups.")
+    return doubts
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ComponentsResult:
+class ComponentsResult(Shown):
     table: pd.DataFrame
     subject: str
     """What was explained, in words."""
+    cautions: Sequence[str]
 
     _MEASURE: ClassVar[str]
     _LABEL: ClassVar[str]
-
-    @property
-    def note(self) -> str:
-        raise NotImplementedError
 
     def top(self, n: int = 10, component: str | None = None) -> pd.DataFrame:
         """The n rows that are farthest from zero, of all kinds or of one, such as "head"."""
@@ -70,18 +77,16 @@ class ComponentsResult:
             rows = rows[rows["component"] == component]
         return rows.loc[rows[self._MEASURE].abs().nlargest(check_count("n", n)).index]
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw a map of blocks by heads, centred on zero, with the MLPs beside it."""
-        canvas = Canvas(ax, caption)
-        return components_figure(self.table, self._MEASURE, self._LABEL, self.note, canvas)
+        canvas = Canvas(ax, caption, self.note)
+        return components_figure(self.table, self._MEASURE, self._LABEL, canvas)
 
-    def __repr__(self) -> str:
-        largest = self.top(3)[self._MEASURE].items()
-        listed = ", ".join(f"{name} {value:+z.3g}" for name, value in largest)
-        return f"{type(self).__name__}({len(self.table)} rows, largest: {listed})"
-
-    def _repr_html_(self) -> str:
-        rows = self.top(12).drop(columns=["layer", "component", "head"]).rename_axis("component")
-        title = f"{type(self).__name__.removesuffix('Result')} of {self.subject}"
-        shown = f"The {len(rows)} largest of {len(self.table)} rows."
-        return table_html(rows, title=title, note=f"{shown} {self.note}")
+    def _view(self, finding: str, kind: str) -> View:
+        parts = self.table[self.table["clear"] & self.table["layer"].notna()]
+        verdict = "No single part stands out from noise."
+        if len(parts):
+            verdict = f"The largest clear part is {parts[self._MEASURE].abs().idxmax()}."
+        rows = self.top(8).rename_axis("part")
+        note = f"These are the {len(rows)} largest of the {len(self.table)} rows in .table."
+        return View(f"{finding} {verdict}", rows, kind, note, self.cautions)

@@ -1,22 +1,17 @@
 """`retention`: whether a sparse vector keeps the share of the effect that its cosine predicts."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from steerlens.drawing import Canvas, retention_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import retention_figure
 from steerlens.errors import InputError
 from steerlens.evaluation import SweepResult
 from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 SPARSE_KINDS = ("top_k", "one_bit", "random_k", "compressed", "trained")
 
@@ -26,7 +21,7 @@ Ratios = Float[np.ndarray, "replicate variant"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class RetentionResult:
+class RetentionResult(Shown):
     """`.table` has a row per sparse variant and strength. Intervals are 95 % and resample prompts.
 
     `retained` is NaN where the dense effect's interval contains zero. `r` (Pearson's) and `slope`
@@ -38,11 +33,11 @@ class RetentionResult:
     slope: Interval
     _effects: Effects
 
-    @property
-    def note(self) -> str:
-        """The fit, and which rows it leaves out."""
-        fits = {"r": self.r, "Slope through the origin": self.slope}
-        said = [f"{n} = {spelled(fit)}." for n, fit in fits.items() if pd.notna(fit.estimate)]
+    def view(self) -> View:
+        fits = {"a slope of": self.slope, "r =": self.r}
+        known = " and ".join(f"{n} {fit:z.2f}" for n, fit in fits.items() if pd.notna(fit.estimate))
+        finding = f"The share of the effect that is kept follows the cosine with {known}."
+        said = []
         left_out = self.table[self.table["retained"].isna()]
         for row in left_out.drop_duplicates(["dense", "strength"]).itertuples():
             at = "" if pd.isna(row.strength) else f" at strength {row.strength:g}"
@@ -50,7 +45,9 @@ class RetentionResult:
                 f"The effect of {row.dense!r}{at} is not distinguishable from zero, so its "
                 "variants have no retained share; use more prompts or a higher strength."
             )
-        return " ".join(said)
+        return View(
+            finding if known else "There is no fit.", self.table, "retention", cautions=said
+        )
 
     def estimate(self, statistic: Callable[[Ratios], np.ndarray]) -> Interval:
         """Resample a function of the retained shares, given with a column per row of `.table`."""
@@ -72,21 +69,9 @@ class RetentionResult:
         top, bottom = top - design * top.sum() / bottom.sum(), bottom - design
         return resampler.ratio_interval(*(resampler.means(part.ravel()) for part in (top, bottom)))
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw the retained share against the cosine, with the fitted line and the identity."""
-        return retention_figure(self.table, self.slope.estimate, self.note, Canvas(ax, caption))
-
-    def __repr__(self) -> str:
-        if self.table["retained"].isna().all():
-            fit = "the dense effect is not distinguishable from zero"
-        else:
-            fit = f"r={spelled(self.r)}, slope={spelled(self.slope)}"
-            if left_out := self.table["retained"].isna().sum():
-                fit += f", {left_out} left out"
-        return f"RetentionResult({len(self.table)} variants under {self.table['scorer'][0]}, {fit})"
-
-    def _repr_html_(self) -> str:
-        return table_html(self.table.round(3), title=repr(self), note=self.note)
+        return retention_figure(self.table, self.slope.estimate, Canvas(ax, caption, self.note))
 
 
 def retention(result: SweepResult, scorer: str | None = None) -> RetentionResult:
@@ -120,14 +105,6 @@ def _fitted(table: pd.DataFrame, effects: Effects) -> RetentionResult:
     known = table["retained"].notna().to_numpy()
     fitted = effects[:, known], table["cosine"].to_numpy()[known]
     return RetentionResult(table, _correlation(*fitted), _slope(*fitted), effects)
-
-
-def spelled(value: Interval) -> str:
-    """An estimate and its interval in words."""
-    if math.isnan(value.estimate):
-        return "unknown"
-    bounds = f" ({value.low:z.2f} to {value.high:z.2f})" if value.low <= value.high else ""
-    return f"{value.estimate:z.2f}{bounds}"
 
 
 def _check_sweep(result: SweepResult) -> None:
@@ -191,6 +168,7 @@ def _row(
         | whole.columns("dense_effect")
         | {"cosine": result.vectors[variant["vector"]].cosine(result.vectors[dense])}
         | retained.columns("retained")
+        | resampler.interval(ours - theirs).columns("difference")
         | {"scorer": variant["scorer"]}
     )
 

@@ -5,25 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from steerlens.drawing import Canvas, similarity_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    matrix_figure,
+)
 from steerlens.errors import InputError
 from steerlens.storage.conditions import name_interventions
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.combining import check_comparable
 from steerlens.vectors.fitting import Vectors, as_vectors
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 
 @dataclass(frozen=True, repr=False, eq=False)
-class SimilarityResult:
+class SimilarityResult(Shown):
     """`.table` is the matrix of cosines, indexed by name.
 
     Attributes:
@@ -36,26 +34,27 @@ class SimilarityResult:
     split_half: pd.Series
     ceiling: pd.DataFrame
 
-    @property
-    def note(self) -> str:
-        if self.split_half.isna().all():
-            return "These vectors record no split-half cosine, so their ceiling is unknown."
-        return (
-            "In brackets is the ceiling that the split-half cosines give: what two estimates of "
-            "one direction would reach, from separate data."
+    def view(self) -> View:
+        others = self.table.mask(np.eye(len(self.table), dtype=bool)).stack().dropna()
+        first, second = nearest = others.abs().idxmax()
+        said = (
+            f"The most aligned are {first!r} and {second!r}, at a cosine of {others[nearest]:.2f}."
         )
+        note = "In brackets is the ceiling: what two estimates of one direction would reach."
+        if self.split_half.isna().all():
+            note = "These vectors record no split-half cosine, so their ceiling is unknown."
+        return View(f"{said} {note}", self._cells(" ").rename_axis("vector"))
 
     def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw the matrix, with each cosine and its ceiling written in."""
-        return similarity_figure(self.table, self.ceiling, self.note, Canvas(ax, caption))
+        return matrix_figure(
+            self.table, self._cells("\n"), "cosine", Canvas(ax, caption, self.note)
+        )
 
-    def __repr__(self) -> str:
-        return f"SimilarityResult({len(self.table)} vectors: {self.table.index.tolist()[:6]})"
-
-    def _repr_html_(self) -> str:
-        ceilings = self.ceiling.map(lambda most: "" if math.isnan(most) else f" ({most:.2f})")
-        cells = self.table.map("{:z.2f}".format) + ceilings
-        return table_html(cells.rename_axis("vector"), title="Cosines", note=self.note)
+    def _cells(self, space: str) -> pd.DataFrame:
+        ceilings = self.ceiling.mask(np.eye(len(self.table), dtype=bool))
+        brackets = ceilings.map(lambda most: "" if math.isnan(most) else f"{space}({most:.2f})")
+        return self.table.map("{:z.2f}".format) + brackets
 
 
 def similarity(named_vectors: Mapping[str, SteeringVector] | Vectors) -> SimilarityResult:

@@ -5,30 +5,30 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 import torch
 from jaxtyping import Float
-from torch import Tensor, nn
+from torch import Tensor
 
 from steerlens.data import builtin_prompts
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
-from steerlens.drawing import Canvas, table_html, tokens_figure
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    tokens_figure,
+)
 from steerlens.engine import Batch, Read, Request, run
 from steerlens.engine.batch import Spots
 from steerlens.engine.vocabulary import HELD, tiles
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, abilities, adapt
+from steerlens.models.layers import Norm
 from steerlens.sites import Place
 from steerlens.steering import Intervention
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import check_in_stream, fitted
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 Direction = Float[Tensor, " d_model"]
 PerToken = Float[Tensor, " d_vocab"]
@@ -38,7 +38,7 @@ _ROUNDING_STEPS = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LensResult:
+class LensResult(Shown):
     """`.table` has the tokens most promoted and suppressed, with their direct and measured shifts.
 
     A shift common to all tokens changes no probability, so every figure but `bias` leaves it out.
@@ -59,27 +59,18 @@ class LensResult:
     explained: float
     correlation: float
 
-    @property
-    def note(self) -> str:
-        """How well the direct path stands for the real change."""
-        return (
-            f"The direct path explains {self.explained:z.0%} of the real change in the logits "
-            f"(correlation {self.correlation:z.2f}, largest gap {self.max_error:.2g})."
+    def view(self) -> View:
+        said = (
+            f"Sent straight to the output, block {self.layer}'s vector explains "
+            f"{self.explained:z.0%} of its real change to the logits (correlation "
+            f"{self.correlation:z.2f}, largest gap {self.max_error:.2g})."
         )
+        rows = self.table.groupby("side").head(6)
+        return View(said, rows.assign(token=rows["token"].map(repr)), "lens", "More is in .table.")
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw the top tokens' direct shifts as bars, and their measured ones as dots."""
-        return tokens_figure(self.table, f"block {self.layer}", self.note, Canvas(ax, caption))
-
-    def __repr__(self) -> str:
-        up, down = (rows["token"].tolist()[:3] for _, rows in self.table.groupby("side"))
-        return (
-            f"LensResult(layer={self.layer}, promotes={up}, suppresses={down}, "
-            f"max_error={self.max_error:.2g}, explained={self.explained:z.2f})"
-        )
-
-    def _repr_html_(self) -> str:
-        return table_html(self.table, title=f"Logit lens: block {self.layer}", note=self.note)
+        return tokens_figure(self.table, Canvas(ax, caption, self.note))
 
 
 def logit_lens(
@@ -194,26 +185,11 @@ def _result(adapter: Adapter, layer: int, parts: _Sums, count: int) -> LensResul
 
 @torch.no_grad()
 def _through_final_norm(adapter: Adapter, values: Direction) -> tuple[Direction, bool]:
-    """gain × `values`, centred if the norm centres, and whether it does.
-
-    Both are found by calling the norm, to suit any family.
-    """
-    if (norm := adapter.final_norm) is None:
+    """gain × `values`, centred if the norm centres, and whether it does."""
+    if adapter.final_norm is None:
         return values, False
-    ones = torch.ones_like(values)
-    alternating = ones - 2 * (torch.arange(len(ones)) % 2)
-    odd_part = partial(_odd_part, adapter, norm)
-    centres = bool(odd_part(ones).norm() < 1e-2 * odd_part(alternating).norm())
-    kept = _centred(values) if centres else values
-    # At unit scale, the norm's epsilon is negligible.
-    return odd_part(kept / _rms(kept).clamp(min=1e-30)) * _rms(kept), centres
-
-
-def _odd_part(adapter: Adapter, norm: nn.Module, x: Direction) -> Direction:
-    """What the norm makes of x, without its bias."""
-    device = next(norm.parameters(), adapter).device
-    plus, minus = norm(torch.stack([x, -x])[None].to(device, adapter.dtype))[0].float().cpu()
-    return (plus - minus) / 2
+    norm = Norm.of(adapter, adapter.final_norm)
+    return norm.gain.cpu() * (_centred(values) if norm.centres else values), norm.centres
 
 
 def _rms(x: Tensor) -> Tensor:

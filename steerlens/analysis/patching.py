@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from steerlens.analysis.components import ComponentsResult, component_table, in_words
+from steerlens.analysis.components import SEEN, ComponentsResult, component_table, doubts_about
 from steerlens.data import Pairs, check_pairs
+from steerlens.drawing import View
 from steerlens.engine.reading import Layers, resolve_places
 from steerlens.errors import InputError, ModelError, SteerlensWarning
 from steerlens.evaluation import Evaluation
@@ -30,7 +31,6 @@ from steerlens.steering.edit import Edit
 from steerlens.steering.operations import Hold
 from steerlens.steering.tokens import ALL, RESPONSE
 from steerlens.storage.conditions import BASELINE_NAME
-from steerlens.vectors import held_out
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -57,12 +57,16 @@ class ReadersResult(ComponentsResult):
 
     _MEASURE, _LABEL = "effect", "effect on the margin (nats)"
 
-    @property
-    def note(self) -> str:
-        said = f"Steering shifts the margin by {in_words(self.shift)} nats"
-        if np.isnan(self.direct_share.low):
-            return f"{said}."
-        return f"{said}, of which {in_words(self.direct_share, 'z.0%')} is direct."
+    def view(self) -> View:
+        said = f"Steering ({self.subject}) shifts the margin by {self.shift:z.3g} nats"
+        if str(_DIRECT) in self.table.index:
+            direct = Interval(
+                *self.table.loc[str(_DIRECT), ["effect", "effect_low", "effect_high"]]
+            )
+            is_narrow = self.direct_share.high - self.direct_share.low < 1
+            part = f"{self.direct_share:z.0%}" if is_narrow else f"{direct:z.3g}"
+            said += f", of which {part} goes straight to the output"
+        return self._view(f"{said}.", "readers")
 
 
 def readers(
@@ -94,14 +98,10 @@ def readers(
     # A hold comes first, so that a part which is itself steered still gets its vector.
     named = {str(part): Intervention.of(edits) + steered for part, edits in holds.items()}
     evaluation = evaluate_as_given(adapter, {_STEERED: steered} | named, pairs, where)
-    if False in held_out(pairs, fitted_vectors(steered)):
-        warnings.warn(
-            "These pairs include some that the vector came from, which flatters the result. "
-            "Use train, test = pairs.split(0.25).",
-            SteerlensWarning,
-            stacklevel=2,
-        )
-    return _result(evaluation, list(holds), pairs, steered.description)
+    result = _result(evaluation, list(holds), pairs, steered)
+    if SEEN in result.cautions:
+        warnings.warn(SEEN, SteerlensWarning, stacklevel=2)
+    return result
 
 
 def _holds(
@@ -176,7 +176,7 @@ def _hold(adapter: Adapter, place: Place, part: Component) -> Edit:
 
 
 def _result(
-    evaluation: Evaluation, parts: list[Component], pairs: Pairs, subject: str
+    evaluation: Evaluation, parts: list[Component], pairs: Pairs, steering: Intervention
 ) -> ReadersResult:
     margins = evaluation.table.pivot(index="pair", columns="vector", values="margin")
     factors = sampled_factors(pairs.with_template_groups().relations())
@@ -190,5 +190,6 @@ def _result(
     shift, direct_share = resampler.interval(shifts), UNKNOWN
     if _DIRECT in parts:
         direct_share = resampler.ratio_interval(means[:, parts.index(_DIRECT)], shifts)
-    table = component_table(parts, "effect", resampler.intervals(means), shift)
-    return ReadersResult(table, subject, shift, direct_share, evaluation)
+    table = component_table(parts, "effect", resampler, means, shift)
+    doubts = doubts_about(pairs, fitted_vectors(steering), resampler)
+    return ReadersResult(table, steering.description, doubts, shift, direct_share, evaluation)

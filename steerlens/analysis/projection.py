@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -15,13 +14,16 @@ from torch import Tensor
 
 from steerlens.data.texts import Text, as_continuations
 from steerlens.data.tokenizing import spell_each
-from steerlens.drawing import Canvas, contexts_html, projection_figure, tokens_html
-from steerlens.drawing.projections import MAX_TEXTS, MAX_TOKENS
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    projection_figure,
+)
+from steerlens.drawing.coloured import Scale, tokens_html
 from steerlens.engine import Request, in_order
 from steerlens.engine.activations import Texts, listed_texts
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.reading import Layers, readings, resolve_places, token_batches
-from steerlens.errors import InputError, check_count
+from steerlens.errors import InputError, check_count, listing
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.massive import MASSIVE
 from steerlens.sites import Place
@@ -30,12 +32,10 @@ from steerlens.steering.operation import MeasuredLevels, Reference
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_same_space, fitted
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 Indices = Int[np.ndarray, " n"]
 
+MAX_TOKENS, MAX_TEXTS = 5000, 6  # that a notebook colours, and that a figure draws by default
+_COLOURS = "Colour is the projection, centred on its median. Point at a token for its value."
 _END_OF_WORD = "</w>"  # in the vocabulary of a tokenizer that keeps no spaces
 _CHARACTERS_AT_ONCE = 2**20  # of a corpus, since its tokens take far more room as Python objects
 
@@ -50,7 +50,7 @@ class TopTokens(pd.DataFrame):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Projection:
+class Projection(Shown):
     """`.table` has x·u for each text, block and token. A notebook shows it as coloured tokens.
 
     It holds a few bytes a token, and builds `.table` only when asked.
@@ -101,7 +101,8 @@ class Projection:
                 shown = {"token": tokens, "projection": self._values[window, column]}
                 windows.append(pd.DataFrame(shown).assign(layer=layer, chosen=window == index))
         table = TopTokens(records)
-        table._html = contexts_html(windows, self._scales)
+        said = f"The tokens with the {'lowest' if lowest else 'highest'} projection on the vector."
+        table._html = tokens_html(View(f"{said} {_COLOURS}"), windows, self._scales)
         return table
 
     def mean(self) -> pd.Series:
@@ -132,17 +133,21 @@ class Projection:
         if not (lines := [check_count("text", line, 0, count - 1) for line in listed]):
             raise InputError("There are no texts to draw. Give the index of at least one.")
         spans = [np.arange(*self._starts[line : line + 2]) for line in dict.fromkeys(lines)]
-        return projection_figure(self._rows(np.concatenate(spans)), self._scales, count, canvas)
+        scales = pd.DataFrame(list(self._scales.values()), self._layers)
+        return projection_figure(self._rows(np.concatenate(spans)), scales, count, canvas)
 
-    def __repr__(self) -> str:
-        top = self._tokens[self._strongest(-1, 3, lowest=False)].tolist()
-        return f"Projection({len(self._texts)} texts, {len(self._layers)} blocks, highest at {top})"
+    def view(self) -> View:
+        top = listing(self._tokens[self._strongest(-1, 3, lowest=False)].tolist())
+        count, block = len(self._texts), self._layers[-1]
+        return View(f"In {count:,} texts, the projection at block {block} is highest at {top}.")
 
     def _repr_html_(self) -> str:
         shown = min(len(self._values), MAX_TOKENS // len(self._layers))
         rows = self._rows(np.arange(shown))
         rows["token"] = self._running_text(self._starts[rows["line"]] + rows["position"].to_numpy())
-        return tokens_html(rows, self._scales, len(self._values))
+        cut = f" Only the first {shown:,} tokens are shown." if shown < len(self._values) else ""
+        lines = [line.assign(chosen=False) for _, line in rows.groupby(["layer", "line"])]
+        return tokens_html(View(self.note, note=_COLOURS + cut), lines, self._scales)
 
     def _running_text(self, indices: Indices) -> list[str]:
         tokens = zip(self._tokens[indices], self._spaced[indices], strict=True)
@@ -186,9 +191,8 @@ class Projection:
         return levels.remember(replace(self._reference, quantile=q), self._vectors)
 
     @cached_property
-    def _scales(self) -> pd.DataFrame:
-        scales = [colour_scale(values) for values in self._ordinary_values()]
-        return pd.DataFrame(scales, pd.Index(self._layers, name="layer"), ["centre", "reach"])
+    def _scales(self) -> dict[int, Scale]:
+        return dict(zip(self._layers, map(Scale.of, self._ordinary_values()), strict=True))
 
 
 def project(
@@ -251,12 +255,6 @@ def projections_and_norms(
 
     found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
     return torch.cat(found).numpy()
-
-
-def colour_scale(projections: Float[np.ndarray, " token"]) -> tuple[float, float]:
-    """Their median, and how far from it 98 % of them stay."""
-    centre = float(np.quantile(projections, 0.5))
-    return centre, float(np.quantile(np.abs(projections - centre), 0.98)) or 1.0
 
 
 def _parts(texts: Sequence[str]) -> Iterator[slice]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,10 @@ import torch
 from jaxtyping import Float
 
 from steerlens.data import Labelled, Pairs
-from steerlens.drawing import Canvas, table_html, trace_figure
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    trace_figure,
+)
 from steerlens.engine import Batch, Read
 from steerlens.engine.activations import Texts, text_readings
 from steerlens.engine.levels import ready
@@ -29,20 +31,16 @@ from steerlens.engine.reading import (
 )
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
-from steerlens.stats.intervals import UNKNOWN, Resampler
+from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
 from steerlens.steering import Intervention, Mode, Positions, Steering, as_intervention
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_in_stream, fitted
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 Direction = Float[np.ndarray, " d_model"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TraceResult:
+class TraceResult(Shown):
     """`.table` has the `norm` of the mean change at each block's output, and its `cosine`.
 
     `relative_norm` is that norm over the unsteered activations' median norm at that block.
@@ -50,20 +48,24 @@ class TraceResult:
 
     table: pd.DataFrame
     subject: str
-    note: str
+    _measured: str
 
     def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw the cosine and the relative norm by block."""
-        return trace_figure(self.table, self.note, Canvas(ax, caption))
+        return trace_figure(self.table, Canvas(ax, caption, self.note))
 
-    def __repr__(self) -> str:
+    def view(self) -> View:
         last = self.table.iloc[-1]
-        ending = f"norm {last['norm']:.3g} and cosine {last['cosine']:z.2f} at the last block"
-        return f"TraceResult({self.subject}: {ending})"
-
-    def _repr_html_(self) -> str:
-        reached = self.table[self.table["norm"] > 0]
-        return table_html(reached, title=f"Trace of {self.subject}", note=self.note)
+        size = Interval(*last.filter(like="relative_norm"))
+        said = (
+            f"Steering ({self.subject}) changes the last block's output by {size:.2f} of its norm."
+        )
+        return View(
+            f"{said} {self._measured}",
+            self.table[self.table["norm"] > 0],
+            "trace",
+            most=len(self.table),
+        )
 
 
 def trace(
@@ -166,7 +168,7 @@ def _steered_along(adapter: Adapter, steering: Intervention) -> dict[int, Direct
 
 
 def _note(count: int, along: Vectors | None, has_cosines: bool) -> str:
-    said = f"Steered less unsteered, over {count:,} texts, with 95 % intervals."
+    said = f"That is the mean over {count:,} texts."
     if not has_cosines:
         return f"{said} The steering has no one direction in the stream: give along= for a cosine."
     if along is None:

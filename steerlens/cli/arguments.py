@@ -27,6 +27,12 @@ def parser() -> ArgumentParser:
 
     source = (_model, _pairs, _extraction, _vectors)
     measuring = (*source, _editing, _running, _force)
+    groups = (_model, _pairs, _prompts, _sampling, _scorers, _running, _force)
+    command = add_command("audit", "Say whether pairs give a vector that steers.", *groups)
+    command.add_argument("--max-kl", type=float, default=0.1, help="the budget; default: 0.1")
+    command.add_argument("--explain", action="store_true", help="add what writes and reads it")
+    _page(command, "audit.html")
+
     command = add_command("sweep", "Compare dense, top-k, one-bit and random vectors.", *measuring)
     for add in (_prompts, _sampling, _scoring, _comparing):
         add(command)
@@ -80,10 +86,7 @@ def parser() -> ArgumentParser:
     command.add_argument(
         "--readers", type=int, nargs="*", metavar="BLOCK", help="patch only these; default: all"
     )
-    command.add_argument(
-        "-o", "--page", dest="save", metavar="FILE", default="explain.html", help="the HTML page"
-    )
-    command.add_argument("--out", metavar="FOLDER", help="store the patching here, and resume it")
+    _page(command, "explain.html")
 
     command = add_command("compress", "Find the k signs that steer.", *source, _searching, _force)
     command.add_argument("-k", "--k", type=int, default=12, help="default: 12")
@@ -173,6 +176,11 @@ def _probing(command: ArgumentParser) -> None:
     command.add_argument("--save", metavar="FILE", help="save the best probe here")
 
 
+def _page(command: ArgumentParser, name: str) -> None:
+    command.add_argument("-o", "--page", dest="save", default=name, help=f"default: {name}")
+    command.add_argument("--out", metavar="FOLDER", help="store the rows here, and resume from it")
+
+
 def _penalty(text: str) -> str | float:
     try:
         return text if text == "auto" else float(text)
@@ -254,7 +262,12 @@ def _loading(command: ArgumentParser) -> Any:
     group = command.add_argument_group("model")
     group.add_argument("--model", default="gpt1", help="a Hub name or a folder; default: gpt1")
     group.add_argument("--device", help="default: cuda if there is one, or else cpu")
-    group.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    group.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: float32 on a CPU, or else the checkpoint's",
+    )
+    group.add_argument("--bits", type=int, choices=[4, 8], help="quantise with bitsandbytes")
     return group
 
 

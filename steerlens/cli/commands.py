@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import steerlens as sl
-from steerlens.cli import inputs, outputs
-from steerlens.cli.explaining import explain as explain
+from steerlens.auditing.report import explanation, save_page
+from steerlens.cli import inputs
 from steerlens.cli.inputs import Assignment
-from steerlens.cli.outputs import say
+from steerlens.cli.outputs import say, show
 from steerlens.data.texts import shown
+from steerlens.drawing import View
 from steerlens.files import atomic_path, write_csv
 from steerlens.sites import Place
 from steerlens.vectors import formats
-from steerlens.vectors.vector import summarise
+from steerlens.vectors.vector import summarise, vectors_view
 
 
 def sweep(args: Namespace) -> None:
@@ -35,19 +36,12 @@ def sweep(args: Namespace) -> None:
     if args.csv:
         result.to_csv(args.csv)
     _plot(args, result)
-    done = dict.fromkeys(steering.description for steering in result.interventions.values())
-    for scorer in result.scorers:
-        say(f"{summarise(list(vectors.values()))}: {'; '.join(done)}", result.note(scorer), "")
-        summary = result.summary(scorer)
-        hidden = summary.filter(regex="^(layer|kind|scorer|steering)$|_score$|^kl_")
-        outputs.table(summary.drop(columns=hidden.columns))
-    outputs.samples(result.samples(n=3))
+    show(*map(result.view, result.scorers))
 
 
 def evaluate(args: Namespace) -> None:
     work = Assignment(args)
-    share = 0.25 if args.test is None and work.stored is None else args.test
-    train, test = (work.pairs, work.pairs) if share is None else work.pairs.split(share, args.seed)
+    train, test = work.split()
     named = _conditions(args, work, work.vectors(source=train), ks=[])
     with inputs.cluster(args) as client:
         options = _comparing(args, work, train) | {"seed": args.seed, "client": client}
@@ -55,11 +49,41 @@ def evaluate(args: Namespace) -> None:
     if args.csv:
         write_csv(result.table, args.csv)
     _plot(args, result)
-    summary = result.summary()
-    say(result.note, "")
-    outputs.table(summary.filter(regex="^(vector|strength|sign|shift|kl|pairs)|(y|y_low|y_high)$"))
-    say()
-    outputs.table(result.steerability())
+    show(result, View("Pair by pair:", result.steerability(), "steerability"))
+
+
+def audit(args: Namespace) -> None:
+    work = Assignment(args)
+    scorer = work.scorers if args.scorer or args.words or args.negative_words else None
+    options = {name: getattr(args, name) for name in ("max_kl", "explain", "out", "batch_size")}
+    prompts, chat = work.prompts(None) if args.prompts else None, args.chat or None
+    with inputs.cluster(args) as client:
+        options |= inputs.sampling(args) | {"client": client}
+        result = sl.audit(work.model, work.pairs, prompts, scorer=scorer, chat=chat, **options)
+    result.save(args.save)
+    show(result, f"Report: {args.save}")
+
+
+def explain(args: Namespace) -> None:
+    if args.strength == 0:
+        raise sl.InputError("At --strength 0 nothing is steered. Give another, such as 0.25.")
+    work = Assignment(args)
+    if len(layers := work.layers()) > 1:
+        raise sl.InputError("explain takes one block's vector. Choose it with --layer.")
+    train, test = work.split()
+    vec, strength = work.vectors(source=train)[layers[0]], work.strength(args.strength)
+    size = vec.strength if strength is None else strength
+    steering = sl.Intervention(vec.with_strength(size), positions=inputs.positions(args))
+    with inputs.cluster(args) as client:
+        options = {"batch_size": args.batch_size, "out": args.out, "client": client}
+        texts = work.prompts(None if args.prompts else 48)
+        sections = explanation(work.model, steering, test, texts, layers=args.readers, **options)
+    about = f"{summarise([vec])}, from {' and '.join(args.pairs or ['the built-in pairs'])}"
+    lead = View(
+        f"The vector ({about}) is added at strength {size:.3g}, and tested on {len(test):,} pairs."
+    )
+    save_page(args.save, "Why does it work?", {"": [lead]} | sections)
+    show(lead, *(parts[0] for parts in list(sections.values())[:-1]), f"Report: {args.save}")
 
 
 def extract(args: Namespace) -> None:
@@ -67,8 +91,7 @@ def extract(args: Namespace) -> None:
     work.check_saving(work.layers(every=True))
     vectors = work.vectors(every=True)
     vectors.save(args.save, drop_block_0=args.drop_block_0)
-    _describe(vectors)
-    say("", f"Saved to {args.save}")
+    show(vectors_view(list(vectors.values())), f"Saved to {args.save}")
 
 
 def generate(args: Namespace) -> None:
@@ -96,9 +119,7 @@ def project(args: Namespace) -> None:
     _plot(args, result)
     for text, rows in result.table.groupby("text", sort=False):
         wide = rows.pivot_table("projection", ["position", "token"], "layer")
-        say(text, "")
-        outputs.table(wide.add_prefix("block ").rename_axis(columns=None).reset_index())
-        say()
+        show(View(text, wide.add_prefix("block ").reset_index(), most=len(wide)))
 
 
 def compress(args: Namespace) -> None:
@@ -135,7 +156,7 @@ def distil(args: Namespace) -> None:
         **{name: getattr(args, name) for name in ("k", "chat", "max_new_tokens", "seed")},
     )
     _keep(args, [result.vectors])
-    say(result, f"Saved to {args.save}")
+    show(result, f"Saved to {args.save}")
 
 
 def tune(args: Namespace) -> None:
@@ -158,8 +179,7 @@ def tune(args: Namespace) -> None:
             client=client,
             **inputs.sampling(args),
         )
-    outputs.table(result.table.head(8).drop(columns=["layer", "kind", "k", "steering", "setting"]))
-    say("", result.verdict)
+    show(result)
     if args.save:
         result.vector.save(args.save)
 
@@ -179,17 +199,12 @@ def probe(args: Namespace) -> None:
     if args.csv:
         write_csv(result.table, args.csv)
     _plot(args, result)
-    hidden = result.table.filter(regex="^words_|^control_(auroc|recall)")
-    outputs.table(result.table.drop(columns=hidden.columns))
-    say("", result.note)
+    show(result)
     if len(result.classes or ()) > 2:
-        say("", f"What each class is taken for, at {result.describe(result.best)}:")
-        shares = result.confusion()["share"].round(2)
-        shares.columns = [outputs.inert(label) for label in shares.columns]
-        outputs.table(shares.reset_index(names="(true class)"))
+        show(View("What each class is taken for:", result.confusion()["share"].round(2)))
     if args.save:
-        result[result.best].save(args.save)
-        say("", f"Saved the probe at {result.describe(result.best)} to {args.save}")
+        result[result.highest].save(args.save)
+        say(f"Saved the probe at {result.describe(result.highest)} to {args.save}")
 
 
 def replicate(args: Namespace) -> None:
@@ -216,15 +231,11 @@ def replicate(args: Namespace) -> None:
             batch_size=args.batch_size,
             client=client,
         )
-    for _, claim in result.claims.iterrows():
-        say(*(f"{name}: {value}" for name, value in claim.dropna().items()), "")
-    say(f"Report: {result.report}")
+    show(result)
 
 
 def inspect(args: Namespace) -> None:
-    vectors = inputs.stored_vectors(args)
-    if vectors is not None:
-        _describe(vectors)
+    show(vectors_view(list((inputs.stored_vectors(args) or {}).values())))
 
 
 def _conditions(
@@ -270,11 +281,3 @@ def _keep(args: Namespace, found: list[sl.VectorSet]) -> None:
         say(*vectors.values() if len(vectors) == 1 else [vectors])
         if args.k is not None and not getattr(args, "real", False):
             say(*vectors.to_text().splitlines(), f"{vectors.bits} bits")
-
-
-def _describe(vectors: sl.VectorSet) -> None:
-    for field in ("model", "architecture", "d_model", "site", "concept", "method", "read_at"):
-        if known := {str(value) for vec in vectors.values() if (value := getattr(vec, field))}:
-            say(f"{field}: {', '.join(sorted(known))}")
-    say()
-    outputs.table(vectors.table)

@@ -22,7 +22,7 @@ STRENGTH = 0.25
 
 def model(args: Namespace, name: str | None = None) -> Model:
     logging.set_verbosity_error()
-    return sl.load_model(name or args.model, device=args.device, dtype=args.dtype)
+    return sl.load_model(name or args.model, device=args.device, dtype=args.dtype, bits=args.bits)
 
 
 def pairs(args: Namespace, stored: sl.VectorSet | None) -> sl.Pairs | None:
@@ -130,6 +130,8 @@ class Assignment:
         if args.system is not None and not args.chat:
             raise sl.InputError("--system is part of a chat template. Add --chat.")
         self.scorers = self._scorers() if "scorer" in args else []
+        if (share := vars(args).get("test")) is not None and not 0 < share < 1:
+            raise sl.InputError("--test is the share of the pairs to hold out, between 0 and 1.")
         self.model = model(args)
         if args.chat and self._pairs is not None:
             self._pairs = sl.chat_pairs(self.model, self._pairs, system=args.system)
@@ -139,6 +141,13 @@ class Assignment:
         if self._pairs is None:
             raise sl.InputError("This needs the pairs behind --vectors. Add --pairs or --concept.")
         return self._pairs
+
+    def split(self) -> tuple[sl.Pairs, sl.Pairs]:
+        """The pairs to extract from, and those to test on. Stored vectors are tested on all."""
+        share = self._args.test
+        if share is None and self.stored is not None:
+            return self.pairs, self.pairs
+        return self.pairs.split(0.25 if share is None else share, self._args.seed)
 
     def prompts(self, builtin: int | None, typed: list[str] | None = None) -> list[str]:
         """The typed prompts and the file's, or else the first `builtin` of the built-in ones."""
@@ -182,6 +191,8 @@ class Assignment:
         args, scorers = self._args, list[Any]()
         if args.words or args.negative_words:
             scorers.append(sl.word_list(self._words(args.words), self._words(args.negative_words)))
+        if args.command == "audit" and not (args.scorer or scorers):  # It learns its own judge.
+            return []
         if not (args.scorer or scorers or self._pairs):
             raise sl.InputError(
                 "Say what to measure: the --pairs behind --vectors, --words, or --scorer."

@@ -5,12 +5,8 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from steerlens.errors import FileError
-
-if TYPE_CHECKING:
-    import pandas as pd
+from steerlens.errors import FileError, inert
 
 FIGURES = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 _OUTPUTS = ("save", "csv", "plot")
@@ -67,11 +63,6 @@ def _holds(source: Path, file: Path) -> bool:
     )
 
 
-def inert(text: object) -> str:
-    """Spell out control characters, newlines included."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
-
-
 def say(*lines: object, end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines or [""]:
@@ -93,29 +84,7 @@ def _as_flag(found: re.Match[str]) -> str:
     return f"{flag} " if found[2] == "=" else flag
 
 
-def table(rows: "pd.DataFrame") -> None:
-    """Print a table, with each estimate and its interval in one column."""
-    shown = rows.dropna(axis="columns", how="all").astype(object).where(rows.notna(), "-")
-    if "repetitive" in rows:
-        shown = shown.drop(columns="repetitive")
-        if rows["repetitive"].any():
-            shown[""] = rows["repetitive"].map({True: "REPETITIVE", False: ""})
-    for name in rows.columns:
-        if {f"{name}_low", f"{name}_high"} <= set(shown.columns):
-            parts = rows[[name, f"{name}_low", f"{name}_high"]].to_numpy()
-            shown[name] = [_interval(*row) for row in parts]
-            shown = shown.drop(columns=[f"{name}_low", f"{name}_high"])
-    cells = shown.map(lambda cell: f"{cell:.3g}" if isinstance(cell, float) else inert(cell))
-    say(*cells.to_string(index=False).split("\n"))
-
-
-def _interval(estimate: float, low: float, high: float) -> str:
-    style = "z.3f" if 0 < high - low < 0.05 else "z.2f"
-    return "-" if estimate != estimate else f"{estimate:{style}} [{low:{style}}, {high:{style}}]"
-
-
-def samples(rows: "pd.DataFrame") -> None:
-    """Print each prompt with its negative, unsteered and positive continuations."""
-    for row in rows.to_dict("records"):
-        say("", f"{row.pop('prompt')} ...")
-        say(*(f"  {side:>9}: {text.strip()}" for side, text in row.items()))
+def show(*views: object) -> None:
+    """Print views or results, whose own lines are already inert."""
+    for view in views:
+        say(*str(view).split("\n"), "")

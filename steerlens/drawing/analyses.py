@@ -1,149 +1,223 @@
-"""Figures of the channels, the logit lens and the cosine law."""
-
-from typing import TYPE_CHECKING
+"""Figures of vectors, and of what the analyses find out about them."""
 
 import numpy as np
 import pandas as pd
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.ticker import MaxNLocator
 
-from steerlens.drawing import style
-from steerlens.drawing.canvas import NEW, Canvas
+from steerlens.drawing.canvas import (
+    MUTED,
+    NEGATIVE,
+    POSITIVE,
+    Canvas,
+    Figure,
+    banded,
+    ink,
+    series,
+    whiskers,
+    zero_line,
+)
 
-if TYPE_CHECKING:
-    from matplotlib.artist import Artist
-    from matplotlib.figure import Figure
-
-_MARKED = 12
-_MAX_TOKENS = 40
-_SEQUENTIAL = "viridis"
+_MARKED, _MAX_TOKENS, _MAX_DRAWN = 12, 40, 80
+_BESIDE = {"attention": "attention", "mlp": "MLP", "other": "other", "steering": "steering"}
 # The order of a sweep's figure by k, so that a kind has one colour throughout a report.
 _KINDS = ["dense", "top_k", "one_bit", "random_k", "compressed", "trained"]
 
 
-def channels_figure(
-    table: pd.DataFrame, rho: float, rho_within: float, canvas: Canvas = NEW
-) -> "Figure":
+def coordinates_figure(values: pd.Series, canvas: Canvas) -> Figure:
+    """A stem for each coordinate, with the largest ones numbered where there is room."""
+    (ax,), stems, span = canvas.open((6.5, 3)), values[values != 0], len(values)
+    colours = np.where(stems > 0, POSITIVE, NEGATIVE).tolist()
+    ax.vlines(stems.index, 0, stems, colours, lw=1.8 if len(stems) < 100 else 0.7)
+    zero_line(ax)
+    ax.set(xlabel="coordinate", ylabel="value", xlim=(-0.5 - span / 50, span * 1.02 - 0.5))
+    ax.locator_params(axis="x", integer=True)
+    ax.margins(y=0.18)
+    apart, placed = np.array([span / 20, np.ptp(ax.get_ylim()) / 7]), list[tuple[int, float]]()
+    for x, y in stems[stems.abs().nlargest(_MARKED).index].items():
+        if all((np.abs(np.subtract(other, (x, y))) > apart).any() for other in placed):
+            placed.append((x, y))
+            side = "bottom" if y > 0 else "top"
+            ax.text(x, y, f" {x} ", ha="center", va=side, rotation=90, size=canvas.points - 1.5)
+    return canvas.finish()
+
+
+def contrast_figure(table: pd.DataFrame, canvas: Canvas) -> Figure:
+    """Each block's `strength`, or `norm` if one is unknown, above any `split_half` cosines."""
+    panels, relative = 1 + table["split_half"].notna().any(), table["strength"].notna().all()
+    top, *below = canvas.open((5.5, 1.6 + 1.4 * panels), [panels], sharex=True)
+    top.bar(table["layer"], table["strength" if relative else "norm"], color=POSITIVE)
+    top.set_ylabel("norm ÷ residual norm" if relative else "norm")
+    for ax in below:
+        ax.plot(table["layer"], table["split_half"], **series(2))
+        ax.set(ylabel="split-half cosine", ylim=(min(0, table["split_half"].min()) - 0.08, 1.08))
+    canvas.axes[-1].set_xlabel("block")
+    canvas.ticks(canvas.axes[-1], "x", table["layer"], table["layer"])
+    return canvas.finish()
+
+
+def channels_figure(table: pd.DataFrame, rho: float, within: float, canvas: Canvas) -> Figure:
     """One block's |value| against each deviation, with the largest coordinates marked."""
-    style.check_table(table, ["layer", "channel", "std", "within_class_std", "value", "value_rank"])
-    figure, axes = canvas.open(1, 2, size=(8.5, 4.0), sharex=True, sharey=True)
+    axes = canvas.open((7, 3.4), (1, 2), sharex=True, sharey=True)
     marked = table[table["value_rank"] <= _MARKED].sort_values("value_rank")
-    panels = [("std", "over both sides", rho), ("within_class_std", "within class", rho_within)]
+    panels = [("std", "over both sides", rho), ("within_class_std", "within class", within)]
     for ax, (column, label, correlation) in zip(axes, panels, strict=True):
-        ax.scatter(table[column], table["value"].abs(), 9, style.POSITIVE, alpha=0.35, lw=0)
-        ax.scatter(marked[column], marked["value"].abs(), 22, style.NEGATIVE, marker="D", lw=0)
+        ax.scatter(table[column], table["value"].abs(), 9, POSITIVE, alpha=0.35, lw=0)
+        ax.scatter(marked[column], marked["value"].abs(), 18, NEGATIVE, marker="D", lw=0)
         for _, row in marked.head(3).iterrows():
-            place = row[column], abs(row["value"])
-            name = f"{row['channel']:.0f}"
-            ax.annotate(name, place, (5, 0), textcoords="offset points", size="small", va="center")
+            ax.text(row[column], abs(row["value"]), f" {row['channel']:.0f}", size=canvas.points)
         ax.set_xlabel(f"standard deviation {label}")
         ax.set_title(f"block {table['layer'].iloc[0]}, rho = {correlation:z.2f}", loc="left")
     axes[0].set_ylabel("|value| in the vector")
-    canvas.note(figure, f"A dot per channel. Diamonds are the {len(marked)} largest coordinates.")
-    return figure
+    return canvas.finish(f"A dot per channel. Diamonds are the {len(marked)} largest coordinates.")
 
 
-def energy_figure(
-    energy: pd.DataFrame, overlap: pd.DataFrame, k: int, canvas: Canvas = NEW
-) -> "Figure":
+def energy_figure(energy: pd.DataFrame, overlap: pd.DataFrame, k: int, canvas: Canvas) -> Figure:
     """Each block's energy curve, beside the overlap of the top `k` coordinates between blocks."""
-    from matplotlib.cm import ScalarMappable
-    from matplotlib.colors import Normalize
-    from matplotlib.ticker import MaxNLocator
-
-    style.check_table(energy, ["layer", "k", "energy"])
-    figure, (curves, grid) = canvas.open(1, 2, size=(10.0, 4.0))
-    depth = ScalarMappable(Normalize(overlap.index[0] - 0.5, overlap.index[-1] + 0.5), _SEQUENTIAL)
+    curves, grid = canvas.open((8, 3.2), (1, 2))
+    depth = ScalarMappable(Normalize(overlap.index[0] - 0.5, overlap.index[-1] + 0.5), "viridis")
     for layer, rows in energy.groupby("layer"):
         curves.plot(rows["k"], rows["energy"], color=depth.to_rgba(layer), linewidth=1.3)
-    curves.axvline(k, color=style.MUTED, linewidth=0.8, linestyle=":")
+    curves.axvline(k, color=MUTED, linewidth=0.8, linestyle=":")
     curves.set(xscale="log", xlabel="largest coordinates, k", ylabel="share of the squared norm")
-    curves.set_ylim(0, 1.02)
-    curves.figure.colorbar(
-        depth, ax=curves, label="block", ticks=MaxNLocator(integer=True, min_n_ticks=1)
-    )
-    image = grid.imshow(overlap, "Blues", vmin=0, vmax=1)
-    ticks = np.arange(0, len(overlap), 1 + len(overlap) // 14)
-    grid.set_xticks(ticks, overlap.index[ticks])
-    grid.set_yticks(ticks, overlap.index[ticks])
+    canvas.colour_bar(curves, depth, "block").locator = MaxNLocator(integer=True, min_n_ticks=1)
+    canvas.heatmap(grid, overlap, f"overlap of the top {k}", 1, signed=False)
+    for side in "xy":
+        canvas.ticks(grid, side, overlap.index)
     grid.set(xlabel="block", ylabel="block")
-    grid.grid(False)
-    grid.figure.colorbar(image, ax=grid, label=f"overlap of the top {k}")
-    canvas.note(figure, f"Unrelated vectors overlap by about {k / energy['k'].max():.2f}.")
-    return figure
+    return canvas.finish(f"Unrelated vectors overlap by about {k / energy['k'].max():.2f}.")
 
 
-def tokens_figure(
-    table: pd.DataFrame, title: str = "", note: str = "", canvas: Canvas = NEW
-) -> "Figure":
+def tokens_figure(table: pd.DataFrame, canvas: Canvas) -> Figure:
     """For each `side`, a bar for each token's `shift` and a dot for its `measured` one."""
-    style.check_table(table, ["side", "token", "shift", "measured"])
-    longest = table["side"].value_counts().max()
-    figure, axes = canvas.open(1, 2, size=(8.0, 1.6 + 0.2 * min(longest, _MAX_TOKENS)))
-    sides = {"promoted": style.POSITIVE, "suppressed": style.NEGATIVE}
-    panels = [[side] for side in sides] if len(canvas.given) != 1 else [list(sides)]
-    for ax, panel in zip(axes, panels, strict=False):
-        rows = table[table["side"].isin(panel)].groupby("side").head(_MAX_TOKENS)
-        places, name = np.arange(len(rows)), " and ".join(panel)
-        ax.barh(places, rows["shift"], color=rows["side"].map(sides), alpha=0.55)
-        ax.scatter(rows["measured"], places, 14, "black", zorder=3)
-        ax.axvline(0, color=style.MUTED, linewidth=0.8)
-        ax.set_yticks(places, [style.plain(repr(token)) for token in rows["token"]])
-        ax.set(xlabel="logit shift (bar: direct, dot: measured)", ylim=(len(rows) - 0.4, -0.6))
-        ax.set_title(style.plain(f"{name}, {title}" if title else name), loc="left")
-        ax.grid(False, axis="y")
-    cut = f" The first {_MAX_TOKENS} of each side are drawn." if longest > _MAX_TOKENS else ""
-    canvas.note(figure, note + cut)
-    return figure
+    sides = {"promoted": POSITIVE, "suppressed": NEGATIVE}
+    together = len(canvas.given) == 1
+    most = min(table["side"].value_counts().max(), 6 if together else _MAX_TOKENS)
+    axes = canvas.open((6.5, 1.2 + 0.18 * most), (1, 2))
+    for ax, panel in zip(axes, [list(sides)] if together else zip(sides), strict=False):
+        rows = table[table["side"].isin(panel)].groupby("side").head(most)
+        ax.barh(range(len(rows)), rows["shift"], color=rows["side"].map(sides), alpha=0.55)
+        ax.scatter(rows["measured"], range(len(rows)), 12, "black", zorder=3)
+        zero_line(ax, upright=True)
+        canvas.rows(ax, list(map(repr, rows["token"])))
+        ax.set_xlabel("logit shift (bar: direct, dot: measured)")
+        ax.set_title(" and ".join(panel), loc="left")
+    return canvas.finish(f"The first {most} of each side are drawn.")
 
 
-def retention_figure(
-    table: pd.DataFrame, slope: float, note: str = "", canvas: Canvas = NEW
-) -> "Figure":
+def retention_figure(table: pd.DataFrame, slope: float, canvas: Canvas) -> Figure:
     """Each variant's `retained` share against its `cosine`, with the identity and the fit."""
-    style.check_table(
-        table, ["kind", "cosine", "retained", "retained_low", "retained_high", "scorer"]
-    )
-    figure, (ax,) = canvas.open(size=(6.5, 4.8))
-    known = table.dropna(subset=["retained"])
-    kinds = list(dict.fromkeys([*_KINDS, *known["kind"]]))
-    entries: list[tuple[Artist, object]] = []
+    (ax,), known = canvas.open((5.2, 3.8)), table.dropna(subset=["retained"])
+    kinds, entries = list(dict.fromkeys([*_KINDS, *known["kind"]])), []
     for kind, rows in known.groupby("kind", sort=False):
-        look, x = style.series_style(kinds.index(kind)), rows["cosine"]
+        look, x = series(kinds.index(kind)), rows["cosine"]
         ax.vlines(x, rows["retained_low"], rows["retained_high"], look["color"], alpha=0.25)
-        entries.append((ax.plot(x, rows["retained"], ls="none", markersize=5, **look)[0], kind))
+        entries.append((ax.plot(x, rows["retained"], ls="none", **look)[0], kind))
     ends = np.array([min(0, table["cosine"].min()), 1])
-    entries.append((ax.plot(ends, ends, ":", color=style.MUTED)[0], "retained = cosine"))
+    entries.append((ax.plot(ends, ends, ":", color=MUTED)[0], "identity"))
     if pd.notna(slope):
         entries.append((ax.plot(ends, slope * ends, color="black", lw=1)[0], "fit"))
-    # A ratio's interval can be huge, and must not squash the points.
-    shown = pd.concat([known["retained"], pd.Series(ends)])
-    ax.set_ylim(shown.min() - 0.3, shown.max() + 0.3)
-    ax.set(
-        xlabel="cosine with the dense vector",
-        ylabel=style.plain(f"effect ÷ dense effect ({table['scorer'].iloc[0]})", 40),
-    )
-    canvas.legend(figure, entries)
-    canvas.note(figure, f"{note} Whiskers are 95 % intervals.")
-    return figure
+    shown = [*known["retained"], *ends]  # A huge interval must not squash the points.
+    ax.set(ylim=(min(shown) - 0.3, max(shown) + 0.3), xlabel="cosine with the dense vector")
+    ax.set_ylabel(f"effect ÷ dense effect ({table['scorer'].iloc[0]})")
+    return canvas.finish("Whiskers are 95 % intervals.", entries)
 
 
-def claims_figure(checks: pd.DataFrame, scorer: str, canvas: Canvas = NEW) -> "Figure":
+def claims_figure(checks: pd.DataFrame, canvas: Canvas) -> Figure:
     """Each judged check's interval, over its accepted range."""
-    needed = ["claim", "measure", "estimate", "low", "high", "accepted_low", "accepted_high"]
-    style.check_table(checks, [*needed, "verdict"])
     rows = checks.dropna(subset=["verdict"]).reset_index(drop=True)
-    figure, (ax,) = canvas.open(size=(9.5, 1.2 + 0.34 * len(rows)))
+    (ax,) = canvas.open((6.5, 1 + 0.3 * len(rows)))
     widths = rows["accepted_high"] - rows["accepted_low"]
     ax.barh(rows.index, widths, 0.7, rows["accepted_low"], color="#E3E3E3", edgecolor="#BBBBBB")
-    ax.hlines(rows.index, rows["low"], rows["high"], style.POSITIVE, linewidth=1.8)
-    ax.scatter(rows["estimate"], rows.index, 22, style.POSITIVE, zorder=3)
-    names = [style.plain(f"{row.claim}. {row.measure}") for row in rows.itertuples()]
-    ax.set_yticks(rows.index, names, fontsize="small")
-    ax.set(xlabel=style.plain(f"our figure (effects under {scorer})"), ylim=(len(rows) - 0.4, -0.6))
+    whiskers(ax, rows["estimate"], rows["low"], rows["high"])
+    canvas.rows(ax, [f"{row.claim}. {row.label}" for row in rows.itertuples()], rows["verdict"])
+    ax.set_xlabel(f"our figure (effects under {rows['scorer'][0]})")
     ax.set_xlim(min(-0.4, rows["estimate"].min() - 0.1), max(1.4, rows["estimate"].max() + 0.1))
-    ax.grid(False, axis="y")
-    verdicts = ax.secondary_yaxis("right")
-    verdicts.set_yticks(rows.index, [style.plain(v) for v in rows["verdict"]], fontsize="small")
-    verdicts.tick_params(length=0)
-    verdicts.spines["right"].set_visible(False)
-    canvas.note(figure, "Whiskers are 95 % intervals. Boxes are the accepted ranges.")
-    return figure
+    return canvas.finish("Whiskers are 95 % intervals. Boxes are the accepted ranges.")
+
+
+def components_figure(table: pd.DataFrame, measure: str, label: str, canvas: Canvas) -> Figure:
+    """Blocks down and heads across, then a column for each other kind of part.
+
+    Rows that belong to no block go in the caption or, if there are no others, make a chart.
+    """
+    rows, apart = table[table["layer"].notna()], table[table["layer"].isna()]
+    if rows.empty:
+        (ax,) = canvas.open((5, 1.2 + 0.3 * len(apart)))
+        whiskers(ax, *(apart[measure + end] for end in ("", "_low", "_high")))
+        canvas.rows(ax, apart.index)
+        ax.set_xlabel(label)
+        return canvas.finish()
+    n_heads = int(rows["head"].max()) + 1 if rows["head"].notna().any() else 0
+    kinds = [kind for kind in _BESIDE if (rows["component"] == kind).any()]
+    beside = {kind: n for n, kind in enumerate(kinds, n_heads + 1 if n_heads else 0)}
+    columns = rows["head"].fillna(rows["component"].map(beside)).to_numpy(int)
+    layers, lines = np.unique(rows["layer"].to_numpy(int), return_inverse=True)
+    grid = np.full((len(layers), columns.max() + 1), np.nan)
+    grid[lines, columns] = values = rows[measure].to_numpy()
+    cell, reach = min(0.25, 8 / max(grid.shape)), np.abs(values).max() or 1
+    (ax,) = canvas.open((max(4.6, 1.8 + cell * grid.shape[1]), max(2.4, 1 + cell * len(grid))))
+    canvas.heatmap(ax, grid, label, reach)
+    marked = rows["clear"].to_numpy(bool)
+    inks = [ink(value / reach) for value in values[marked]]
+    ax.scatter(columns[marked], lines[marked], 2 * canvas.points * cell, inks, lw=0)
+    named = [_BESIDE[kind] for kind in beside]
+    canvas.ticks(ax, "x", range(n_heads) or named)
+    if n_heads:
+        ax.set_xticks([*beside.values()], named, minor=True, rotation=90, size=canvas.points)
+        ax.tick_params(which="minor", length=0)
+    canvas.ticks(ax, "y", layers)
+    ax.set(xlabel="head" if n_heads else "", ylabel="block")
+    noticeable = apart.loc[apart[measure].abs() >= reach / 50, measure].items()
+    others = "".join(f"{str(name).capitalize()}: {value:+.3g}. " for name, value in noticeable)
+    return canvas.finish(f"{others}Dots mark what is clear at a false discovery rate of 5 %.")
+
+
+def trace_figure(table: pd.DataFrame, canvas: Canvas) -> Figure:
+    """The `cosine` and the `relative_norm` at each block that the steering reaches."""
+    reached = table[table["norm"].cumsum() > 0] if table["norm"].any() else table
+    axes = canvas.open((6, 2.6), (1, 2), sharex=True)
+    panels = {"cosine": "cosine", "relative_norm": "‖change‖ ÷ residual norm"}
+    for index, (ax, (name, label)) in enumerate(zip(axes, panels.items(), strict=True)):
+        banded(ax, reached, "layer", name, series(index))
+        zero_line(ax)
+        ax.set(xlabel="block", ylabel=label)
+        canvas.ticks(ax, "x", reached["layer"], reached["layer"])
+    axes[0].set_ylim(-1.05 if (reached["cosine"] < 0).any() else -0.03, 1.05)
+    return canvas.finish()
+
+
+def matrix_figure(matrix: pd.DataFrame, cells: pd.DataFrame, label: str, canvas: Canvas) -> Figure:
+    """Cosines or shares, with `cells` written in if there is room."""
+    side = min(2.4 + 0.35 * len(matrix), 9)
+    (ax,) = canvas.open((side + 1.4, side))
+    canvas.heatmap(ax, matrix, label, 1, signed=label == "cosine")
+    canvas.ticks(ax, "x", matrix.columns, rotation=90)
+    canvas.ticks(ax, "y", matrix.index)
+    ax.set(xlabel=matrix.columns.name or "", ylabel=matrix.index.name or "")
+    canvas.write_in(ax, cells)
+    return canvas.finish()
+
+
+def projection_figure(
+    table: pd.DataFrame, scales: pd.DataFrame, total: int, canvas: Canvas
+) -> Figure:
+    """A panel for each `line` of `total`: tokens across, and blocks down, each on its own scale."""
+    shown = table[table["position"] < _MAX_DRAWN]
+    lines, longest = [rows for _, rows in shown.groupby("line")], shown["position"].max() + 1
+    size = max(5.0, 2.2 + 0.24 * longest), 0.6 + len(lines) * (1.1 + 0.22 * len(scales))
+    for ax, rows in zip(canvas.open(size, [len(lines)]), lines, strict=True):
+        values = rows.pivot(index="layer", columns="position", values="projection")
+        scaled = values.sub(scales["centre"], axis="index").div(scales["reach"], axis="index")
+        canvas.heatmap(ax, scaled, "", 1).set_ticks([-1, 0, 1], labels=["low", "median", "high"])
+        tokens = rows.drop_duplicates("position")["token"]
+        canvas.ticks(ax, "x", [token.strip() or token for token in tokens], rotation=90)
+        canvas.ticks(ax, "y", scaled.index)
+        ax.set(ylabel="block", xlim=(-0.5, longest - 0.5))
+    notes = ["Each block's projections have their own scale, centred on their median."]
+    if len(canvas.axes) < total:
+        notes.append(f"{len(canvas.axes)} of {total:,} texts.")
+    if len(shown) < len(table):
+        notes.append(f"The first {_MAX_DRAWN} tokens are drawn.")
+    return canvas.finish(" ".join(notes))

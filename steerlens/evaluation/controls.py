@@ -8,6 +8,7 @@ from functools import cache
 from itertools import product
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
@@ -186,7 +187,7 @@ def _worse_kl(adapter: Adapter, texts: Sequence[Request], steering: Intervention
     steerings = [each.on_any_text() for each in signs]
     requests = [replace(text, steering=each) for each in steerings for text in texts]
     kls = [found.kl for found in in_order(run(adapter, requests, costs()))]
-    return float(torch.tensor(kls).view(len(signs), -1).mean(1).max())
+    return float(np.reshape(kls, (len(signs), -1)).mean(1).max())
 
 
 def _at_kl(control: Intervention, kl: float, kl_of: Callable[[Any], float]) -> Intervention:

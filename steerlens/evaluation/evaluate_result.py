@@ -1,13 +1,14 @@
 """An evaluation's margins, and the tables that follow from them."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
-from steerlens.drawing import Canvas, dose_figure, slopes_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure, View
+from steerlens.drawing.sweeps import slopes_figure, sweep_figure
 from steerlens.errors import InputError, check_choice
 from steerlens.evaluation.comparing import COLUMNS, facts_table
 from steerlens.evaluation.contrasts import Contrasts, Measurement, Selector
@@ -17,10 +18,6 @@ from steerlens.steering import Intervention
 from steerlens.storage.conditions import BASELINE, KEY, PREFIX, Condition, Setting
 from steerlens.storage.migrations import REVERSE_KL
 from steerlens.vectors import SteeringVector, held_out
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 EvaluationView = Literal["dose", "slopes"]
 _SHARES = ("probability", "accuracy")
@@ -73,7 +70,8 @@ class Evaluation(Result):
             (setting, sign) for setting in self.settings for sign in contrasts.signs(setting)
         ]
         table = self._table((setting, figures(setting, sign)) for setting, sign in signed)
-        return table.astype({"held_out": "boolean"})
+        shifts = [contrasts.measure(contrasts.shift(*each), "margin") for each in signed[1:]]
+        return table.astype({"held_out": "boolean"}).assign(clear=[False, *plan.stand_out(shifts)])
 
     def compare(self, a: Selector, b: Selector, measure: str = "margin") -> Interval:
         """Return a − b in "margin", "probability", "accuracy" or "kl", as `SweepResult` does."""
@@ -130,33 +128,19 @@ class Evaluation(Result):
                     )
         return " ".join(said)
 
-    @property
-    def note(self) -> str:
-        return f"Margins are in nats, with 95 % intervals. {self.caution}".strip()
-
     def plot(
-        self, view: EvaluationView = "dose", *, ax: "Axes | None" = None, caption: bool = True
-    ) -> "Figure":
+        self, view: EvaluationView = "dose", *, ax: Axes | None = None, caption: bool = True
+    ) -> Figure:
         """Draw the shift in margin by signed strength ("dose"), or each pair's slope ("slopes")."""
         check_choice("view", view, get_args(EvaluationView))
+        canvas = Canvas(ax, caption, self.caution)
         if view == "slopes":
-            return slopes_figure(self.slopes(), self.caution, Canvas(ax, caption))
-        steered = self.summary().iloc[1:]
-        return dose_figure(steered, "shift in margin (nats)", self.caution, Canvas(ax, caption))
+            return slopes_figure(self.slopes(), canvas)
+        return sweep_figure(self.summary().iloc[1:], "dose", "shift in margin (nats)", canvas)
 
-    def __repr__(self) -> str:
-        gaps = f", lacking {self._gaps()}" if self.missing else ""
-        caution = f". {self.caution}" if self.caution else ""
-        pairs = self.table["pair"].nunique()
-        return f"Evaluation({len(self.settings)} settings, {pairs:,} pairs{gaps}{caution})"
-
-    def _repr_html_(self) -> str | None:
-        if not self.settings:
-            return None
-        summary = self.summary().dropna(axis="columns", how="all")
-        shown = summary.drop(columns=summary.filter(regex="(y|kl)_(low|high|shift)").columns)
-        title = f"Evaluation on {self.table['pair'].nunique():,} pairs"
-        return table_html(shown, title=title, note=self.note) + table_html(self.steerability())
+    def view(self) -> View:
+        named = f"shift in margin on {self.table['pair'].nunique():,} pairs"
+        return self._unfinished() or self._view(self.summary(), "shift", named, [self.caution])
 
     @cached_property
     def _contrasts(self) -> Contrasts:

@@ -7,11 +7,13 @@ from typing import ClassVar, Self
 
 import pandas as pd
 
-from steerlens.errors import FileError, SteerlensWarning
+from steerlens.drawing import Shown, View
+from steerlens.errors import FileError, SteerlensWarning, listing
 from steerlens.evaluation.contrasts import Contrasts
 from steerlens.files import PathLike
+from steerlens.stats.intervals import Interval
 from steerlens.steering import Intervention
-from steerlens.storage.conditions import KEY, Setting
+from steerlens.storage.conditions import KEY, PREFIX, Setting
 from steerlens.storage.folder import Folder
 from steerlens.storage.manifest import Manifest
 from steerlens.vectors import SteeringVector
@@ -25,7 +27,7 @@ _DESCRIPTION = {
 }
 
 
-class Result:
+class Result(Shown):
     _KIND: ClassVar[str]
     _COLUMNS: ClassVar[Mapping[str, str]]
 
@@ -79,6 +81,26 @@ class Result:
     @cached_property
     def _contrasts(self) -> Contrasts:
         return Contrasts(self.rows, self.manifest, self.manifest.scorers, {})
+
+    def _view(self, table: pd.DataFrame, measure: str, named: str, cautions: list[str]) -> View:
+        """`named` is the measure in words. Only a row that is clear is called the largest."""
+        controls = [PREFIX, *self.manifest.draws.values(), *self.manifest.matched]
+        own = table[table["clear"] & ~table["vector"].isin(controls)]
+        own = own[~own["repetitive"]] if "repetitive" in own else own
+        finding = f"No steering has a clear {named}."
+        if len(own):
+            best = own.loc[own[measure].abs().idxmax()]
+            size = "" if pd.isna(best["strength"]) else f" at strength {best['strength']:.3g}"
+            found = Interval(*best[[measure, f"{measure}_low", f"{measure}_high"]])
+            finding = f"The largest clear {named} is {found:z.3g}, by {best['vector']!r}{size}."
+        covers = self._contrasts.covers(name for name, _ in self.settings)
+        done = listing(table["steering"].dropna().unique(), 3, width=200)
+        note = f"The steering is {done}. Intervals are 95 %, for {covers}. More is in .summary()."
+        return View(finding, table, self._KIND, note, [*filter(None, cautions)])
+
+    def _unfinished(self) -> View | None:
+        said = f"This {self._KIND} is lacking {self._gaps()}. Run the same call to finish it."
+        return View(said) if self._gaps() else None
 
     def _gaps(self) -> str:
         return f"{self.missing:,} rows" if self.missing else ""

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 import pandas as pd
 
-from steerlens.drawing import Canvas, SweepView, samples_html, sweep_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure, View
+from steerlens.drawing.sweeps import SweepView, sweep_figure
 from steerlens.errors import InputError, SteerlensWarning, check_choice, check_nats
 from steerlens.evaluation.contrasts import Measurement, Selector
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
@@ -28,10 +29,6 @@ from steerlens.files import PathLike, write_csv
 from steerlens.models import Model, adapt
 from steerlens.stats.intervals import Interval, greatest
 from steerlens.storage.conditions import BASELINE, PREFIX, Condition, Setting
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 CostMeasure = Literal["nll", "kl"]
 
@@ -67,7 +64,8 @@ class SweepResult(Result):
     def summary(self, scorer: str | None = None) -> pd.DataFrame:
         """Return a row per vector and strength: its effect, costs, and each sign's shift and score.
 
-        Each cost is that of the sign for which it is higher.
+        Each cost is that of the sign for which it is higher. `clear` marks the effects that are not
+        zero, at a false discovery rate of 5 %.
         """
         column, contrasts = self._scorer(scorer), self._contrasts
 
@@ -92,7 +90,13 @@ class SweepResult(Result):
                 **contrasts.spread(effect, column, "effect"),
             }
 
-        return self._table((setting, figures(setting)) for setting in self.settings)
+        effects = [contrasts.measure(contrasts.effect(s), column) for s in self.settings]
+        table = self._table((setting, figures(setting)) for setting in self.settings)
+        return table.assign(clear=contrasts.plan.stand_out(effects))
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return self.summary()
 
     def shifts(self, scorer: str | None = None) -> pd.DataFrame:
         """Return a row per signed condition: its own shift from the baseline, and its own costs."""
@@ -227,41 +231,31 @@ class SweepResult(Result):
         view: SweepView = "auto",
         scorer: str | None = None,
         *,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         caption: bool = True,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw the effect by "strength", "block", "k" or "cost", as a "grid" or as "bars".
 
         "dose" draws each sign's own shift from the baseline.
         """
         table = self.shifts(scorer) if view == "dose" else self.summary(scorer)
-        return sweep_figure(table, view, Canvas(ax, caption))
+        label = f"{'shift' if view == 'dose' else 'effect'} ({self._scorer(scorer)})"
+        return sweep_figure(table, view, label, Canvas(ax, caption))
 
     def note(self, scorer: str | None = None) -> str:
-        """What the effects are measured by, and any reason for caution."""
-        column = self._scorer(scorer)
-        about = self.manifest.scorers.get(column, "")
-        described = f"{column} ({about})" if about else column
-        note = f"Effect under {described}, with 95 % intervals. Costs are the worse sign's."
-        signs = self._contrasts.signs
-        if any(self._repetitive(setting, signs(setting)) for setting in self.settings):
-            return f"{note} {REPETITIVE}"
-        return note
+        """The finding in words, and any reason for caution."""
+        view = self.view(scorer)
+        return " ".join([view.finding, *view.cautions])
 
-    def __repr__(self) -> str:
-        gaps = f", lacking {self._gaps()}" if self._gaps() else ""
-        return (
-            f"SweepResult({len(self.settings)} settings, {len(self.rows):,} generations{gaps}, "
-            f"scorers={list(self.scorers)})"
-        )
-
-    def _repr_html_(self) -> str | None:
-        if not self.settings or not self.scorers or self.scorers[0] not in self.rows:
-            return None
-        summary = self.summary()
-        shown = summary.drop(columns=summary.filter(regex="(cost|kl)_(low|high)|^scorer$").columns)
-        note = f"{self.note()} Samples: {self.settings[0][0]}."
-        return table_html(shown, title=repr(self), note=note) + samples_html(self.samples())
+    def view(self, scorer: str | None = None) -> View:
+        if unfinished := self._unfinished():
+            return unfinished
+        column, summary = self._scorer(scorer), self.summary(scorer)
+        about, loops = self.manifest.scorers.get(column), bool(summary["repetitive"].any())
+        table = summary if loops else summary.drop(columns="repetitive")
+        named = f"effect under {column}" + (f" ({about})" if about else "")
+        samples = View(f"Samples under {self.settings[0][0]!r}:", self.samples(n=3), prose=True)
+        return replace(self._view(table, "effect", named, [REPETITIVE * loops]), more=[samples])
 
     @property
     def _fluencies(self) -> list[str]:

@@ -3,21 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from steerlens.drawing import Canvas, samples_html, table_html, tune_figure
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.sweeps import tune_figure
 from steerlens.errors import NoEffectError
 from steerlens.evaluation.evaluate_result import Evaluation
 from steerlens.evaluation.sweep_result import SweepResult
 from steerlens.stats.intervals import Interval
 from steerlens.steering import Intervention
 from steerlens.vectors import SteeringVector, VectorSet
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 Budgets = Mapping[str, float]
 """The most that each of the columns "nll_cost" and "kl" may be, in nats."""
@@ -27,7 +23,7 @@ _COST_NAMES = {"nll_cost": "fluency", "kl": "KL"}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class TuneResult:
+class TuneResult(Shown):
     """The search's table, and its winner as measured on data that the search never saw."""
 
     table: pd.DataFrame
@@ -89,24 +85,22 @@ class TuneResult:
             return f"Only the negative sign steers. The best was {found}"
         return f"Nothing steers detectably. The best was {found}"
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw every setting's effect against its cost, with the budget and the held-out effect."""
         cost, budget = next(iter(self.budgets.items()))
-        canvas = Canvas(ax, caption)
-        return tune_figure(self.table, cost, budget, self._finalist, self.steers, canvas)
+        held_out = self.table[:0] if self.held_out is None else standings(self.held_out)
+        return tune_figure(self.table, cost, budget, held_out, Canvas(ax, caption, self.verdict))
 
     @cached_property
     def _finalist(self) -> pd.Series | None:
         """The figures of the table's first setting on the held-out data."""
         return None if self.held_out is None else standings(self.held_out).iloc[0]
 
-    def __repr__(self) -> str:
-        return f"TuneResult({self.verdict})"
-
-    def _repr_html_(self) -> str:
-        swept = isinstance(self.held_out, SweepResult) and samples_html(self.held_out.samples())
-        shown = self.table.drop(columns=["setting", "steering"]).head(8)
-        return table_html(shown, title=self.verdict) + (swept or "")
+    def view(self) -> View:
+        samples = self.held_out.view().more if self.held_out and self.steers else ()
+        return View(
+            self.verdict, self.table.head(8), "tune", "The rest is in .table.", more=samples
+        )
 
 
 def standings(result: SweepResult | Evaluation) -> pd.DataFrame:

@@ -6,18 +6,20 @@ from itertools import zip_longest
 
 import numpy as np
 
-from steerlens.analysis.projection import colour_scale, ordinary_tokens, projections_and_norms
+from steerlens.analysis.projection import ordinary_tokens, projections_and_norms
 from steerlens.data.chat import chat_prompts
 from steerlens.data.tokenizing import Ids, encode
+from steerlens.drawing.coloured import Scale
 from steerlens.engine import Request, Sampling, in_order, run
 from steerlens.engine.generation import streamed
 from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import costs
 from steerlens.errors import InputError
-from steerlens.exploring.setting import Choices, Selection
+from steerlens.exploring.selection import Selection
 from steerlens.models import Model, adapt
-from steerlens.steering import Intervention
+from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.attachments import standing
+from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import fitted
 
 # Measuring reads the whole texts again, so it is not done after every token.
@@ -28,6 +30,8 @@ _MEASUREMENTS, _LEAST_BETWEEN = 6, 8
 class Side:
     """One text so far. Its projections and KL may be a few tokens behind."""
 
+    sign: int
+    title: str
     steering: Intervention
     tokens: Ids = ()
     pieces: list[tuple[int, str]] = field(default_factory=list)
@@ -47,7 +51,7 @@ class Comparison:
     Each is drawn alone, as `generate` would draw it. In one batch, rounding could flip a token.
     """
 
-    def __init__(self, model: Model, choices: Choices, setting: Selection) -> None:
+    def __init__(self, model: Model, setting: Selection) -> None:
         if not setting.prompt.strip():
             raise InputError("The prompt is empty. Type one, and press Generate.")
         self._adapter = adapter = adapt(model)
@@ -55,13 +59,15 @@ class Comparison:
         if setting.chat:
             (self._prompt,) = chat_prompts(model, setting.prompt, **setting.chat_options)
         self._how = Sampling.of(setting.sampling)
-        self._vector = fitted(adapter, setting.vector(choices))
-        self.attached = standing(adapter)
-        self.sides = [
-            Side(self.attached + ready(adapter, setting.intervention(choices, strength)))
-            for strength in setting.strengths
-        ]
-        self.scale: tuple[float, float] | None = None
+        self._vector = next((fitted(adapter, vec) for vec in setting.as_given.vectors), None)
+        self.attached, self.sides = standing(adapter), list[Side]()
+        for sign in setting.signs:
+            title, steering = "Attachments only" if self.attached.edits else "Unsteered", UNSTEERED
+            if sign:
+                steering = ready(adapter, setting.intervention(sign))
+                title = f"{sign * setting.strength:+g}" if steering.scales else "Steered"
+            self.sides.append(Side(sign, title, self.attached + steering))
+        self.scale: Scale | None = None
         self.done = False
 
     def steps(self) -> Iterator[None]:
@@ -92,15 +98,16 @@ class Comparison:
         found = in_order(run(self._adapter, steered, costs()))
         for side, completion in zip(self.sides, found, strict=True):
             side.kl = completion.kl
-        self._project(prompt)
+        if self._vector is not None:
+            self._project(prompt, self._vector)
 
-    def _project(self, prompt: Ids) -> None:
+    def _project(self, prompt: Ids, vec: SteeringVector) -> None:
         """Read without the vector, which would only add its own length to every token of a side."""
         requests = [
             Request(prompt, self.attached, continuation=side.tokens, text=self._prompt)
             for side in self.sides
         ]
-        units = {self._vector.place: self._vector.unit}
+        units = {vec.place: vec.unit}
         measured = projections_and_norms(self._adapter, requests, units)
         starts = np.cumsum([0, *(len(request.ids) for request in requests)])
         projections, shown = measured[:, 0, 0], np.zeros(len(measured), bool)
@@ -108,4 +115,4 @@ class Comparison:
             side.projections = {i: float(projections[start + i]) for i, _ in side.pieces}
             shown[[start + i for i in side.projections]] = True
         usual = projections[shown & ordinary_tokens(measured[..., 1], starts)[:, 0]]
-        self.scale = colour_scale(usual) if len(usual) else None
+        self.scale = Scale.of(usual) if len(usual) else None

@@ -1,49 +1,58 @@
 """The explorer's controls, and the panel that they redraw."""
 
 import threading
+import time
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
 from IPython.display import display
 
-from steerlens.drawing import Column, columns_html, error_html
+from steerlens.drawing.coloured import render
 from steerlens.errors import SteerlensError
-from steerlens.exploring.code import Call, line_of_code
 from steerlens.exploring.comparison import Comparison
-from steerlens.exploring.setting import Choices, Selection
+from steerlens.exploring.selection import Selection, blocks_of, choices, explorers, own_strength
 from steerlens.models import Model
 from steerlens.steering.intervention import Intervention, rounded
 
 _COLOURS = "Colour is each token's projection, when the text is read without this vector."
+_PAUSE = 0.2  # seconds, in which the next key or move may still come
+_numbers = count(1)
 
 
 class Explorer:
     """A notebook shows it. `.widget` is the box itself, to put inside other widgets."""
 
-    def __init__(
-        self, model: Model, choices: Choices, first: Selection, call: Call, has_template: bool
-    ) -> None:
-        self._model, self._choices, self._first, self._call = model, choices, first, call
-        self._controls = controls = _Controls(choices, first, has_template)
+    def __init__(self, model: Model, first: Selection, has_template: bool) -> None:
+        self.model, self.offered, self._first = model, first.offered, first
+        self._number, self._choices = next(_numbers), choices(first.offered)
+        explorers[self._number] = self
+        self._controls = controls = _Controls(list(self._choices), first, has_template)
         self._panel = widgets.HTML()
         self.widget = widgets.VBox([*controls.rows, self._panel])
-        # JupyterLab sends a control's change to another thread than the one that runs the cells.
-        self._running, self._latest = threading.Lock(), object()
-        controls.generate.on_click(self._run)
-        controls.name.observe(self._offer_blocks, "value")
-        for control in (controls.block, controls.strength, controls.seed, controls.chat):
-            control.observe(self._run, "value")
+        self._running, self._latest, self._settling = threading.Lock(), object(), False
+        self._offer(first.block, first.strength)
+        controls.generate.on_click(self._start)
+        controls.name.observe(self._choose, "value")
+        for control in (
+            controls.prompt,
+            controls.block,
+            controls.strength,
+            controls.seed,
+            controls.chat,
+        ):
+            control.observe(self._start, "value")
 
     @property
     def intervention(self) -> Intervention:
         """The chosen vector at the chosen strength, for `attach`, `sweep` or `save`."""
-        setting = self._setting()
-        return setting.intervention(self._choices, setting.strength)
+        return self._setting().intervention(1)
 
     def _ipython_display_(self) -> None:
         display(self.widget)
-        self._run()
+        self._start()
 
     def _setting(self) -> Selection:
         controls = self._controls
@@ -57,55 +66,71 @@ class Explorer:
             chat=controls.chat.value,
         )
 
-    def _offer_blocks(self, _change: object) -> None:
-        """List the new vector's blocks, and keep as near to the old block as they allow."""
-        menu, blocks = self._controls.block, self._choices[self._setting().name].blocks
-        nearest = min(blocks, key=lambda block: abs(block - menu.value))
-        menu.unobserve(self._run, "value")
-        menu.options = list(blocks)
-        menu.value = nearest
-        menu.observe(self._run, "value")
-        self._run()
+    def _choose(self, _change: object) -> None:
+        setting = self._setting()
+        self._offer(setting.block, own_strength(self._choices[setting.name]) or setting.strength)
+        self._start()
 
-    def _run(self, _event: object = None) -> None:
+    def _offer(self, block: int | None, strength: float) -> None:
+        """List the chosen vector's blocks, and keep as near to this block as they allow."""
+        menu, slider, self._settling = self._controls.block, self._controls.strength, True
+        menu.options = blocks = blocks_of(self._choices[self._setting().name])
+        wanted = (self._first.block or 0) if block is None else block
+        menu.value = min(blocks, key=lambda own: abs(own - wanted), default=None)
+        menu.layout.display = None if blocks else "none"
+        slider.max, slider.step = max(1.0, 2 * strength), min(0.01, strength / 10 or 0.01)
+        slider.value, slider.disabled = strength, not self._setting().as_given.scales
+        self._settling = False
+
+    def _start(self, _event: object = None) -> None:
+        """A kernel must stay free to hear the next key or move, which cancels this run."""
+        if self._settling:
+            return
         this_run = self._latest = object()
+        if not hasattr(get_ipython(), "kernel"):
+            return self._run(this_run, 0)
+        threading.Thread(target=self._run, args=(this_run, _PAUSE), daemon=True).start()
+
+    def _run(self, this_run: object, pause: float) -> None:
+        time.sleep(pause)
         with self._running:
             try:
-                setting = self._setting()
-                comparison = Comparison(self._model, self._choices, setting)
-                code = line_of_code(self._call, self._choices, setting)
-                for _ in comparison.steps():
+                for html in self._frames() if self._latest is this_run else ():
                     if self._latest is not this_run:
                         return
-                    self._panel.value = _html(comparison, setting, code)
+                    self._panel.value = html
             except KeyboardInterrupt:
-                self._panel.value = error_html("Interrupted. Press Generate to start again.")
+                self._fail("Interrupted. Press Generate to start again.")
                 raise
             except SteerlensError as error:
-                self._panel.value = error_html(str(error))
+                self._fail(str(error))
             except Exception as error:  # Jupyter would hide it in its log.
-                self._panel.value = error_html(f"{type(error).__name__}: {error}")
+                self._fail(f"{type(error).__name__}: {error}")
+
+    def _frames(self) -> Any:
+        setting = self._setting()
+        texts, note = Comparison(self.model, setting), _COLOURS
+        if texts.attached.edits:
+            note += f" Attached too, and counted in the KL: {texts.attached.description}."
+        fixed = {"sides": texts.sides, "note": note, "code": setting.code(self.model, self._number)}
+        for _ in texts.steps():
+            yield render("explorer.html", **fixed, scale=texts.scale, busy=not texts.done, error="")
+
+    def _fail(self, message: str) -> None:
+        self._panel.value = render("explorer.html", busy=False, error=message)
 
 
 class _Controls:
-    def __init__(self, choices: Choices, first: Selection, has_template: bool) -> None:
+    def __init__(self, names: list[str | None], first: Selection, has_template: bool) -> None:
         def labelled(description: str, width: str) -> dict[str, Any]:
             style, layout = {"description_width": "initial"}, {"width": width}
             return {"description": description, "style": style, "layout": layout}
 
         self.prompt = widgets.Textarea(first.prompt, rows=2, **labelled("Prompt", "100%"))
         self.generate = widgets.Button(description="Generate", layout={"flex": "0 0 7em"})
-        self.name = widgets.Dropdown(options=map(str, choices), **labelled("Vector", "14em"))
-        self.block = widgets.Dropdown(
-            options=list(choices[first.name].blocks), value=first.block, **labelled("Block", "8em")
-        )
-        self.strength = widgets.FloatSlider(
-            first.strength,
-            max=max(1.0, 2 * first.strength),
-            step=0.01,
-            continuous_update=False,
-            **labelled("Strength", "22em"),
-        )
+        self.name = widgets.Dropdown(options=map(str, names), **labelled("Vector", "14em"))
+        self.block = widgets.Dropdown(**labelled("Block", "8em"))
+        self.strength = widgets.FloatSlider(readout_format=".3g", **labelled("Strength", "22em"))
         self.seed = widgets.IntText(first.seed, **labelled("Seed", "8em"))
         self.chat = widgets.Checkbox(first.chat, indent=False, **labelled("Chat template", "10em"))
         options = [self.block, self.strength, self.seed]
@@ -117,15 +142,3 @@ class _Controls:
             widgets.HBox([self.prompt, self.generate]),
             widgets.HBox(options, layout={"flex_flow": "row wrap", "grid_gap": "0 1em"}),
         ]
-
-
-def _html(comparison: Comparison, setting: Selection, code: str) -> str:
-    titles, note = [f"−{setting.strength:g}", "Unsteered", f"+{setting.strength:g}"], _COLOURS
-    if comparison.attached.edits:
-        titles[1] = "Attachments only"
-        note += f" Attached too, and counted in the KL: {comparison.attached.description}."
-    columns = [
-        Column(title, [(text, side.projections.get(i)) for i, text in side.pieces], side.kl)
-        for title, side in zip(titles, comparison.sides, strict=True)
-    ]
-    return columns_html(columns, comparison.scale, note, code, busy=not comparison.done)

@@ -129,7 +129,7 @@ def judge(found: Findings) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _columns(check: Check) -> dict[str, object]:
     low, high = check.accepted or (math.nan, math.nan)
     return (
-        {"measure": check.measure, "study": check.study, "ours": check.figure}
+        {"measure": check.measure, "label": check.label, "study": check.study, "ours": check.figure}
         | check.ours._asdict()
         | {"accepted_low": low, "accepted_high": high, "verdict": check.verdict}
         | {"needs": check.needs}

@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from steerlens.drawing import Picture, Section, report_html, samples_html, sweep_figure, table_html
+from steerlens.drawing import Canvas, View
+from steerlens.drawing.sweeps import sweep_figure
+from steerlens.drawing.views import page_html
 from steerlens.errors import FileError
 from steerlens.files import PathLike, atomic_path, readable_file, sole_writer, write_csv
 from steerlens.replication.claims import RULE, Findings
@@ -27,16 +31,11 @@ _LEAD = (
     "Dimensions Does It Take to Flip GPT-1's Sentiment?” (2026). The study's figures are for "
     "sentiment in GPT-1. Ours are for the run described at the end, with 95 % intervals."
 )
-_SUMMARY = [
-    "vector",
-    "strength",
-    "effect",
-    "effect_low",
-    "effect_high",
-    "nll_cost",
-    "repetitive",
-    "scorer",
-]
+_STAGE_B = (
+    "Every variant has the dense vector's norm. The dense effect was chosen for being the largest, "
+    "so the retained shares may be a little low."
+)
+_SUMMARY = ["vector", "strength", "effect", "effect_low", "effect_high", "nll_cost", "repetitive"]
 
 
 @contextmanager
@@ -112,18 +111,45 @@ def write_outputs(
         write_once(folder / "tables" / f"{name}.csv", partial(write_csv, table))
     write_once(folder / "generations.csv", found.sweep.to_csv)
     run = pd.DataFrame({"setting": list(facts), "value": [str(v) for v in facts.values()]})
-    sections = [
-        Section("The seven claims", tables=[table_html(claims.replace("; ", "\n", regex=True))]),
-        Section("How they were judged", RULE, tables=[_checks_html(checks)]),
-        _stage_a(found),
-        *_stage_b(found),
-        *_analyses(found),
-        Section("This run", tables=[table_html(run)]),
+    figures = _figures(found)
+    for name, figure in figures.items():
+        write_once(folder / "figures" / f"{name}.png", partial(write_bytes, figure._repr_png_()))
+    judged = checks[
+        ["claim", "measure", "study", "ours", "accepted_low", "accepted_high", "verdict"]
     ]
-    for picture in (picture for section in sections for picture in section.pictures):
-        write_once(folder / "figures" / f"{picture.name}.png", partial(write_bytes, picture.png))
-    page = report_html("Sparse and one-bit steering vectors", _LEAD, sections)
+    judged = judged.rename(columns={"accepted_low": "from", "accepted_high": "to"})
+    lenses = [(lens, figures[f"lens_block_{block}"]) for block, lens in found.lenses.items()]
+    sections: dict[str, list[Any]] = {
+        "": [View(_LEAD), claims_view(claims)],
+        "How they were judged": [View(RULE, judged, most=len(judged))],
+        "Stage A: block and strength": [
+            _stage_a(found),
+            figures["stage_a_grid"],
+            figures["stage_a_cost"],
+        ],
+    }
+    if found.cosine_law is not None:
+        stage_b = View(_STAGE_B, found.stage_b[_SUMMARY], most=len(found.stage_b))
+        sections["Stage B: fewer coordinates"] = [
+            stage_b,
+            figures["stage_b_k"],
+            found.cosine_law,
+            figures["retention"],
+        ]
+    sections |= {
+        "The first samples, unselected": _samples(found),
+        "Where the concept can be read": [found.probe, figures["probe"]],
+        "Which channels carry it": [found.channels, figures["channels"], figures["energy"]],
+        "What it does to the logits": list(chain(*lenses)),
+        "This run": [View("", run)],
+    }
+    page = page_html("Sparse and one-bit steering vectors", sections)
     write_once(folder / REPORT, partial(write_bytes, page.encode()))
+
+
+def claims_view(claims: pd.DataFrame) -> View:
+    counts = [f"{count} {verdict}" for verdict, count in claims["verdict"].value_counts().items()]
+    return View(f"Of the seven claims: {', '.join(counts)}.", claims, "claims", prose=True)
 
 
 def _tables(found: Findings) -> dict[str, pd.DataFrame]:
@@ -139,96 +165,38 @@ def _tables(found: Findings) -> dict[str, pd.DataFrame]:
     return tables | {f"lens_block_{layer}": lens.table for layer, lens in found.lenses.items()}
 
 
-def _checks_html(checks: pd.DataFrame) -> str:
-    ranges = [
-        None if pd.isna(row.accepted_low) else f"{row.accepted_low:g} to {row.accepted_high:g}"
-        for row in checks.itertuples()
-    ]
-    shown = ["claim", "measure", "study", "ours", "range", "verdict", "needs"]
-    return table_html(checks.assign(range=ranges)[shown])
+def _figures(found: Findings) -> dict[str, Any]:
+    label, channels = f"effect ({found.sweep.scorers[0]})", found.channels
+    figures = {
+        "stage_a_grid": sweep_figure(found.stage_a, "grid", label, Canvas()),
+        "stage_a_cost": sweep_figure(found.stage_a, "cost", label, Canvas()),
+        "probe": found.probe.plot(),
+        "channels": channels.plot(layer=found.chosen[0].layer if found.chosen else None),
+        "energy": channels.plot("energy"),
+    }
+    if found.cosine_law is not None:
+        figures["stage_b_k"] = sweep_figure(found.stage_b, "k", label, Canvas())
+        figures["retention"] = found.cosine_law.plot()
+    return figures | {f"lens_block_{block}": lens.plot() for block, lens in found.lenses.items()}
 
 
-def _stage_a(found: Findings) -> Section:
-    draw = partial(sweep_figure, found.stage_a)
+def _stage_a(found: Findings) -> View:
     chosen = " and ".join(f"block {c.layer} at strength {c.strength:g}" for c in found.chosen)
-    outcome = f"Chosen: {chosen}." if chosen else "No setting did, so stage B was not run."
-    return Section(
-        "Stage A: block and strength",
+    return View(
         "The effect is the mean score under the vector minus that under its negative. A setting "
         f"can go on if it costs at most {MAX_NLL_COST} nats per token, as the mean of both signs, "
-        "and its effect is clearly "
-        f"above zero. {outcome}",
-        [
-            Picture.of("stage_a_grid", "Effect by block and strength", draw("grid")),
-            Picture.of("stage_a_cost", "Effect against fluency cost", draw("cost")),
-        ],
-        details=[table_html(found.stage_a[_SUMMARY].round(3))],
+        f"and its effect is clearly above zero. Chosen: {chosen or 'none'}.",
+        found.stage_a[_SUMMARY],
     )
 
 
-def _stage_b(found: Findings) -> list[Section]:
-    if (law := found.cosine_law) is None:
-        return []
-    by_k = sweep_figure(found.stage_b, "k")
-    shares = law.table[["vector", "cosine", "retained", "retained_low", "retained_high", "scorer"]]
-    return [
-        Section(
-            "Stage B: fewer coordinates",
-            "Every variant has the dense vector's norm. The dense effect was chosen for being "
-            "the largest, so the retained shares may be a little low.",
-            [
-                Picture.of("stage_b_k", "Effect against the number of coordinates", by_k),
-                Picture.of("retention", "Retained effect against cosine", law.plot()),
-            ],
-            details=[table_html(found.stage_b[_SUMMARY].round(3)), table_html(shares.round(3))],
-        )
-    ]
-
-
-def _samples(found: Findings) -> list[str]:
+def _samples(found: Findings) -> list[View]:
     """The best dense setting, and its one-bit variant that is nearest to a 64th of the width."""
     best = found.stage_a.loc[found.stage_a["effect"].idxmax()]
     layer, strength = found.chosen[0] if found.chosen else (best["layer"], best["strength"])
     signs = found.stage_b[(found.stage_b["kind"] == "one_bit") & (found.stage_b["layer"] == layer)]
     nearest = (signs["k"] - found.vectors[0].d_model / 64).abs().sort_values().index[:1]
     return [
-        samples_html(found.sweep.samples(name, strength), f"{name}, strength {strength:g}")
+        View(f"{name}, strength {strength:g}", found.sweep.samples(name, strength), prose=True)
         for name in [dense_name(layer), *signs.loc[nearest, "vector"]]
-    ]
-
-
-def _analyses(found: Findings) -> list[Section]:
-    channels = found.channels
-    layer = found.chosen[0].layer if found.chosen else None
-    return [
-        Section(
-            "Samples",
-            "The first prompts, unselected. generations.csv has every text.",
-            tables=_samples(found),
-        ),
-        Section(
-            "Where the concept can be read",
-            "Contrast is the size of the difference between the sides. Accuracy is how reliably "
-            "a probe finds it, however small it is.",
-            [Picture.of("probe", "Accuracy and contrast by block", found.probe.plot())],
-            details=[found.probe._repr_html_()],
-        ),
-        Section(
-            "Which channels carry it",
-            "The deviation over both sides contains the mean difference itself, so the two are "
-            "bound to correlate. The within-class deviation does not.",
-            [
-                Picture.of("channels", "Coordinates against deviation", channels.plot(layer=layer)),
-                Picture.of("energy", "Energy and overlap by block", channels.plot("energy")),
-            ],
-            details=[channels._repr_html_()],
-        ),
-        Section(
-            "What it does to the logits",
-            "Bars send the vector straight to the unembedding. Dots are the change under steering.",
-            [
-                Picture.of(f"lens_block_{block}", f"Top tokens at block {block}", lens.plot())
-                for block, lens in found.lenses.items()
-            ],
-        ),
     ]

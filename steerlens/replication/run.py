@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,10 @@ from steerlens.analysis.lens import LensResult, logit_lens
 from steerlens.data import CONCEPTS, Pairs, builtin_prompts
 from steerlens.data.texts import as_texts, is_templated
 from steerlens.data.tokenizing import encode
-from steerlens.drawing import Canvas, claims_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    claims_figure,
+)
 from steerlens.engine.reading import pair_readings
 from steerlens.errors import InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
@@ -34,6 +37,7 @@ from steerlens.replication.claims import Findings, judge
 from steerlens.replication.outputs import (
     REPORT,
     claimed,
+    claims_view,
     digest,
     folder_of_size,
     write_once,
@@ -46,8 +50,6 @@ from steerlens.vectors import VectorSet, load_vectors
 
 if TYPE_CHECKING:
     from distributed import Client
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 # The settings that the study chose. They are fixed here, so the lens does not depend on stage A.
 _LENS_STRENGTHS = {9: 0.25, 11: 0.5}
@@ -55,7 +57,7 @@ _LIBRARIES = ("steerlens", "transformer-lens", "torch")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Replication:
+class Replication(Shown):
     """`.claims` has a row per claim, `.checks` the numbers behind them, `.findings` the rest."""
 
     claims: pd.DataFrame
@@ -63,16 +65,12 @@ class Replication:
     report: Path
     findings: Findings
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw each check's interval against its accepted range."""
-        return claims_figure(self.checks, self.findings.sweep.scorers[0], Canvas(ax, caption))
+        return claims_figure(self.checks, Canvas(ax, caption))
 
-    def __repr__(self) -> str:
-        counts = ", ".join(f"{n} {v}" for v, n in self.claims["verdict"].value_counts().items())
-        return f"Replication({counts}, report={str(self.report)!r})"
-
-    def _repr_html_(self) -> str:
-        return table_html(self.claims, title="Replication", note=f"Report: {self.report}")
+    def view(self) -> View:
+        return replace(claims_view(self.claims), note=f"Report: {self.report}")
 
 
 def replicate(

@@ -236,12 +236,13 @@ class Resampler:
         return Interval(length, low, high)
 
     def p_values(self, replicates: ArrayLike) -> Columns:
-        """For "each column is zero", by Student's t with the freedom of the smallest factor."""
+        """For "each column is zero", by the same Student's t as the interval."""
         values = np.asarray(replicates, dtype=float)
         if self.fewest < 2:
             return np.ones_like(values[0])
-        freedom = min(factor.freedom for factor in self._factors)
-        error = np.maximum(np.sqrt(self._uncertainty(values)[0]), np.finfo(np.float32).tiny)
+        variance, critical = self._uncertainty(values)
+        freedom = np.where(variance > 0, special.stdtridf(1 - _TAIL, critical), self.fewest - 1)
+        error = np.maximum(np.sqrt(variance), np.finfo(np.float32).tiny)
         return 2 * special.stdtr(freedom, -np.abs(values[0]) / error)
 
     @property

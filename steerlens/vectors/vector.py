@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,17 +17,15 @@ from torch import Tensor
 from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import as_texts
-from steerlens.drawing import Canvas, coordinates_figure
+from steerlens.drawing import Axes, Canvas, Figure, View
+from steerlens.drawing.analyses import (
+    coordinates_figure,
+)
 from steerlens.errors import InputError, check_choice, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
-from steerlens.vectors import checks, display, formats, signs, sparsity
+from steerlens.vectors import checks, formats, signs, sparsity
 from steerlens.vectors.combining import check_comparable, orthogonal_fields, sum_fields
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
 
 _ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
 _PLACE = ("layer", "site", "model")
@@ -320,17 +318,46 @@ class SteeringVector:
         """Write safetensors, or a GGUF control vector if `path` ends in .gguf, atomically."""
         formats.write(path, formats.Contents([self.to_dict()]), drop_block_0)
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw the coordinates, with the largest ones numbered."""
-        table = pd.DataFrame({"coordinate": range(self.d_model), "value": self.values.numpy()})
-        title = f"{summarise([self])}, {self.kind}, k = {self.k}" if caption else ""
-        return coordinates_figure(table, title, Canvas(ax))
+        title = f"{summarise([self])}, {self.kind}, k = {self.k}"
+        return coordinates_figure(pd.Series(self.values.numpy()), Canvas(ax, caption, title))
 
     def _repr_html_(self) -> str:
-        return display.html(self, f"SteeringVector: {summarise([self])}")
+        largest = sparsity.by_magnitude(values := self.values)[:12].tolist()
+        listed = ", ".join(f"{index} ({values[index]:+.3g})" for index in largest if values[index])
+        return vectors_view([self], f"Largest coordinates: {listed or 'none'}.").html()
 
     def __repr__(self) -> str:
-        return display.one_line(self)
+        facts: dict[str, Any] = {
+            "layer": self.layer,
+            "site": self.site,
+            "kind": self.kind,
+            "k": self.k,
+        }
+        facts |= {"d_model": self.d_model, "norm": float(f"{self.norm:.4g}")}
+        facts["strength"] = self.resid_norm and float(f"{self.strength:.3g}")
+        facts |= {"model": self.model, "concept": self.concept}
+        shown = (
+            f"{n}={value!r}" for n, value in facts.items() if value not in (None, DEFAULT_SITE)
+        )
+        return f"SteeringVector({', '.join(shown)})"
+
+
+def vectors_table(vectors: Iterable[SteeringVector]) -> pd.DataFrame:
+    names = ["layer", "kind", "k", "norm", "resid_norm", "split_half"]
+    table = pd.DataFrame([[getattr(vec, name) for name in names] for vec in vectors], columns=names)
+    table = table.astype({"resid_norm": float, "split_half": float})
+    table.insert(5, "strength", table["norm"] / table["resid_norm"])
+    return table
+
+
+def vectors_view(vectors: list[SteeringVector], note: str = "") -> View:
+    facts = [f"Steering for {summarise(vectors)}, of width {vectors[0].d_model}."]
+    for name in ("architecture", "method", "read_at"):
+        if known := dict.fromkeys(filter(None, (getattr(vec, name) for vec in vectors))):
+            facts.append(f"{name.capitalize().replace('_', ' ')}: {'; '.join(known)}.")
+    return View(" ".join(facts), vectors_table(vectors), "vectors", note, most=len(vectors))
 
 
 def factor_for(vectors: Iterable[SteeringVector], strength: float) -> float:

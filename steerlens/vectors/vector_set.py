@@ -1,25 +1,30 @@
 """VectorSet: one model's vectors, at most one for each block."""
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING, overload
+from typing import overload
 
 import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import DTypeLike
 
-from steerlens.drawing import Canvas, contrast_figure, table_html
+from steerlens.drawing import Axes, Canvas, Figure
+from steerlens.drawing.analyses import (
+    contrast_figure,
+)
 from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats, signs
 from steerlens.vectors.combining import check_shared
-from steerlens.vectors.vector import SteeringVector, describe_blocks, factor_for, summarise
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
+from steerlens.vectors.vector import (
+    SteeringVector,
+    describe_blocks,
+    factor_for,
+    summarise,
+    vectors_table,
+    vectors_view,
+)
 
 _JOINT_KINDS, _JOINT_METHODS = ("compressed", "trained"), ("trained", "distilled")
 
@@ -71,19 +76,7 @@ class VectorSet(Mapping[int, SteeringVector]):
     @property
     def table(self) -> pd.DataFrame:
         """A row per block. What is unknown is NaN."""
-        rows = [
-            {
-                "layer": vector.layer,
-                "kind": vector.kind,
-                "k": vector.k,
-                "norm": vector.norm,
-                "resid_norm": vector.resid_norm,
-                "strength": math.nan if vector.resid_norm is None else vector.strength,
-                "split_half": vector.split_half,
-            }
-            for vector in self.values()
-        ]
-        return pd.DataFrame(rows).astype({"resid_norm": float, "split_half": float})
+        return vectors_table(self.values())
 
     @property
     def bits(self) -> int:
@@ -113,10 +106,9 @@ class VectorSet(Mapping[int, SteeringVector]):
         contents = formats.Contents([vector.to_dict() for vector in self.values()], self.n_layers)
         formats.write(path, contents, drop_block_0)
 
-    def plot(self, *, ax: "Axes | None" = None, caption: bool = True) -> "Figure":
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw each block's contrast (its vector's strength) and split-half cosine."""
-        title = summarise(list(self.values())) if caption else ""
-        return contrast_figure(self.table, title, Canvas(ax))
+        return contrast_figure(self.table, Canvas(ax, caption, summarise(list(self.values()))))
 
     @overload
     def __getitem__(self, block: int) -> SteeringVector: ...
@@ -199,13 +191,7 @@ class VectorSet(Mapping[int, SteeringVector]):
         return f"VectorSet({repr(summarise(members))[1:-1]}, d_model={members[0].d_model})"
 
     def _repr_html_(self) -> str:
-        members = list(self.values())
-        facts = [f"Width {members[0].d_model}."]
-        for name, label in (("method", "Method"), ("read_at", "Read at")):
-            if known := dict.fromkeys(filter(None, (getattr(v, name) for v in members))):
-                facts.append(f"{label}: {'; '.join(known)}.")
-        table = self.table.dropna(axis="columns", how="all")
-        return table_html(table, title=f"VectorSet: {summarise(members)}", note=" ".join(facts))
+        return vectors_view(list(self.values())).html()
 
 
 def _check_members(vectors: Iterable[SteeringVector]) -> list[SteeringVector]:

@@ -104,7 +104,9 @@ def test_after_the_last_block_everything_is_direct(tiny_model):
     assert result.table.index.tolist() == ["direct"]
     assert result.direct_share.estimate == pytest.approx(1)
     assert result.shift == pytest.approx(shift[["shift", "shift_low", "shift_high"]], abs=1e-4)
-    assert result.plot().axes[0].patches[0].get_width() == pytest.approx(result.shift.estimate)
+    assert result.plot().axes[0].collections[1].get_offsets()[0, 0] == pytest.approx(
+        result.shift.estimate
+    )
 
 
 def test_intervals_are_evaluates_own_on_a_grid(tiny_model, few_pairs):

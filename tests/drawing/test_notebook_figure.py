@@ -3,20 +3,19 @@ from nbclient import NotebookClient
 
 SETUP = """
 import sys
-import pandas as pd
-from steerlens.drawing import coordinates_figure
-table = pd.DataFrame({"coordinate": [0, 1], "value": [1.0, -2.0]})
+import steerlens as sl
+vec = sl.SteeringVector([1.0, -2.0], 0)
 """
 
 
 def test_a_figure_shows_once_with_or_without_pyplot():
     images_by_cell = [
         (SETUP, 0),
-        ("coordinates_figure(table)", 1),
+        ("vec.plot()", 1),
         ("assert 'matplotlib.pyplot' not in sys.modules", 0),
         ("import matplotlib.pyplot as plt; plt.plot([1, 2]);", 1),
-        ("coordinates_figure(table)", 1),
-        ("kept = coordinates_figure(table)", 0),
+        ("vec.plot()", 1),
+        ("kept = vec.plot()", 0),
     ]
     cells = [nbformat.v4.new_code_cell(source) for source, _ in images_by_cell]
     notebook = NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=300).execute()

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -36,3 +38,19 @@ def test_every_plot_joins_the_users_axes_and_can_drop_its_caption(tiny_model, fe
         assert ax.get_xlabel() or name in ("projection", "similarity")
         lengths.append(sum(len(text.get_text()) for text in figure.findobj(Text)))
     assert lengths[0] < lengths[1]
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_at_a_third_of_a_papers_width_nothing_collides(tiny_model, few_pairs, name):
+    figure = Figure((6.75, 2.2), layout="constrained")
+    ax = figure.subplots(1, 3)[1]
+    RESULTS[name](tiny_model(), few_pairs).plot(ax=ax, caption=False)
+    figure.draw_without_rendering()
+    assert ax.bbox.width / figure.dpi > 0.9
+    if legend := ax.get_legend():
+        assert legend.get_window_extent().y0 >= ax.bbox.y1 - 1
+    for axis in (ax.xaxis, ax.yaxis):
+        low, high = sorted(axis.get_view_interval())
+        shown = zip(axis.get_ticklocs(), axis.get_ticklabels(), strict=True)
+        boxes = [label.get_window_extent() for at, label in shown if low <= at <= high]
+        assert not any(a.padded(-0.5).overlaps(b.padded(-0.5)) for a, b in pairwise(boxes))

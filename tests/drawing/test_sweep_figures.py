@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from steerlens.drawing import sweep_figure
+from steerlens.drawing import Canvas, sweeps
 from steerlens.errors import InputError
 
 VIEWS = ["strength", "grid", "k", "cost", "bars", "block"]
@@ -33,6 +33,10 @@ PREFIX = row("my prefix", None, "prefix", None, None, effect=0.375)
 STRENGTHS = [row(strength=0.5, effect=1.0, cost=0.4), row(strength=0.25, effect=0.5)]
 KS = [row(f"top {k}", kind="top_k", k=k, effect=k / 64) for k in (16, 1, 4)]
 GRID = [row(f"b{n}", n, strength=s, effect=n * s) for n in (11, 1, 5) for s in (0.5, 0.25)]
+
+
+def sweep_figure(summary, view):
+    return sweeps.sweep_figure(summary, view, "effect (vader)", Canvas())
 
 
 def draw(rows, view="auto"):
@@ -134,10 +138,10 @@ def test_every_view_renders_awkward_rows_and_accounts_for_controls(view):
     summary = pd.DataFrame([row(name) | no_interval, PREFIX]).assign(scorer=name).convert_dtypes()
     summary.index = [0, 0]
     before, settings = summary.copy(), dict(dict.items(matplotlib.rcParams))
-    figure = sweep_figure(summary, view)
+    figure = sweeps.sweep_figure(summary, view, name, Canvas())
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert any("my prefix" in text for text in texts(figure))
-    assert any(r"_\$\nocommand\$\x1b" in text for text in texts(figure))
+    assert any(r"_\$\nocommand\$\x1b" in text.replace("\n", "") for text in texts(figure))
     assert summary.equals(before)
     assert dict.items(matplotlib.rcParams) == settings.items()
 
@@ -149,7 +153,6 @@ def test_every_view_renders_awkward_rows_and_accounts_for_controls(view):
         ([PREFIX], "k", "no row has"),
         ([PREFIX], "strength", "no row has"),
         ([row()], "pie", "view must be"),
-        ([{"vector": "a"}], "auto", "lacks the columns"),
         (pd.DataFrame([row()])[:0], "auto", "no rows"),
     ],
 )

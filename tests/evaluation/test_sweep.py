@@ -216,7 +216,7 @@ def test_a_result_without_rows_or_scores_still_shows_itself(run):
     assert "lacking 72 generations" in repr(empty.rescore(tiny.vowels))
     unscored = sl.SweepResult([whole.rows.drop(columns="vowels")], whole.manifest).rescore()
     assert "lacking 72 scores" in repr(unscored)
-    assert unscored._repr_html_() is None
+    assert "lacking 72 scores" in unscored._repr_html_()
     with pytest.raises(sl.InputError, match="rescore"):
         unscored.summary()
 

@@ -41,7 +41,7 @@ def test_it_finds_the_grids_best_with_a_third_of_the_generations(setup):
     assert result.effect.low > 0
     assert "Best: block 2" in result._repr_html_()
     labels = [text.get_text() for text in result.plot().legends[0].get_texts()]
-    assert [own.split(",")[0] for own in labels[3:]] == ["budget", "winner"]
+    assert [own.split(",")[0] for own in labels[3:]] == ["budget", "held out"]
     star, held_out = result.plot().axes[0].collections[-1], result.held_out.summary()
     assert star.get_offsets().tolist() == held_out[["nll_cost", "effect"]].values.tolist()
 

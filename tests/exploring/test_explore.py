@@ -1,7 +1,6 @@
 """The explorer is driven through its controls, and judged by the HTML that it shows."""
 
 import ast
-import linecache
 import sys
 import threading
 from html import escape
@@ -13,7 +12,8 @@ import torch
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.drawing import Column, columns_html
+from steerlens.drawing.coloured import Scale, render
+from steerlens.exploring.comparison import Side
 from steerlens.models import adapt
 from tests import naive, tiny
 
@@ -73,13 +73,6 @@ def as_shown(texts):
     ]
 
 
-def in_a_cell(source, names):
-    """Run source that `linecache` knows, as IPython's cells are."""
-    linecache.cache["<cell>"] = len(source), None, source.splitlines(True), "<cell>"
-    exec(compile(source, "<cell>", "exec"), names)
-    return Screen(names["explorer"])
-
-
 @pytest.mark.parametrize(
     ("family", "dtype"),
     [
@@ -96,33 +89,28 @@ def test_the_line_of_code_repeats_the_texts(tiny_model, family, dtype):
         assert texts == screen.repeated(model=model)
         seen.add(tuple(texts))
     assert len(seen) == 4 and len(set(texts)) == 3
-    assert screen.code.endswith("(-0.8, 0, 0.8)]")
+    assert screen.code.endswith("with_strength(0.8))]")
 
 
-@pytest.mark.parametrize(
-    ("call", "vector"),
-    [
-        ("lens.explore(lm, mood, **short)", "mood[2]"),
-        ("lens.explore(lm, -mood, **short)", "(-mood)[2]"),
-        ("lens.explore(vectors=mood[1].one_bit(4), model=lm, **short)", "mood[1].one_bit(4)"),
-        ("lens.explore(lm, {'é': mood[0], 'b': mood}, **short)", "mood[0]"),
-        ("lens.explore(lm, {'a': mood[0], **{'a': mood[1]}}, **short)", "}}['a']"),
-        ("[(lens\n  .explore(\n lm,\n dict(a=mood), **short))][0]", "dict(a=mood)['a'][2]"),
-    ],
-)
-def test_the_line_is_in_the_users_own_names(tiny_model, call, vector):
-    names = {"lens": sl, "lm": tiny_model("gpt2"), "mood": MOOD, "short": SHORT}
-    screen = in_a_cell(f"'é'; explorer = {call}\n", names).generate()
-    assert f"{vector}, strength=" in screen.code
+def test_the_line_is_in_the_notebooks_own_names(tiny_model, monkeypatch):
+    names = {"lens": sl, "lm": tiny_model("gpt2"), "mood": MOOD}
+    for name, value in names.items():
+        monkeypatch.setattr(sys.modules["__main__"], name, value, raising=False)
+    screen = Screen(sl.explore(names["lm"], {"a": MOOD}, **SHORT)).generate()
+    assert screen.code.startswith("[lens.generate(lm, ") and "(mood[2].with_str" in screen.code
     assert screen.texts() == screen.repeated(**names)
 
 
-def test_without_source_the_line_has_the_usual_names(tiny_model):
-    names = {"sl": sl, "model": tiny_model("gpt2"), "vectors": MOOD, "short": SHORT}
-    unread = Screen(eval("sl.explore(model, vectors, **short)", names))
-    unpacked = in_a_cell("explorer = sl.explore(*[model, vectors], **short)", names)
-    for screen in (unread, unpacked):
-        assert screen.generate().texts() == screen.repeated(**names)
+@pytest.mark.parametrize("family", ["llama", "plain-llama"])
+def test_interventions_open_at_their_own_strength(tiny_model, family):
+    band = sl.Intervention(MOOD, positions="response").with_strength(0.07)
+    named = {"band": band, "gone": sl.Intervention(MOOD[1], mode="ablate"), "one": MOOD[1] * 3}
+    screen = Screen(sl.explore(tiny_model(family), named, chat=False, **SHORT)).generate()
+    assert screen.explorer.intervention.strength == 0.07 and screen.texts() == screen.repeated()
+    assert len(screen.set(vector="gone").texts()) == 2 and screen.texts() == screen.repeated()
+    assert screen.set(vector="one").explorer.intervention.strength == pytest.approx(
+        3 * MOOD[1].strength
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt1", "llama", "bloom"])
@@ -257,7 +245,7 @@ def test_errors_replace_the_texts_until_their_cause_is_gone(tiny_model):
     assert "empty" in screen.set(prompt=" ", vector="good").error
     assert "past the model's limit" in screen.set(prompt="it " * 200).generate().error
     assert "seed must be" in screen.set(prompt="it", seed=-1).error
-    assert screen.set(seed=0, block=2).texts() == good
+    assert screen.set(seed=0, block=2, strength=0.25).texts() == good
 
     def fail(resid, hook):
         raise failure
@@ -276,9 +264,10 @@ def test_errors_replace_the_texts_until_their_cause_is_gone(tiny_model):
 def test_text_stays_text(tiny_model):
     screen = Screen(sl.explore(tiny_model(), NAMED, MARKUP, max_new_tokens=2)).set(vector=MARKUP)
     constants = [n.value for n in ast.walk(ast.parse(screen.code)) if isinstance(n, ast.Constant)]
-    assert constants.count(MARKUP) == 2 and not screen.find("img")
-    column = Column(MARKUP, [(MARKUP, 1.0), (MARKUP, None), ("\u202e\n", None)], 0.1)
-    html = columns_html([column] * 3, (0, 1), MARKUP, MARKUP, busy=False)
+    assert constants.count(MARKUP) >= 1 and not screen.find("img")
+    side = Side(1, MARKUP, None, (), [(0, MARKUP), (1, MARKUP), (2, "\u202e\n")], {0: 1.0}, 0.1)
+    rest = {"scale": Scale(0, 1), "note": MARKUP, "code": MARKUP, "busy": False, "error": ""}
+    html = render("explorer.html", sides=[side] * 3, **rest)
     assert "<img" not in html and html.count(escape("<img")) == 11 and "\\u202e\n" in html
 
 
@@ -286,8 +275,7 @@ def test_text_stays_text(tiny_model):
     ("arguments", "message"),
     [
         ({"vectors": [MOOD[0]]}, "not list"),
-        ({"vectors": {"a": sl.Intervention(MOOD)}}, "not Intervention"),
-        ({"vectors": {}}, "no vectors"),
+        ({"vectors": {}}, "Name each vector"),
         ({"vectors": dict(MOOD.items())}, "give a VectorSet"),
         ({"prompt": ["a", "b"]}, "one plain text"),
         ({"strength": -1}, "positive strength"),

@@ -31,7 +31,7 @@ spelling = [decoders.ByteLevel(), decoders.Replace("e", {MARKUP!r})]
 lm.tokenizer.backend_tokenizer.decoder = decoders.Sequence(spelling)
 mood = lens.VectorSet([tiny.vector(layer, seed=layer) for layer in range(3)])
 named = {{"mood": mood, {MARKUP!r}: mood[:2]}}
-explorer = lens.explore(lm, named, chat=False, max_new_tokens=30)
+explorer = lens.explore(lm, named, chat=False, max_new_tokens=60)
 explorer
 """
 DARK = "() => { jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'}) }"
@@ -119,13 +119,30 @@ def test_the_explorer_in_jupyterlab(tmp_path):
     with notebook(tmp_path) as page:
         page.evaluate(COUNT_FRAMES)
         run(page, SETUP)
-        first = finished(page, "named['mood'][2]")
+        first = finished(page, "mood[2]")
         assert page.evaluate("frames_seen.size") > 3
-        assert not page.locator(".widget-hprogress").count()
+        assert not page.locator(
+            ".widget-hprogress"
+        ).count()  # A saved one is an error on reloading.
+
+        page.get_by_role("button", name="Generate", exact=True).click()
+        page.get_by_role("status").filter(has_text="Writing").wait_for()
+        page.get_by_label("Prompt").fill("")
+        page.get_by_label("Prompt").press_sequentially("the storm came in", delay=15)
+        page.get_by_role("button", name="Generate", exact=True).click()
+        finished(page, "'the storm came in'")
+        handle = page.locator(".noUi-handle").bounding_box()
+        page.mouse.move(handle["x"] + 4, handle["y"] + 4)
+        page.mouse.down()
+        for step in (30, 500):  # past the end
+            page.mouse.move(handle["x"] + step, handle["y"] + 4, steps=4)
+            page.wait_for_timeout(400)
+        page.mouse.up()
+        finished(page, "with_strength(1))")
 
         page.get_by_label("Prompt").fill("")
         page.get_by_role("button", name="Generate", exact=True).click()
-        assert "The prompt is empty" in page.locator("p[role=alert]").inner_text()
+        page.locator("p[role=alert]", has_text="The prompt is empty").wait_for()
 
         page.get_by_label("Prompt").fill(MARKUP)
         page.get_by_label("Vector", exact=True).select_option(index=1)
@@ -133,7 +150,7 @@ def test_the_explorer_in_jupyterlab(tmp_path):
         page.get_by_label("Block", exact=True).select_option("0")
         page.locator(".widget-slider .widget-readout").fill("0.6")
         page.keyboard.press("Enter")
-        texts = finished(page, "(-0.6, 0, 0.6)")
+        texts = finished(page, "with_strength(0.6))")
         assert texts != first and len(set(texts)) == 3 and MARKUP in "".join(texts)
         assert page.evaluate("window.ran") is None
         assert not page.locator(".jp-OutputArea img, .jp-OutputArea mjx-container").count()

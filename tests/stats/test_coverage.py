@@ -13,12 +13,14 @@ from scipy import special, stats
 
 import steerlens as sl
 from steerlens.analysis import channels, cosine_law
+from steerlens.analysis.components import component_table
 from steerlens.data.relations import Relations
 from steerlens.evaluation.contrasts import Measurement, SamplingPlan
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
 from steerlens.fitting.probing import metrics
+from steerlens.sites import Component
 from steerlens.stats.folds import make_folds
-from steerlens.stats.intervals import Resampler
+from steerlens.stats.intervals import UNKNOWN, Resampler
 from tests import made_up
 
 MANY, SOME = 10_000, 400  # trials: where they are columns of one array, and where they are not
@@ -282,3 +284,24 @@ def test_retention_and_the_replications_figures(rng, covers, noise):
     }
     for name, truth in truths.items():
         covers(found[name], truth, name)
+
+
+def test_few_maps_and_sweeps_of_noise_mark_anything(rng):
+    resampler, marked = Resampler.independent(24), []
+    parts = [Component("head", layer, head) for layer in range(12) for head in range(12)]
+    for _ in range(SOME):
+        means = resampler.means(rng.normal(size=(24, 144)) + 0.5 * rng.normal(size=(24, 1)))
+        marked.append(component_table(parts, "x", resampler, means, UNKNOWN)["clear"].any())
+    assert np.mean(marked) <= 0.07
+    views = [
+        made_up.sweep(names(30), 24, score=lambda k: rng.normal(size=len(k))) for _ in range(20)
+    ]
+    assert sum(view.note().startswith("No steering has") for view in views) >= 18
+
+
+def test_the_best_of_many_probes_of_noise_is_not_named(rng):
+    data = sl.Labelled([f"text {n}" for n in range(60)], np.arange(60) % 2)
+    results = [made_up.probed(data, rng.normal(size=(60, 16)), k=range(1, 9)) for _ in range(20)]
+    assert sum(result.table["clear"].any() for result in results) <= 1
+    with pytest.raises(sl.NoEffectError, match="No probe beats chance"):
+        results[0].best  # noqa: B018

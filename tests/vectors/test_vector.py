@@ -233,11 +233,11 @@ def test_notebook_views_show_the_vector():
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 
-def test_importing_vectors_loads_no_model_or_plotting_library():
+def test_importing_vectors_loads_no_model_library_and_no_pyplot():
     code = "import sys, steerlens.vectors; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "torch" in loaded
-    assert not loaded & {"transformers", "transformer_lens", "matplotlib"}
+    assert not loaded & {"transformers", "transformer_lens", "matplotlib.pyplot"}
 
 
 @pytest.mark.parametrize("move", [{"layer": 0}, {"site": "resid_pre"}, {"model": "another"}])

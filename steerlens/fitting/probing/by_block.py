@@ -47,6 +47,8 @@ from steerlens.fitting.probing.validation import (
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Site
+from steerlens.stats.folds import Fold
+from steerlens.stats.intervals import discoveries, unseen_share
 from steerlens.steering import UNSTEERED, Erase, Intervention, Steering, as_intervention
 from steerlens.vectors import SteeringVector, held_out
 
@@ -79,7 +81,18 @@ class Scoring:
             columns[f"words_{name}"] = self.words[name].estimate
         if self._choosing:
             columns["penalty"] = validated.linear.penalty
-        return columns
+        return columns | {"p_value": self._real.p_value(validated.scores)}
+
+    def limits(self, folds: Sequence[Fold]) -> str:
+        """Why the figures may be lower than they seem to deserve."""
+        trained, groups = np.mean([fold.train for fold in folds]), self._real.resampler.fewest
+        said = f"Each fold's probe is fitted on {trained:.0%} of the texts."
+        if (room := unseen_share(groups)) < 0.1 or self._classes is None:
+            return said
+        return (
+            f"{said} With {groups} groups, a kind of group that fails may have gone undrawn, so no "
+            f"lower bound is above {1 - room:.2f}."
+        )
 
     def contrast(self, features: Float[np.ndarray, "text width"]) -> dict[str, float]:
         """More columns, if there are two classes."""
@@ -204,8 +217,10 @@ def probe_activations(
                 probes[key] = _kept(read, part, validated.linear, differences)
                 confusions[key] = scoring.confusion(validated)
             bar.update()
+    table = pd.DataFrame(rows)
+    table["clear"] = discoveries(table.pop("p_value"))
     result = ProbeResult(
-        pd.DataFrame(rows),
+        table,
         scoring.words,
         _held_out(data, validation.related),
         _token_gap(read.readings, sides) if _reads_one_token(read.readings) else 0.0,
@@ -213,6 +228,7 @@ def probe_activations(
         confusions,
         read.n_layers,
         erased,
+        scoring.limits(validation.folds),
     )
     for caution in result.cautions:
         warnings.warn(caution, SteerlensWarning, stacklevel=3)

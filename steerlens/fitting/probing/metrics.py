@@ -63,6 +63,13 @@ class ClassMetrics:
         accuracy = self._accuracy(scores.argmax(1))
         return self.resampler.share_interval(_widened(accuracy, self._widening(accuracy[0])))
 
+    def p_value(self, scores: Scores) -> float:
+        """Of doing no better than chance, with the variance that the accuracy would have there."""
+        accuracy, chance = self._accuracy(scores.argmax(1)), 1 / len(self._members)
+        growth = chance * (1 - chance) / max(accuracy[0] * (1 - accuracy[0]), 1e-12)
+        skill = _widened(accuracy, self._widening(chance) * math.sqrt(growth)) - chance
+        return float(self.resampler.p_values(skill)) if skill[0] > 0 else 1.0
+
     def confusion(self, predicted: Codes) -> Float[np.ndarray, "3 true predicted"]:
         """The share of each class's texts that is given each class, and its bounds."""
         widening, rows = self._widening(self._accuracy(predicted)[0]), []
@@ -133,14 +140,21 @@ class NumberMetrics:
 
     def headline(self, scores: Scores) -> Interval:
         """R²."""
+        widened = self._unexplained(scores)
+        # The variance is about these texts' own mean, which biases it low.
+        share, low, high = self.resampler.interval(widened, 0, unseen=widened[0], biased=True)
+        return Interval(1 - share, 1 - high, 1 - low)
+
+    def p_value(self, scores: Scores) -> float:
+        r2 = 1 - self._unexplained(scores)
+        return float(self.resampler.p_values(r2)) if r2[0] > 0 else 1.0
+
+    def _unexplained(self, scores: Scores) -> Replicates:
         means, centred = self.resampler.means, self._targets - self._targets.mean()
         variance = means(centred**2) - means(centred) ** 2
         unexplained = means((scores[:, 0] - self._targets) ** 2) / variance
         widening = _widening(1 - unexplained[0], 0, self._ties * _TIED_SCORES)
-        widened = _widened(unexplained, widening)
-        # The variance is about these texts' own mean, which biases it low.
-        share, low, high = self.resampler.interval(widened, 0, unseen=unexplained[0], biased=True)
-        return Interval(1 - share, 1 - high, 1 - low)
+        return _widened(unexplained, widening)
 
 
 def contrast(

@@ -2,27 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 import pandas as pd
 
 from steerlens.data.labels import Label
-from steerlens.drawing import (
-    Canvas,
-    confusion_figure,
-    probe_figure,
-    probe_heads_figure,
-    probe_sizes_figure,
-    table_html,
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.analyses import (
+    matrix_figure,
 )
-from steerlens.errors import InputError, check_choice, listing
+from steerlens.drawing.probes import probe_figure, probe_heads_figure, probe_sizes_figure
+from steerlens.errors import InputError, NoEffectError, check_choice, listing
 from steerlens.fitting.probing.fitted import SIDES, Probe, has_sides
 from steerlens.stats.intervals import Interval
 from steerlens.vectors import VectorSet
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 ProbeKey = int | tuple[int, ...]
 """A block. Then a head, at site "z", and a k, if there are several."""
@@ -37,7 +30,7 @@ _ERASED = (
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class ProbeResult:
+class ProbeResult(Shown):
     """`.table` has a row per block, and per head or k where there are several.
 
     `result[block]` is that block's `Probe`, fitted on all the texts. With heads or several k, it
@@ -56,7 +49,8 @@ class ProbeResult:
     probes: dict[ProbeKey, Probe]
     _confusions: Mapping[ProbeKey, Callable[[], pd.DataFrame]]
     _n_layers: int
-    _erased_on_these: bool = False
+    _erased_on_these: bool
+    _limits: str
 
     def __getitem__(self, key: ProbeKey) -> Probe:
         return self.probes[self._found(key)]
@@ -80,8 +74,16 @@ class ProbeResult:
 
     @property
     def best(self) -> ProbeKey:
-        """The key of the first probe with the highest score. Being chosen flatters that score."""
-        return list(self.probes)[self.table[self._headline].argmax()]
+        """The key of the best probe that beats chance. Being chosen flatters its score."""
+        if not self.table["clear"].any():
+            raise NoEffectError("No probe beats chance, so none is the best. Give more texts.")
+        return self.highest
+
+    @property
+    def highest(self) -> ProbeKey:
+        """`best` or, if no probe beats chance, the one that luck has favoured."""
+        order = self.table.sort_values(["clear", self._headline], ascending=False, kind="stable")
+        return list(self.probes)[order.index[0]]
 
     def describe(self, key: ProbeKey) -> str:
         """A key in words, such as "block 8, head 3"."""
@@ -117,58 +119,45 @@ class ProbeResult:
             cautions.append(_ERASED)
         return cautions
 
-    @property
-    def note(self) -> str:
-        """What was measured, and any reason for caution."""
-        name = "R²" if self.classes is None else "Balanced accuracy"
-        words = self.words[self._headline]
-        measured = (
-            f"{name} with {self.held_out} held out. Intervals are 95 %. The words alone give "
-            f"{words.estimate:z.2f} [{words.low:z.2f}, {words.high:z.2f}]."
+    def view(self) -> View:
+        score, rows = self._headline, self.table
+        name, said = "an R²" if self.classes is None else "an accuracy", "No probe beats chance."
+        if rows["clear"].any():
+            row = rows.iloc[list(self.probes).index(self.best)]
+            best = Interval(*row[[score, f"{score}_low", f"{score}_high"]])
+            said = f"The best probe, at {self.describe(self.best)}, has {name} of {best:z.2f}."
+        said += f" The words alone give {self.words[score]:z.2f}."
+        note = (
+            f"Test texts are {self.held_out} that were held out. {self._limits} More is in .table."
         )
-        return " ".join([measured, *self.cautions])
+        rows = rows.nlargest(12, score) if len(self._key_names) > 1 else rows
+        return View(said, rows, "probe", note, self.cautions, most=len(rows))
 
     def plot(
         self,
         view: ProbeView = "scores",
         key: ProbeKey | None = None,
         *,
-        ax: "Axes | None" = None,
+        ax: Axes | None = None,
         caption: bool = True,
-    ) -> "Figure":
+    ) -> Figure:
         """Draw the "scores" by block, head or k, or the "confusion" matrix of the probe `key`.
 
         For two classes the contrast is drawn below the scores by block, unless `ax` is given.
         """
         check_choice("view", view, get_args(ProbeView))
-        canvas = Canvas(ax, caption)
+        canvas, score = Canvas(ax, caption, self.note), self._headline
         if view == "confusion":
-            shares = self.confusion(key)["share"]
-            return confusion_figure(shares, self.describe(self._found(key)), self.note, canvas)
+            shares, label = (
+                self.confusion(key)["share"],
+                f"share, at {self.describe(self._found(key))}",
+            )
+            return matrix_figure(shares, shares.map("{:.2f}".format), label, canvas)
         if "head" in self._key_names:
             chance = 0 if self.classes is None else 1 / len(self.classes)
-            return probe_heads_figure(self.table, chance, self.note, canvas)
-        if "k" in self._key_names:
-            return probe_sizes_figure(self.table, self.note, canvas)
-        return probe_figure(self.table, self.note, canvas)
-
-    def __repr__(self) -> str:
-        scores = self.table[self._headline]
-        facts = [
-            f"{self.table['layer'].nunique()} blocks",
-            f"{self._headline} {scores.min():z.2f} to {scores.max():z.2f}",
-        ]
-        if "contrast" in self.table and self._key_names == ["block"]:
-            widest = self.table["layer"][self.table["contrast"].idxmax()]
-            facts.append(f"largest contrast at block {widest}")
-        else:
-            facts.append(f"best at {self.describe(self.best)}")
-        if self.tokens_differ:
-            facts.append(f"the {self._labels} differ at the token read")
-        return f"ProbeResult({', '.join(facts)})"
-
-    def _repr_html_(self) -> str:
-        return table_html(self.table.round(4), title=repr(self), note=self.note)
+            return probe_heads_figure(self.table, score, chance, canvas)
+        draw = probe_sizes_figure if "k" in self._key_names else probe_figure
+        return draw(self.table, score, canvas)
 
     @property
     def _headline(self) -> str:
@@ -192,7 +181,7 @@ class ProbeResult:
     def _found(self, key: ProbeKey | None) -> ProbeKey:
         """The key as `probes` has it. None is the best one."""
         if key is None:
-            return self.best
+            return self.highest
         block, *rest = key if isinstance(key, tuple) else (key,)
         if block in range(-self._n_layers, 0):
             block += self._n_layers

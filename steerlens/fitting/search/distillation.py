@@ -17,7 +17,7 @@ from steerlens.data.concepts import builtin_questions
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import Text, as_list, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, encode
-from steerlens.drawing import table_html
+from steerlens.drawing import Shown, View
 from steerlens.engine import Request, Sampling
 from steerlens.engine.completions import own_texts
 from steerlens.engine.reading import resolve_places
@@ -40,7 +40,7 @@ _NORM_TEXTS = 32
 
 
 @dataclass(frozen=True, repr=False)
-class Distillation:
+class Distillation(Shown):
     """What `distil` found. Attach `intervention`, and scale it with `*`."""
 
     vectors: VectorSet
@@ -53,18 +53,10 @@ class Distillation:
     def intervention(self) -> Intervention:
         return Intervention(self.vectors)
 
-    def __repr__(self) -> str:
-        return f"Distillation({self._summary()})"
-
-    def _repr_html_(self) -> str:
-        table = self.vectors.table.dropna(axis="columns", how="all")
-        return table_html(table, title=f"Distillation: {self._summary()}")
-
-    def _summary(self) -> str:
-        share, low, high = self.matched
-        return (
-            f"{describe_blocks(list(self.vectors))} remove {share:.0%} [{low:.0%}, {high:.0%}] "
-            f"of the prompt's KL of {self.kl.estimate:.2g}"
+    def view(self) -> View:
+        return View(
+            f"Vectors at {describe_blocks(list(self.vectors))} do {self.matched:.0%} of what the "
+            f"teacher does, which is a KL of {self.kl.estimate:.2g} on held-out questions."
         )
 
 
