@@ -17,6 +17,8 @@ _TENSOR = "$tensor"
 
 
 def write_document(path: PathLike, kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    if str(path).lower().endswith(".gguf"):
+        raise FileError(f"GGUF holds only vectors, and no {kind}. End the name in .safetensors.")
     tensors: dict[str, np.ndarray] = {}
 
     def hoisted(value: Any) -> Any:

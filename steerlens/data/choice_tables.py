@@ -5,15 +5,28 @@ from collections.abc import Callable, Iterable, Mapping
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from steerlens.data.entries import PROMPT, Entry, prompt_column, read_entries
+import pandas as pd
+
+from steerlens.data.entries import PROMPT, Entry, check_whole_question, prompt_column, read_entries
 from steerlens.data.labels import label_key
-from steerlens.data.table import Header, Names, Row, Table, column_key, is_blank, named, option
+from steerlens.data.table import (
+    Header,
+    Names,
+    Row,
+    Table,
+    column_key,
+    has_header,
+    is_blank,
+    named,
+    option,
+)
 from steerlens.errors import FileError, brief
 
 _CHOICES = ("choices", "options", "endings")
 _SCORED = ("targets", "target_scores", "mc1_targets")
 _KEY = ("label", "answer", "answerkey", "answer_key", "answer_idx", "gold", "correct", "target")
-_OTHER_PROMPTS = ("input", "ctx", "query", "goal")
+_OTHER_PROMPTS = ("input", "ctx", "query", "goal", "stem", "sentence")
+_GAP = re.compile(r"(?<!\S)_(?!\w)")
 _STEMS = ("choice", "option", "answer", "ending", "sol")
 _ONE_CHOICE = re.compile(rf"(?:{'|'.join(_STEMS)})_?([0-9a-j])|([a-j])")
 _RIGHT, _WRONG = (1.0, "true"), (0.0, "false")
@@ -49,23 +62,35 @@ def read_choices(
             (question, {index})
             for question, index in zip(questions, _keyed(table, questions, label), strict=True)
         ]
+    asked = _question_column(table, prompt)
+    has_gaps = all(len(_GAP.findall(str(row.cells[asked]))) == 1 for row in table.rows)
     positives, negatives = [], []
     for (row, column, answers, _), right in marked:
-        wrong = [answer for index, answer in enumerate(answers) if index not in right]
+        if has_gaps:  # Each answer fills the gap, and the question's end follows it.
+            start, end = _GAP.split(table.text(row, asked))
+            row = Row(row.place, [*row.cells[:asked], start.strip(), *row.cells[asked + 1 :]])
+            answers = [f"{answer}{end}" for answer in answers]
+        rights = [answers[index] for index in sorted(right)]
+        wrong = [answer for answer in answers if answer not in rights]
         if not (right and wrong):
             raise FileError(
                 f"{table.source}, {row.place}: a question needs a right answer and a wrong one. "
                 "Correct it or delete it."
             )
-        for index in sorted(right):
-            positives += [(row, column, answers[index]) for _ in wrong]
-            negatives += [(row, column, answer) for answer in wrong]
-    asked = prompt_column(table, prompt, ())
-    if asked is None:
-        remedy = f"Name the questions with {option('prompt')}, or texts with {option('text')}."
-        asked = table.require(_OTHER_PROMPTS, remedy)
+        positives += [(row, column, answer) for answer in rights for _ in wrong]
+        negatives += [(row, column, answer) for _ in rights for answer in wrong]
     entries = read_entries(table, asked, group, positives + negatives)
     return entries[: len(positives)], entries[len(positives) :]
+
+
+def _question_column(table: Table, prompt: str | None) -> int:
+    if (asked := prompt_column(table, prompt, ())) is not None:
+        return asked
+    remedy = f"Name the questions with {option('prompt')}, or texts with {option('text')}."
+    if not has_header(table.columns, (_OTHER_PROMPTS,)):
+        return table.require(PROMPT, remedy)  # Its first empty cell will be named.
+    check_whole_question(table, asked := table.require(_OTHER_PROMPTS, remedy), (), "prompt")
+    return asked
 
 
 def _choice_names(digit: str, letter: str) -> Names:
@@ -75,7 +100,13 @@ def _choice_names(digit: str, letter: str) -> Names:
 
 def _has_scores(cell: object) -> bool:
     """Whether a cell maps answers to scores, or has lists of `choices` and `labels`."""
-    return isinstance(cell, Mapping) and not _is_list(cell.get("text"))
+    return isinstance(cell, Mapping) and not (_is_list(cell.get("text")) or _is_lettered(cell))
+
+
+def _is_lettered(cell: Mapping[str, Any]) -> bool:
+    """Whether it maps A, B, C… to answers, and not such answers to their scores."""
+    scores = {label_key(str(value)) for value in cell.values()} <= {*_RIGHT, *_WRONG}
+    return ascii_uppercase.startswith("".join(cell).upper()) and not scores
 
 
 def _is_list(value: object) -> bool:
@@ -100,11 +131,17 @@ def _scored(table: Table, row: Row, column: int) -> tuple[_Question, set[int]]:
 
 
 def _listed(table: Table, column: int) -> list[_Question]:
-    """Choices in one cell: a list, or lists of `text` and `label`."""
+    """Choices in one cell: a list, a mapping from letters, or each `text` with its `label`."""
     questions = []
     for row in table.rows:
         answers: Any = row.cells[column]
         names = ascii_uppercase
+        if isinstance(answers, list) and all(
+            isinstance(a, Mapping) and "text" in a for a in answers
+        ):
+            answers = pd.DataFrame(answers).to_dict("list")
+        if isinstance(answers, Mapping) and _is_lettered(answers):
+            answers = [answer for answer in answers.values() if not is_blank(answer)]
         if isinstance(answers, Mapping):
             answers, names = answers.get("text"), answers.get("label", names)
         if not _is_list(answers):

@@ -15,7 +15,12 @@ PROMPT = ("prompt", "prompts", "question", "questions", "instruction")
 CONVERSATION = ("messages", "conversation", "conversations")
 TEXT = ("text", "texts", "statement", "sentence", "review", "response", "completion", "answer")
 
-_SPEAKERS = {"system": ("system",), "user": (*PROMPT, *CONVERSATION), "assistant": TEXT}
+_PARTS = {"premise", "passage", "context", "input", "paragraph", "article", "story", "hypothesis"}
+_SPEAKERS = {
+    "system": ("system", "system_prompt"),
+    "user": (*PROMPT, *CONVERSATION),
+    "assistant": TEXT,
+}
 _INVISIBLE = re.compile(r"[\u00a0\u00ad\u200b\ufeff\x00]| \Z")
 
 
@@ -32,8 +37,26 @@ def prompt_column(table: Table, name: str | None, taken: Iterable[int]) -> int |
         return table.require(named(name, "prompt"), remedy)
     used = {column_key(table.columns[index]) for index in taken}
     column = table.find({*PROMPT, *CONVERSATION} - used, remedy)
-    empty = column is None or all(is_blank(row.cells[column]) for row in table.rows)
-    return None if empty else column
+    if column is None or not _is_used(table, column):
+        return None
+    check_whole_question(table, column, taken, "prompt")
+    return column
+
+
+def check_whole_question(table: Table, column: int, taken: Iterable[int], flag: str) -> None:
+    """Raise if a column that is not read is a part of the questions, as a passage is."""
+    for other, name in enumerate(table.columns):
+        if other not in (column, *taken) and column_key(name) in _PARTS and _is_used(table, other):
+            parts = [f"{{{name}}}", f"{{{table.columns[column]}}}"]
+            template = " ".join(parts[::-1] if column_key(name) == "input" else parts)
+            raise FileError(
+                f"{table.source}: {brief(name)} seems to be a part of each question. Say how they "
+                f'join, as in {flag}="{template}", or leave it out with {flag}="{table.columns[column]}".'
+            )
+
+
+def _is_used(table: Table, column: int) -> bool:
+    return not all(is_blank(row.cells[column]) for row in table.rows)
 
 
 def holds_questions(table: Table, column: int) -> bool:
@@ -75,7 +98,10 @@ def read_questions(table: Table, column: int) -> list[str]:
     """A column of prompts. A conversation is kept up to its last answer."""
     entries = []
     for row, _, cell in table.values(column):
-        head, turns, reply = _parts(_turns(table, row, column, cell, "assistant"))
+        asked = _after_system(table, row, _turns(table, row, column, cell, "user"))
+        head, turns, reply = _parts(
+            asked if asked[1:] else _turns(table, row, column, cell, "assistant")
+        )
         text = Text(head.rstrip(), head.rstrip(), turns) if turns else reply
         entries.append(Entry(text, f"{Path(table.source).name}, {row.place}", None))
     _report_invisible(entries)
@@ -108,8 +134,16 @@ def _conversation(
             "Write the call out as the answer's content, or delete the entry."
         )
     if prompt is not None and all(turn["role"] != "user" for turn in turns):
-        return _turns(table, row, prompt, row.cells[prompt], "user") + turns
-    return turns
+        turns = _turns(table, row, prompt, row.cells[prompt], "user") + turns
+    return _after_system(table, row, turns)
+
+
+def _after_system(table: Table, row: Row, turns: list[Message]) -> list[Message]:
+    """A question follows the row's system prompt, if there is a column for one."""
+    column = table.find(_SPEAKERS["system"], "Keep one.")
+    if column is None or is_blank(row.cells[column]) or turns[0]["role"] != "user":
+        return turns
+    return [{"role": "system", "content": table.text(row, column)}, *turns]
 
 
 def _turns(table: Table, row: Row, column: int, value: object, role: str) -> list[Message]:

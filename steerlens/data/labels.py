@@ -6,6 +6,7 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from numbers import Real
 from typing import Any, Literal, get_args
 
@@ -22,6 +23,9 @@ _MARKS_OF_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—"}
 _TOTAL = re.compile(r"((grand )?totals?|sum|average|mean):?")
 _TRUTHS = {"true": True, "false": False}
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'’](?=\d{3})")
+_PLAIN = re.compile(r"[-−+]?(0|[1-9]\d*)([.,]0+|\.\d*[1-9])?")  # A class 007 keeps its name.
+_LISTED = re.compile(r"\d+(, ?[1-9]\d?)+")
+_MAX_CLASSES = 1000
 _NUMBER = r"[+-]?(?=[.,]?\d)(\d*|[1-9]\d?\d?([{0}]\d\d\d)+)([{1}]\d*)?(e[+-]?\d+)?"
 # By the mark that sets off thousands, and then the decimal mark.
 _NOTATIONS = {marks: re.compile(_NUMBER.format(*marks)) for marks in (",.", ".,")}
@@ -35,10 +39,12 @@ def read_labels(
     if kind is not None:
         check_choice("kind", kind, get_args(LabelKind))
     spelled = [_spelled(label, place, kind) for label, place in zip(given, places, strict=True)]
+    if kind != "numbers":
+        _check_one_each(spelled, places)
     numbers = _numbers(spelled, places, kind)
     if numbers is not None and kind is None:
         kind = _kind_of(numbers)
-    if numbers is None:
+    if numbers is None or (kind == "classes" and not all(map(_PLAIN.fullmatch, spelled))):
         values = _names(spelled)
     elif kind == "classes":
         values = [int(number) if number.is_integer() else number for number in numbers]
@@ -157,7 +163,25 @@ def _names(spelled: Sequence[str]) -> list[Label]:
     return [names[key] for key in keys]
 
 
+def _check_one_each(spelled: Sequence[str], places: Sequence[str]) -> None:
+    """Beside whole numbers, "15,17" may be two classes, unless another comma is plainly decimal."""
+    listed = [row for row, label in enumerate(spelled) if "," in label]
+    parts = [spelled[row].split(",") for row in listed if _LISTED.fullmatch(spelled[row])]
+    rising = [
+        own for own in parts if all(int(a) < int(b) for a, b in pairwise(own)) and own[0] != "0"
+    ]
+    if 0 < len(listed) == len(rising) < len(spelled):
+        raise InputError(
+            f"{places[listed[0]]}: the label {brief(spelled[listed[0]])} could be two classes or one "
+            "number. Give each text one class, or kind='numbers'."
+        )
+
+
 def _check_sizes(labels: Sequence[Label], places: Sequence[str]) -> None:
+    if len(set(labels)) > _MAX_CLASSES:
+        raise InputError(
+            f"There are over {_MAX_CLASSES:,} classes. Merge some, or check the column."
+        )
     if alone := [label for label, count in Counter(labels).items() if count < 2]:
         raise InputError(
             f"A class needs at least 2 texts, and there is only one of {listing(alone, 5)} "

@@ -11,13 +11,14 @@ from steerlens.data.entries import (
     PROMPT,
     TEXT,
     Entry,
+    check_whole_question,
     holds_questions,
     prompt_column,
     read_entries,
     read_questions,
 )
 from steerlens.data.labels import positive_rows
-from steerlens.data.table import Header, Names, Table, column_key, has_header, named, option
+from steerlens.data.table import Header, Names, Row, Table, column_key, has_header, named, option
 from steerlens.data.table_files import FileOptions, read_table
 from steerlens.errors import FileError, InputError, SteerlensWarning, brief
 from steerlens.files import PathLike
@@ -78,6 +79,9 @@ Sides = tuple[list[Entry], list[Entry], bool]
 def one_table(table: Table, given: ColumnOptions) -> Sides:
     """Pairs, questions with choices, or labelled texts, whichever the columns show."""
     layouts = given.layouts
+    if not has_header(table.columns, *given.headers) and any(map(_has_objects, table.rows)):
+        table = table.flattened()
+    table = table.with_templates(*given)
     found = [name for name, headers in layouts.items() if has_header(table.columns, *headers)]
     if found[:1] == ["choices"]:
         return *read_choices(table, given.label, given.prompt, given.group), True
@@ -86,8 +90,9 @@ def one_table(table: Table, given: ColumnOptions) -> Sides:
     if not found:
         raise FileError(
             f"{table.source} has neither positive and negative columns nor text and label columns; "
-            f"{table}. Add such a header, or name the columns with {_NAME_SIDES} or with "
-            f"{_NAME_LABELLED}. If the file holds one side, give the other side's file too."
+            f"{table}. Add such a header (for multiple choice: question,A,B,C,D,answer), or name "
+            f"the columns with {_NAME_SIDES} or with {_NAME_LABELLED}. If the file holds one side, "
+            "give the other side's file too."
         )
     if {"pairs", "labelled"} <= {*found} and has_header(table.columns, (TEXT,)):
         raise FileError(
@@ -95,6 +100,10 @@ def one_table(table: Table, given: ColumnOptions) -> Sides:
             f"Choose with {_NAME_SIDES}, or with {_NAME_LABELLED}."
         )
     return (_pairs if found[0] == "pairs" else _labelled)(table, given, layouts[found[0]][0])
+
+
+def _has_objects(row: Row) -> bool:
+    return any(isinstance(cell, dict) for cell in row.cells)
 
 
 def two_files(paths: Sequence[PathLike], given: ColumnOptions, how: FileOptions) -> Sides:
@@ -109,7 +118,7 @@ def two_files(paths: Sequence[PathLike], given: ColumnOptions, how: FileOptions)
     for path, (name, usual) in zip(paths, columns, strict=True):
         name = name or given.text
         table, column = open_list(path, name, (usual, TEXT, CONVERSATION, PROMPT), "text", how)
-        lists.append((table, column, bool(name)))
+        lists.append((table.with_templates(given.prompt), column, bool(name)))
     # Both sides have one speaker, and a column that is named as a side is only a side.
     asks = all(holds_questions(table, column) for table, column, _ in lists)
     asks = asks and not (given.positive or given.negative)
@@ -166,7 +175,7 @@ def labelled_headers(given: ColumnOptions) -> list[Header]:
 
 def labelled_rows(table: Table, given: ColumnOptions) -> tuple[list[Entry], int]:
     """Each row's text, and the column of labels: by its name, or else the only one left."""
-    names = named(given.label, "label", _LABEL)
+    names, table = named(given.label, "label", _LABEL), table.with_templates(*given)
     if given.label is None and not has_header(table.columns, (names,)):
         spare = _spare_columns(table, given, given.text, *TEXT, *CONVERSATION, *PROMPT)
         if has_header(spare, (_SCORE,)):
@@ -209,6 +218,8 @@ def read_prompts(
     """
     how = FileOptions(encoding, key, escapes)
     table, index = open_list(path, column, (PROMPT, CONVERSATION, TEXT), "column", how)
+    if column is None:
+        check_whole_question(table, index, (), "column")
     return read_questions(table, index)
 
 
@@ -218,7 +229,7 @@ def open_list(
     """A table, and the index of `column` or else of the first of the `usual` columns it has."""
     choices = usual if column is None else (named(column, flag),)
     names = sum(choices, ())
-    table = read_table(path, [(names,)], how, lines=column is None)
+    table = read_table(path, [(names,)], how, lines=column is None).with_templates(column)
     remedy = f"Name the column of texts with {option(flag)}."
     found = (index for choice in choices if (index := table.find(choice, remedy)) is not None)
     bare = column is None and len(table.columns) == 1 and not table.header_in_doubt

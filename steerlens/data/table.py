@@ -1,8 +1,9 @@
 """Rows of named cells that remember where they came from."""
 
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from steerlens.data.texts import check_whole
 from steerlens.errors import FileError, InputError, brief, listing
 
 MAX_ROWS = 1_000_000
-_MAX_FIELDS = 1000
+_MAX_FIELDS, _MAX_DEPTH = 1000, 50
+_FIELD = re.compile(r"\{([^{}]+)\}")
 
 Names = tuple[str, ...]
 """The names that one column may go by."""
@@ -54,11 +56,7 @@ class Table:
     @staticmethod
     def _of(data: Any) -> "Table":
         if hasattr(data, "features") and hasattr(data, "to_pandas"):
-            # A class's number says nothing of its side, and its name may.
-            features, data = data.features, data.to_pandas()
-            for column, feature in features.items():
-                if hasattr(feature, "int2str"):  # -1, which marks no label, becomes missing.
-                    data[column] = data[column].map(dict(enumerate(feature.names)))
+            data = with_class_names(data.to_pandas(), data.features.to_dict())
         elif isinstance(data, Mapping) and all(isinstance(c, list | tuple) for c in data.values()):
             data = pd.DataFrame({name: pd.Series(c, dtype=object) for name, c in data.items()})
         if isinstance(data, pd.DataFrame):
@@ -70,6 +68,31 @@ class Table:
                 "Open a file with Pairs.read or Labelled.read."
             )
         return from_records("The table", [(f"index {i}", item) for i, item in enumerate(data)])
+
+    def with_templates(self, *names: object) -> "Table":
+        """With a column for each of `names` that is a template, such as "{premise} {question}"."""
+        table = self
+        for name in names:
+            if isinstance(name, str) and _FIELD.search(name) and name not in table.columns:
+                rows = [Row(row.place, [*row.cells, self._filled(name, row)]) for row in table.rows]
+                table = replace(table, columns=[*table.columns, name], rows=rows)
+        return table
+
+    def _filled(self, template: str, row: Row) -> str:
+        def cell(field: re.Match[str]) -> str:
+            column = self.require((field[1],), "Check the template.")
+            return "" if is_blank(row.cells[column]) else self.text(row, column)
+
+        return _FIELD.sub(cell, template).strip()
+
+    def flattened(self) -> "Table":
+        """With the fields of the objects in its cells as columns of their own."""
+
+        def fields(row: Row) -> Mapping[str, Any]:
+            each = zip(self.columns, row.cells, strict=True)
+            return ChainMap(*(c if isinstance(c, dict) else {name: c} for name, c in each))
+
+        return from_records(self.source, [(row.place, fields(row)) for row in self.rows])
 
     def find(self, names: Iterable[str], remedy: str) -> int | None:
         """The index of the one column that goes by any of `names`."""
@@ -107,6 +130,15 @@ class Table:
         return f"its columns are {listing(named)}" if named else "its values have no names"
 
 
+def with_class_names(table: pd.DataFrame, features: Mapping[str, Any]) -> pd.DataFrame:
+    """A `datasets` class's number says nothing of its side, and its name may."""
+    unlabelled = UnreadableCell("is -1, which marks a text as unlabelled. Leave such rows out.")
+    for column, feature in features.items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and column in table:
+            table[column] = table[column].map(dict(enumerate(feature["names"])) | {-1: unlabelled})
+    return table
+
+
 def tabulate(source: str, columns: Iterable[Any], rows: Iterable[tuple[str, Iterable]]) -> Table:
     """A table of the rows that are not blank."""
     listed = (Row(place, [*map(_without_arrays, cells)]) for place, cells in rows)
@@ -114,13 +146,15 @@ def tabulate(source: str, columns: Iterable[Any], rows: Iterable[tuple[str, Iter
     return Table(source, [*map(str, columns)], filled)
 
 
-def _without_arrays(cell: Any) -> Any:
+def _without_arrays(cell: Any, depth: int = 0) -> Any:
     """pandas holds the lists of a `datasets` table as arrays, at every depth."""
+    if depth > _MAX_DEPTH:
+        raise FileError(f"A value is nested over {_MAX_DEPTH} deep. Give texts or messages.")
     if isinstance(cell, dict):
-        return {name: _without_arrays(value) for name, value in cell.items()}
+        return {name: _without_arrays(value, depth + 1) for name, value in cell.items()}
     if isinstance(cell, np.ndarray):
         cell = cell.tolist()
-    return [*map(_without_arrays, cell)] if isinstance(cell, list) else cell
+    return [_without_arrays(item, depth + 1) for item in cell] if isinstance(cell, list) else cell
 
 
 def from_records(source: str, records: Sequence[tuple[str, Any]]) -> Table:

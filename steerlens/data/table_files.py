@@ -11,6 +11,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import pyarrow.parquet as pq
 import webencodings
 
@@ -23,6 +24,7 @@ from steerlens.data.table import (
     has_header,
     option,
     tabulate,
+    with_class_names,
 )
 from steerlens.errors import FileError, InputError, brief, listing
 from steerlens.files import PathLike, check_size, readable_file, reported_as_damage
@@ -31,6 +33,7 @@ MAX_BYTES = 128 * 2**20
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _UNREAD = re.compile(r"\.(xls|ods|numbers|docx?|rtf|pdf|html?|zip|gz|zst|pkl|pt)")
+_FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 _ESCAPES = {r"\n": "\n", r"\t": "\t", r"\r": "\r", r"\"": '"', r"\'": "'", "\\\\": "\\"}
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
@@ -83,6 +86,8 @@ def _read_text(file: Path, encoding: str) -> str:
     if "\0" in text or text.startswith("{\\rtf"):
         raise FileError(f"{file} is not {encoding} text: it has zero bytes or is RTF. {remedy}")
     check_rows(file, text.count("\n"))
+    if fenced := _FENCED.fullmatch(text):  # as a chat assistant hands a file over
+        text = fenced[1]
     return text.replace("\n\ufeff", "\n")  # Joining files leaves their marks behind.
 
 
@@ -113,8 +118,11 @@ def _read_parquet(file: Path) -> Table:
         check_size(f"{file}, unpacked,", sum(group.total_byte_size for group in groups), MAX_BYTES)
         check_rows(file, stored.metadata.num_rows)
         table = stored.read()
-        rows = enumerate(zip(*(column.to_pylist() for column in table.columns), strict=True), 1)
-    return tabulate(str(file), table.column_names, ((f"row {n}", cells) for n, cells in rows))
+        recorded = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+        columns = pd.DataFrame(table.to_pydict(), dtype=object)
+        named = with_class_names(columns, recorded.get("info", {}).get("features", {}))
+    rows = enumerate(named.itertuples(index=False), 1)
+    return tabulate(str(file), named.columns, ((f"row {n}", cells) for n, cells in rows))
 
 
 def parse_json(source: str, text: str, headers: Sequence[Header], key: str | None) -> Table:

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 _FILE_NAME = re.compile(r"[^\n]{1,200}\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 _REASONING = ("reasoning_content", "thinking", "reasoning")
+_MAX_CHARACTERS = 5_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -180,7 +181,9 @@ def _joined_parts(content: Any) -> Any:
 
 
 def check_whole(text: str, where: str, error: type[InputError] = InputError) -> None:
-    """Raise if `text` has half of a surrogate pair, which no tokenizer takes."""
+    """Raise if `text` is huge, or has half of a surrogate pair. No tokenizer takes either."""
+    if len(text) > _MAX_CHARACTERS:
+        raise error(f"{where} is past the limit of {_MAX_CHARACTERS:,} characters. Split it.")
     if half := _SURROGATE.search(text):
         raise error(
             f"{where} has {half[0]!a}, which is half of a character such as an emoji. "

@@ -14,7 +14,7 @@ from steerlens.engine.engine import in_order, run
 from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import likelihoods
 from steerlens.engine.requests import Request
-from steerlens.engine.sampling import Sampling, SamplingOptions, noise_key
+from steerlens.engine.sampling import MAX_SAMPLES, Sampling, SamplingOptions, noise_key
 from steerlens.errors import InputError, SteerlensWarning, brief, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
@@ -84,7 +84,7 @@ def generate(
     """
     adapter, texts, how = adapt(model), as_texts(prompts, "prompt"), Sampling.of(sampling)
     steering = as_it_stands(adapter, vec, strength, positions, mode)
-    samples = check_count("samples", samples)
+    samples = check_count("samples", samples, 1, MAX_SAMPLES // len(texts) or 1)
     return continued(adapter, texts, steering, how, seed, batch_size, samples)
 
 

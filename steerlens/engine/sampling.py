@@ -23,6 +23,7 @@ from steerlens.engine.requests import Picked
 from steerlens.engine.vocabulary import SAMPLED, tiles
 from steerlens.errors import InputError, check_count
 
+MAX_SAMPLES = 2_000_000  # in one call, and tokens in one of them
 NOT_FINITE = -1
 """What is drawn from logits that are NaN or infinite."""
 
@@ -71,7 +72,7 @@ class Sampling:
         return self.repetition_penalty != 1
 
     def __post_init__(self) -> None:
-        check_count("max_new_tokens", self.max_new_tokens)
+        check_count("max_new_tokens", self.max_new_tokens, 1, MAX_SAMPLES)
         if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
             raise InputError(f"temperature must be 0 (greedy) or more, not {self.temperature!r}.")
         if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):

@@ -41,7 +41,7 @@ def persona_pairs(
     if positive == negative:
         raise InputError("The two system prompts are the same. Describe opposite personas.")
     asked = list(questions) if isinstance(questions, Iterator) else questions
-    samples = check_count("samples", samples)
+    samples = check_count("samples", samples, 1, 1000)
     prompts = [
         chat_prompts(model, asked, system=system, **options) * samples
         for system in (positive, negative)
