@@ -38,9 +38,9 @@ newest-transformers: .venv-tl4/tools
 	$(@D)/bin/pip install -q -c constraints.txt -e . transformer-lens==$(TRANSFORMER_LENS)
 	touch $@
 
-# repeng checks our GGUF files. Its own requirements would downgrade NumPy.
+# repeng checks our GGUF files, and probelab our pooling. We need none of their requirements.
 # Of lm-eval's, our tasks need only sacrebleu, and some of the others must be built.
 .venv/tools .venv-tl4/tools: %/tools: %/installed
 	$(@D)/bin/pip install -q -c constraints.txt -e ".[test,lint]"
-	$(@D)/bin/pip install -q --no-deps repeng==0.4.0 lm-eval==0.4.13
+	$(@D)/bin/pip install -q --no-deps repeng==0.4.0 probelab==0.1.0 lm-eval==0.4.13
 	touch $@

@@ -168,7 +168,8 @@ def nll(bench, count):
 
 def judge(bench, count):
     texts, question = list(bench.passages(count, 24)), "Is the response cheerful?"
-    asked = [f"Prompt: Go on.\nResponse: {text}\n\n{question} Answer yes or no." for text in texts]
+    form = "<prompt>\nGo on.\n</prompt>\n<response>\n{}\n</response>\n\n"
+    asked = [form.format(text) + f"{question} Answer yes or no." for text in texts]
     rows = [(*ids, 0) for ids in bench.rows(sl.chat_prompts(bench.model, asked))]
     ours = partial(sl.judge(bench.model, question), texts, ["Go on."] * count)
     return ours, partial(baselines.hand_nll, bench.plain, rows, 1)

@@ -47,11 +47,11 @@ def check_whole_question(table: Table, column: int, taken: Iterable[int], flag: 
     """Raise if a column that is not read is a part of the questions, as a passage is."""
     for other, name in enumerate(table.columns):
         if other not in (column, *taken) and column_key(name) in _PARTS and _is_used(table, other):
-            parts = [f"{{{name}}}", f"{{{table.columns[column]}}}"]
+            parts = [f"{{{name}}}", f"{{{(own := table.columns[column])}}}"]
             template = " ".join(parts[::-1] if column_key(name) == "input" else parts)
             raise FileError(
                 f"{table.source}: {brief(name)} seems to be a part of each question. Say how they "
-                f'join, as in {flag}="{template}", or leave it out with {flag}="{table.columns[column]}".'
+                f'join, as in {flag}="{template}", or leave it out with {flag}="{own}".'
             )
 
 

@@ -172,8 +172,8 @@ def _check_one_each(spelled: Sequence[str], places: Sequence[str]) -> None:
     ]
     if 0 < len(listed) == len(rising) < len(spelled):
         raise InputError(
-            f"{places[listed[0]]}: the label {brief(spelled[listed[0]])} could be two classes or one "
-            "number. Give each text one class, or kind='numbers'."
+            f"{places[listed[0]]}: the label {brief(spelled[listed[0]])} could be two classes or "
+            "one number. Give each text one class, or kind='numbers'."
         )
 
 

@@ -50,6 +50,8 @@ def _as_read_by(second: Adapter, prompt: str, manifest: Manifest) -> str:
 
 
 SECOND_NLL, TEMPLATED = "second_nll", "templated"
+UNANSWERED = "unanswered by "
+"""With a scorer's name, the column that has 1 where it abstained."""
 
 Input = tuple[str, str]
 """A prompt, which is empty for a scorer that reads none, and a text."""
@@ -112,7 +114,11 @@ class ScoreColumns:
         for column in self._columns:
             inputs = dict.fromkeys(column.inputs(rows, manifest))
             if new := [key for key in inputs if key not in column.known]:
-                column.known.update(zip(new, column.score(new, manifest), strict=True))
+                try:
+                    column.known.update(zip(new, column.score(new, manifest), strict=True))
+                except BaseException as error:  # A hosted judge's carries what it had finished.
+                    column.known |= {new[n]: v for n, v in getattr(error, "scores", {}).items()}
+                    raise
 
     def with_known(self, rows: pd.DataFrame, manifest: Manifest) -> pd.DataFrame:
         """Return `rows` with the scores that they lack, as far as those have been measured."""
@@ -120,8 +126,12 @@ class ScoreColumns:
             stored = rows.get(column.name)
             if not column.known or (stored is not None and not stored.hasnans):
                 continue
-            values = [column.known.get(key, np.nan) for key in column.inputs(rows, manifest)]
-            found = pd.Series(values, rows.index, float)
+            inputs = column.inputs(rows, manifest)
+            found = pd.Series([column.known.get(key, np.nan) for key in inputs], rows.index, float)
+            if (
+                asked := found.isna() & np.array([key in column.known for key in inputs], bool)
+            ).any():
+                rows = rows.assign(**{UNANSWERED + column.name: asked.where(asked).astype(float)})
             rows = rows.assign(**{column.name: found if stored is None else stored.fillna(found)})
         return rows
 
@@ -136,6 +146,10 @@ class ScoreColumns:
                 continue
             inputs = column.inputs(scored, manifest)
             column.known.update(zip(inputs, scored[column.name].tolist(), strict=True))
+            if (marks := UNANSWERED + column.name) in rows:
+                column.known |= dict.fromkeys(
+                    column.inputs(rows[rows[marks] == 1], manifest), np.nan
+                )
             if column.name != SECOND_NLL:
                 if not _is_given_again(column, manifest):
                     impostors.append(f"another scorer under the name {column.name!r}")
@@ -178,12 +192,12 @@ def questions(rows: pd.DataFrame, manifest: Manifest) -> list[str]:
 
 
 def _is_given_again(column: _Column, manifest: Manifest) -> bool:
-    inputs = list(column.known)
+    inputs = [key for key, score in column.known.items() if not np.isnan(score)]
 
     def score(picks: Picks) -> Scores:
         return column.score([inputs[pick] for pick in picks], manifest)
 
-    return gives_again(score, np.array(list(column.known.values())))
+    return gives_again(score, np.array([column.known[key] for key in inputs]))
 
 
 def _same_fluency_model(column: _Column, manifest: Manifest, stored: ModelRecord | None) -> bool:

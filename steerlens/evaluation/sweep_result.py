@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal, get_args
 
+import numpy as np
 import pandas as pd
 
 from steerlens.drawing import Axes, Canvas, Figure, View
@@ -19,6 +20,7 @@ from steerlens.evaluation.results import Result
 from steerlens.evaluation.score_columns import (
     SECOND_NLL,
     TEMPLATED,
+    UNANSWERED,
     ScoreColumns,
     check_column_name,
     questions,
@@ -205,7 +207,7 @@ class SweepResult(Result):
         """Return a copy with more scorers, which come first, or with a second model's fluency."""
         chosen = [] if scorers is None else as_scorers(scorers)
         scores = ScoreColumns(chosen, None if fluency_model is None else adapt(fluency_model))
-        anew = [scorer.name for scorer in chosen]
+        anew = [lead + scorer.name for scorer in chosen for lead in ("", UNANSWERED)]
         if fluency_model is not None:
             anew.append(SECOND_NLL)
         rows = scores.filled(self.rows.drop(columns=anew, errors="ignore"), self.manifest)
@@ -254,8 +256,12 @@ class SweepResult(Result):
         about, loops = self.manifest.scorers.get(column), bool(summary["repetitive"].any())
         table = summary if loops else summary.drop(columns="repetitive")
         named = f"effect under {column}" + (f" ({about})" if about else "")
+        left_out = (
+            f"The scorer gave no answer for {self._unanswered(column):,} texts, which are left out."
+        )
+        cautions = [REPETITIVE * loops, left_out * bool(self._unanswered(column))]
         samples = View(f"Samples under {self.settings[0][0]!r}:", self.samples(n=3), prose=True)
-        return replace(self._view(table, "effect", named, [REPETITIVE * loops]), more=[samples])
+        return replace(self._view(table, "effect", named, cautions), more=[samples])
 
     @property
     def _fluencies(self) -> list[str]:
@@ -264,9 +270,12 @@ class SweepResult(Result):
 
     def _gaps(self) -> str:
         scored = self.generations[self.scorers[0]].count() if self.scorers else 0
-        unscored = len(self.rows) - int(scored)
+        unscored = len(self.rows) - int(scored) - sum(map(self._unanswered, self.scorers[:1]))
         counts = {"generations": self.missing, "scores": unscored}
         return " and ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+
+    def _unanswered(self, scorer: str) -> int:
+        return int(np.nansum(self.rows.get(UNANSWERED + scorer, 0)))
 
     def _scorer(self, name: str | None) -> str:
         if name is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 from steerlens.data import Pairs
@@ -12,6 +13,7 @@ from steerlens.engine import Sampling
 from steerlens.engine.generation import continued
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import InputError, check_count
+from steerlens.evaluation.scoring.judges import Judge
 from steerlens.models import Model, adapt
 from steerlens.steering import UNSTEERED
 
@@ -25,6 +27,8 @@ def persona_pairs(
     questions: Iterable[str | Conversation],
     *,
     samples: int = 1,
+    judge: Judge | None = None,
+    coherence: Judge | None = None,
     seed: int = 0,
     **options: Any,
 ) -> Pairs:
@@ -32,6 +36,10 @@ def persona_pairs(
 
     The pairs are in the chat template; extract from them with `pool="response"`. `options` are
     the sampling options of `generate`, with 48 new tokens by default, and those of the template.
+
+    Args:
+        judge: Keep only the pairs in which it passes the positive answer, and fails the negative.
+        coherence: Keep only the pairs in which it passes both.
     """
     adapter = adapt(model)
     sampling = {
@@ -52,4 +60,17 @@ def persona_pairs(
     answered = [pair for pair in zip(*sides, strict=True) if all(Text.of(t).response for t in pair)]
     if not answered:
         raise InputError("The model's answers are empty. Check that it is a chat model.")
+    for scorer, passes_negative in ((judge, False), (coherence, True)):
+        if scorer is not None:
+            answered = _passed(answered, scorer, passes_negative)
     return Pairs(answered)
+
+
+def _passed(pairs: list[Any], judge: Judge, passes_negative: bool) -> list[Any]:
+    texts = [Text.of(text) for pair in pairs for text in pair]
+    scores = judge([text.response for text in texts], [text.question for text in texts])
+    positive, negative = scores.reshape(-1, 2).T - getattr(judge, "midpoint", 0.5)
+    kept = (positive >= 0) & (negative >= 0 if passes_negative else negative < 0)
+    if not kept.any():
+        raise InputError(f"The judge {judge.name!r} passes no pair. Try stronger system prompts.")
+    return list(compress(pairs, kept))

@@ -63,7 +63,7 @@ def test_every_source_gives_the_same(write, tmp_path):
     coded = datasets.Dataset.from_pandas(frame).class_encode_column("topic")
     tables = [frame, frame.to_dict("records"), coded]
     assert {*map(Labelled.read, files), *map(Labelled.from_table, tables)} == {CLEAN}
-    with pytest.raises(sl.InputError, match="index 0: 'topic' is empty"):
+    with pytest.raises(sl.InputError, match="index 0: 'topic' is -1"):
         Labelled.from_table(coded.map(lambda row: {"topic": -1}, features=coded.features))
 
 

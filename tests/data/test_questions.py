@@ -24,7 +24,7 @@ def written(folder, name, content):
 
 def test_a_premise_is_asked_for_and_then_used(tmp_path):
     file = written(tmp_path, "a.jsonl", BECAUSE | {"label": "A"})
-    with pytest.raises(sl.FileError, match='prompt="{premise} {question}"'):
+    with pytest.raises(sl.FileError, match=r'prompt="{premise} {question}"'):
         sl.Pairs.read(file)
     pairs = sl.Pairs.read(file, prompt="{premise} {question}")
     assert pairs[0] == ("The ice broke. Why? Heat.", "The ice broke. Why? Luck.")
@@ -36,7 +36,7 @@ def test_a_premise_is_asked_for_and_then_used(tmp_path):
 def test_a_system_column_is_the_system_prompt(tmp_path):
     file = written(tmp_path, "a.jsonl", TASK | {"chosen": "5.", "rejected": "6."})
     for read in (sl.Pairs.read, sl.read_prompts):
-        with pytest.raises(sl.FileError, match='="{instruction} {input}"'):
+        with pytest.raises(sl.FileError, match=r'="{instruction} {input}"'):
             read(file)
     text = sl.Pairs.read(file, prompt="{instruction} {input}").texts[0]
     (prompt,) = sl.read_prompts(file, column="{instruction} {input}")

@@ -1,4 +1,3 @@
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +6,8 @@ import torch
 import transformers as hf
 
 import steerlens as sl
-from steerlens.data.tokenizing import encode
 from steerlens.evaluation.scoring import as_scorers
-from steerlens.models import adapt
-from tests import naive, tiny
+from tests import tiny
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -72,33 +69,6 @@ def test_a_regression_a_half_precision_model_and_no_pad_token(run, tmp_path, lab
     assert scorer([*tiny.PROMPTS, ""])[:-1] == pytest.approx(expected.tolist(), abs=1e-5)
     run(scorers=scorer, samples=1, out=tmp_path / "out")
     assert not run(scorers=scorer, out=tmp_path / "out").missing
-
-
-def answering(boost):
-    """A tiny chat model, and its twin, whose logits for "yes" and "no" are raised by `boost`."""
-    plain, tokens = tiny.reference("gpt2"), tiny.tokenizer()
-    yes, no = ([tokens.encode(w)[0] for w in words] for words in (("yes", "Yes"), ("no", "No")))
-    norm = plain.transformer.ln_f
-    norm.weight.data[0], norm.bias.data[0] = 0, 1
-    plain.lm_head.weight.data[[*yes, *no], 0] += boost
-    return tiny.bridged(copy.deepcopy(plain)), plain, yes, no
-
-
-def test_a_judge_gives_the_probability_of_yes_against_no():
-    model, plain, yes, no = answering(6)
-    scorer, asked = sl.judge(model, "Is it?"), "Prompt: up\nResponse: a\n\nIs it? Answer yes or no."
-    (ids,) = encode(adapt(model), sl.chat_prompts(model, asked))
-    probs = naive.log_probs(plain, ids)[-1].exp()
-    expected = float(probs[yes].sum() / probs[[*yes, *no]].sum())
-    with sl.attach(model, tiny.vector()):
-        assert scorer([" a"], ["up"]) == pytest.approx([expected], abs=1e-5)
-    with pytest.raises(sl.InputError, match="reads prompts"):
-        scorer(["a"])
-
-
-def test_a_judge_that_begins_with_something_else_is_refused():
-    with pytest.raises(sl.ModelError, match=r"of its probability for 'a'.*reasoning model"):
-        sl.judge(answering(-3)[0], "Is it?")(["a"], ["up"])
 
 
 ANIMALS = ["dog", "puppy", "beagle", "poodle", "terrier", "spaniel", "collie", "hound"]

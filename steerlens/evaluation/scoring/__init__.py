@@ -1,6 +1,5 @@
 """Scorers give each continuation a number."""
 
-from steerlens.evaluation.scoring.chat_judge import judge
 from steerlens.evaluation.scoring.choosing import (
     Scorers,
     as_scorers,
@@ -8,6 +7,7 @@ from steerlens.evaluation.scoring.choosing import (
     scorers_for,
     shared_concept,
 )
+from steerlens.evaluation.scoring.judges import judge
 from steerlens.evaluation.scoring.pair_judge import PairJudge, pair_judge
 from steerlens.evaluation.scoring.ready_made import classifier, vader, word_list
 from steerlens.evaluation.scoring.scorer import Scorer

@@ -34,6 +34,8 @@ class Scorer:
     """What it is, in words, for notes under tables."""
     follow: Callable[[torch.device], object] | None = field(default=None, repr=False, kw_only=True)
     """Called with the steered model's device, so that a network can move there."""
+    may_abstain: bool = field(default=False, kw_only=True)
+    """Whether a score may be NaN, which leaves that text out."""
 
     @property
     def sees_prompt(self) -> bool:
@@ -42,14 +44,14 @@ class Scorer:
     def __call__(self, texts: Iterable[str], prompts: Sequence[str] | None = None) -> Scores:
         listed = as_texts(texts, "text", allow_blank=True)
         if not self.sees_prompt:
-            return checked_scores(self.name, self.score(listed), listed)
+            return checked_scores(self.name, self.score(listed), listed, self.may_abstain)
         asked = None if prompts is None else as_texts(prompts, "prompt", allow_blank=True)
         if asked is None or len(asked) != len(listed):
             raise InputError(f"The scorer {self.name!r} reads prompts. Give one for each text.")
-        return checked_scores(self.name, self.score(asked, listed), listed)
+        return checked_scores(self.name, self.score(asked, listed), listed, self.may_abstain)
 
 
-def checked_scores(name: str, returned: Any, texts: Sequence[str]) -> Scores:
+def checked_scores(name: str, returned: Any, texts: Sequence[str], nan: bool = False) -> Scores:
     try:
         scores = np.array([float(score) for score in returned])
     except (TypeError, ValueError):
@@ -60,7 +62,7 @@ def checked_scores(name: str, returned: Any, texts: Sequence[str]) -> Scores:
             "plain function gets one text at a time; wrap one that takes a list as "
             "Scorer(name, function)."
         )
-    if len(bad := np.flatnonzero(~np.isfinite(scores))):
+    if len(bad := np.flatnonzero(np.isinf(scores) if nan else ~np.isfinite(scores))):
         raise InputError(
             f"The scorer {name!r} gave {scores[bad[0]]} for {brief(texts[bad[0]])}. "
             "Make it give a finite number for every text, empty ones included."
@@ -85,6 +87,7 @@ def gives_again(score: Callable[[Picks], Scores], stored: Scores) -> bool:
     """
     order = _checking_order(stored, np.random.default_rng(0))
     first = _score_for_a_while(score, order)
+    first = np.where(np.isnan(first), stored[order[: len(first)]], first)  # It abstained this time.
     gaps = np.abs(first - stored[order[: len(first)]])
     spread = max(stored.std(), 1e-4 * np.abs(stored).max())
     if _typical(gaps) <= _SMALL_TYPICAL_GAP * spread and gaps.max() <= _SMALL_WORST_GAP * spread:
