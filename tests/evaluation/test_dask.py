@@ -40,8 +40,11 @@ def test_a_worker_refuses_a_model_changed_after_loading(run, client, loaded):
         run(model=loaded, client=client)
 
 
-def test_a_worker_refuses_a_model_whose_config_was_changed(run, client, loaded):
-    loaded.original_model.config.sliding_window = 8
+def test_a_worker_refuses_a_model_whose_config_was_changed(run, client, tmp_path):
+    tiny.reference("mistral").save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    loaded = sl.load_model(tmp_path, device="cpu")
+    loaded.original_model.config.sliding_window = 3
     with pytest.raises(sl.ModelError, match="differs in its outputs"):
         run(model=loaded, client=client)
 
