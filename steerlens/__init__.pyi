@@ -63,6 +63,8 @@ from .fitting.probing import ProbeResult as ProbeResult
 from .fitting.probing import load_probe as load_probe
 from .fitting.probing import probe as probe
 from .fitting.probing import probe_transfer as probe_transfer
+from .fitting.probing.monitors import Monitor as Monitor
+from .fitting.probing.monitors import monitor as monitor
 from .fitting.search import Distillation as Distillation
 from .fitting.search import compress as compress
 from .fitting.search import distil as distil
