@@ -87,7 +87,10 @@ class Batch:
 
     def under(self, steering: Intervention) -> "Batch":
         """The same texts under other edits, at places that the engine was told of."""
-        requests = [replace(request, steering=steering) for request in self.requests]
+        return self.of([replace(request, steering=steering) for request in self.requests])
+
+    def of(self, requests: Sequence[Request]) -> "Batch":
+        """A batch that has yet to run, of some of these requests or the like."""
         return Batch(self._runner, self.indices, requests)
 
     def spots(self, positions: Sequence[Sequence[int]]) -> Spots:

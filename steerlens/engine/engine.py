@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
 import torch
 
 from steerlens.engine.batch import Batch, Runner
@@ -14,6 +15,7 @@ from steerlens.engine.packed.network import Unfit
 from steerlens.engine.packed.runner import PackedRunner
 from steerlens.engine.padded import PaddedRunner
 from steerlens.engine.requests import Read, Request, Taken
+from steerlens.engine.watch import admitted, watches, watching
 from steerlens.models import Adapter
 from steerlens.sites import Place
 from steerlens.steering.intervention import gated
@@ -33,9 +35,30 @@ def run(
     their order, and share most if those with the same key are neighbours. `also_edited` names the
     places at which `Batch.under` will edit.
     """
+    requests = _gated(adapter, requests)
+    steerings = {id(request.steering): request.steering for request in requests}.values()
+    if (alarms := [steering.alarm for steering in steerings if steering.alarm]) and read.new_tokens:
+        read = watching(read, alarms)
+    elif alarms:
+        requests = in_order(_batches(adapter, requests, watching(Read(_heard_out), alarms)))
+    yield from _batches(adapter, requests, read, batch_size, also_edited)
+
+
+def _heard_out(batch: Batch) -> list[Request]:
+    """Where nothing is written, one pass ahead shows where each alarm fires."""
+    fired = admitted(batch.requests, watches(batch), np.arange(len(batch.requests)))
+    return [fired.get(row, request) for row, request in enumerate(batch.requests)]
+
+
+def _batches(
+    adapter: Adapter,
+    requests: Sequence[Request],
+    read: Read[Taken],
+    batch_size: int | None = None,
+    also_edited: Iterable[Place] = (),
+) -> Iterator[tuple[Sequence[int], Taken]]:
     if not requests:
         return
-    requests = _gated(adapter, requests)
     runner = _runner_for(adapter, requests, read, set(also_edited))
 
     def take(indices: Sequence[int]) -> Taken:
@@ -78,6 +101,6 @@ def _runner_for(
 def _gated(adapter: Adapter, requests: Sequence[Request]) -> Sequence[Request]:
     steerings = [request.steering for request in requests]
     prompts, texts = [r.prompt for r in requests], [r.text for r in requests]
-    if (admitted := gated(adapter, steerings, prompts, texts)) is steerings:
+    if (passed := gated(adapter, steerings, prompts, texts)) is steerings:
         return requests
-    return [replace(r, steering=steering) for r, steering in zip(requests, admitted, strict=True)]
+    return [replace(r, steering=steering) for r, steering in zip(requests, passed, strict=True)]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Unpack
+from typing import Any, Unpack
+
+import numpy as np
 
 from steerlens.data.texts import as_continuations, as_texts
 from steerlens.data.tokenizing import Ids, decode, encode, encode_continuations
@@ -19,7 +22,16 @@ from steerlens.errors import InputError, SteerlensWarning, brief, check_count
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.steering import Attachment, Intervention, Mode, Positions, Steering, as_intervention
+from steerlens.steering.alarms import Alarm
 from steerlens.steering.attachments import SteeringHook, hooks_for, standing
+from steerlens.vectors.fitting import fitted
+
+
+class Piece(str):
+    """Some new text, and the highest level that a monitor reached on its tokens."""
+
+    score: float = math.nan
+    flagged: bool = False
 
 
 def attach(
@@ -96,15 +108,24 @@ def stream(
     strength: float | None = None,
     positions: Positions | None = None,
     mode: Mode = "add",
+    monitor: Any = None,
     seed: int = 0,
     **sampling: Unpack[SamplingOptions],
-) -> Iterator[str]:
-    """Yield one prompt's continuation piece by piece. Joined, they are what `generate` gives."""
+) -> Iterator[Piece]:
+    """Yield one prompt's continuation piece by piece. Joined, they are what `generate` gives.
+
+    With a `monitor`, here or as `when=`, each piece has its `.score` and whether it is `.flagged`.
+    """
     adapter, texts, how = adapt(model), as_texts(prompt, "prompt"), Sampling.of(sampling)
     if len(texts) > 1:
         raise InputError(f"stream takes one prompt, not {len(texts)}. Use generate for several.")
     steering = as_it_stands(adapter, vec, strength, positions, mode)
-    return (piece for _, piece in streamed(adapter, texts[0], steering, how, seed) if piece)
+    if not (monitor is None or isinstance(getattr(monitor, "alarm", None), Alarm)):
+        raise InputError(f"monitor takes what steerlens.monitor returns, not {brief(monitor)}.")
+    if shown := steering.alarm if monitor is None else monitor.as_test():
+        fitted(adapter, shown.vector)
+    pieces = streamed(adapter, texts[0], steering, how, seed, shown)
+    return (piece for _, piece in pieces if piece)
 
 
 def nll(
@@ -145,13 +166,18 @@ def continued(
 
 
 def streamed(
-    adapter: Adapter, prompt: str, steering: Intervention, how: Sampling, seed: int
-) -> Iterator[tuple[Ids, str]]:
+    adapter: Adapter,
+    prompt: str,
+    steering: Intervention,
+    how: Sampling,
+    seed: int,
+    shown: Alarm | None = None,
+) -> Iterator[tuple[Ids, Piece]]:
     """`stream`, under exactly this fitted intervention: the tokens so far, and any new text."""
-    requests, read = _requests(adapter, [prompt], steering, how, seed), growing(how)
+    requests, read = _requests(adapter, [prompt], steering, how, seed), growing(how, shown)
     check_reached(adapter, requests, read)
     ((_, continuations),) = run(adapter, requests, read)
-    return _pieces(adapter, continuations)
+    return _pieces(adapter, continuations, shown.threshold if shown else math.inf)
 
 
 def as_it_stands(
@@ -198,13 +224,22 @@ def _requests(
     return requests
 
 
-def _pieces(adapter: Adapter, continuations: Iterator[Ids]) -> Iterator[tuple[Ids, str]]:
+def _pieces(
+    adapter: Adapter, continuations: Iterator[tuple[Ids, float]], threshold: float
+) -> Iterator[tuple[Ids, Piece]]:
     """Hold back what may be the first bytes of a character."""
-    said = text = ""
-    for tokens in continuations:
-        text = decode(adapter, tokens)
+
+    def piece(text: str) -> Piece:
+        made = Piece(text[len(said) :])
+        made.score, made.flagged = float(highest), bool(highest > threshold)
+        return made
+
+    said, text, highest = "", "", math.nan
+    for tokens, level in continuations:
+        text, highest = decode(adapter, tokens), np.fmax(highest, level)
         whole = text.rstrip("\N{REPLACEMENT CHARACTER}")
-        yield tokens, whole[len(said) :]
-        said = max(said, whole, key=len)
+        yield tokens, piece(whole)
+        if len(whole) > len(said):
+            said, highest = whole, math.nan
     if len(text) > len(said):
-        yield tokens, text[len(said) :]
+        yield tokens, piece(text)

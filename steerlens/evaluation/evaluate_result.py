@@ -200,7 +200,7 @@ class Evaluation(Result):
 
 def fitted_vectors(intervention: Intervention) -> list[SteeringVector]:
     """All that was learned from texts: the vectors, and the probes that say when they act."""
-    return [*intervention.vectors, *(probe.vector for probe in intervention.tests)]
+    return [*intervention.vectors, *(e.when.vector for e in intervention.edits if e.when)]
 
 
 def _within_one(change: Interval) -> Interval:

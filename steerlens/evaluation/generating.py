@@ -28,6 +28,8 @@ COLUMNS = KEY | {
     "kl": "float64",
     "repetition": "float64",
 }
+FIRED = "fired"
+"""A further column, for the rows with a `when=`."""
 _COST_TEXTS = 24
 
 
@@ -41,7 +43,9 @@ class GenerationJob:
 
     def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
         read = completions(self.how, costs=True, tick=tick)
-        for indices, found in run(adapter, [only for (only,) in self.requests], read, batch_size):
+        requests = [only for (only,) in self.requests]
+        gated = np.array([any(edit.when for edit in each.steering.edits) for each in requests])
+        for indices, found in run(adapter, requests, read, batch_size):
             rows = self.keys.iloc[list(indices)].assign(
                 text=[decode(adapter, completion.tokens) for completion in found],
                 tokens=[len(completion.tokens) for completion in found],
@@ -49,6 +53,9 @@ class GenerationJob:
                 kl=[completion.kl for completion in found],
                 repetition=[repetition(completion.tokens) for completion in found],
             )
+            if gated.any():
+                fired = [completion.fired for completion in found]
+                rows[FIRED] = np.where(gated[list(indices)], fired, np.nan)
             yield rows.astype(COLUMNS)
 
 

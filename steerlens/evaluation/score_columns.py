@@ -12,7 +12,7 @@ from steerlens.data.chat import chat_prompts
 from steerlens.data.tokenizing import encode_continuations
 from steerlens.engine import mean_nll
 from steerlens.errors import InputError, SteerlensWarning
-from steerlens.evaluation.generating import COLUMNS
+from steerlens.evaluation.generating import COLUMNS, FIRED
 from steerlens.evaluation.scoring import PairJudge, Scorer
 from steerlens.evaluation.scoring.scorer import Picks, Scores, gives_again
 from steerlens.models import Adapter
@@ -181,7 +181,7 @@ class ScoreColumns:
 
 
 def check_column_name(name: str) -> None:
-    if not isinstance(name, str) or name in (*COLUMNS, SECOND_NLL, TEMPLATED):
+    if not isinstance(name, str) or name in (*COLUMNS, FIRED, SECOND_NLL, TEMPLATED):
         raise InputError(f"{name!r} is already a column, or no text. Give the scorer another name.")
 
 

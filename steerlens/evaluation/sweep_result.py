@@ -15,7 +15,7 @@ from steerlens.drawing.sweeps import SweepView, sweep_figure
 from steerlens.errors import InputError, SteerlensWarning, check_choice, check_nats
 from steerlens.evaluation.contrasts import Measurement, Selector
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
-from steerlens.evaluation.generating import COLUMNS
+from steerlens.evaluation.generating import COLUMNS, FIRED
 from steerlens.evaluation.results import Result
 from steerlens.evaluation.score_columns import (
     SECOND_NLL,
@@ -47,7 +47,8 @@ class SweepResult(Result):
     @cached_property
     def generations(self) -> pd.DataFrame:
         """For a chat, `prompt` is the user's question, and `templated` what the model read."""
-        table = self.rows.reindex(columns=[*COLUMNS, *self.scorers, *self._fluencies[1:]])
+        more = [*self.scorers, *self._fluencies[1:], *self.rows.columns.intersection([FIRED])]
+        table = self.rows.reindex(columns=[*COLUMNS, *more])
         if not any(prompt in self.manifest.facts for prompt in table["prompt"].unique()):
             return table
         return table.assign(
@@ -82,6 +83,8 @@ class SweepResult(Result):
                 row[f"{name}_shift"] = shift.mean
             for sign, name in _SIGNS.items():
                 row[f"{name}_score"] = contrasts.measure(contrasts.side(setting, sign), column).mean
+            if FIRED in self.rows:  # It fires before the signs part, so either serves.
+                row[FIRED] = contrasts.measure(contrasts.side(setting, 1), FIRED).mean
             repetitions = [self._repetition(setting, sign) for sign in signs]
             return row | {
                 "baseline_score": contrasts.measure([(BASELINE, 1)], column).mean,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
+from operator import is_not
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from steerlens.models.passes import Forward, current, own_pass
 from steerlens.models.user_hooks import muted
 from steerlens.models.watching import IGNORED, release, watch
 from steerlens.sites import Place
+from steerlens.steering.alarms import NEVER, Alarm
 from steerlens.steering.intervention import Intervention, gated
 from steerlens.steering.schedule import Labels, Schedule
 from steerlens.steering.tokens import ALL, Tokenized
@@ -65,6 +67,10 @@ class Steerer:
             )
         if adapter is not None and not self._everywhere:
             watch(adapter, self)
+        self._alarm = alarm = steering.alarm
+        self.places = sorted({*steering.places, *([alarm.vector.place] if alarm else ())})
+        if alarm:
+            _check_heard_in_time(alarm, steering)
         self._label = self._schedule.label(steering.edits) if self._everywhere else 0
         self._widths = {
             place: vector.d_model
@@ -88,35 +94,56 @@ class Steerer:
                 'model itself, without offloading its activations, or use positions="all".'
             )
             raise ModelError(unseen if now is None else now.fault)
+        if self._alarm and place == self._alarm.vector.place and self._fires(now, resid):
+            now.notes.pop(self, None)
         if self not in now.notes:  # Every place of one pass has the same labels.
             labels = self._labels(now)[:, -(count // len(now.mask)) :].flatten()
             now.notes[self] = self._schedule.taps(labels, resid.device)
         tap = now.notes[self].get(place)
         return resid if tap is None else tap(resid)
 
+    def _fires(self, now: Forward, resid: Resid) -> bool:
+        """Hear this pass's tokens, and say whether the alarm has let new edits in."""
+        alarm: Alarm = self._alarm  # type: ignore[assignment]
+        notes, spans = self._notes(now), list(_spans(now, 0))
+        newest = alarm.scores(resid).reshape(len(now.mask), -1)
+        cached = now.mask.shape[1] - newest.shape[1]
+        notes["scores"] = scores = np.hstack([notes.get("scores", newest)[:, :cached], newest])
+        watched, before = np.full((len(spans), scores.shape[1]), np.nan), list(notes["steerings"])
+        for number, text in enumerate(self._texts(notes["adapter"], now, spans)):
+            row, columns, _ = spans[number]
+            chosen = np.flatnonzero(alarm.chosen(text, len(columns)))
+            watched[number, chosen] = scores[row, columns[chosen]]
+        for number, position in enumerate(alarm.fired(watched).tolist()):
+            if position != NEVER and before[number].alarm:
+                notes["steerings"][number] = before[number].admitted({alarm: position})
+                notes.pop("labels", None)
+        return any(map(is_not, before, notes["steerings"]))
+
+    def _notes(self, now: Forward) -> dict[str, Any]:
+        """What is known of this batch of texts, such as the edits that are meant for each."""
+        if now.doubt and self._steering.needs_prompt:
+            raise ModelError(f"These positions depend on where the prompt ends, and {now.doubt}.")
+        if self not in now.prompts.notes:
+            adapter = adapt(now.model())
+            prompts = [text.ids for text in self._texts(adapter, now, list(_spans(now, 0)))]
+            steerings = self._steering.for_each(len(prompts))
+            if self._steering.tests:
+                with muted(adapter):  # They run once more, unseen by the waiting pass's hooks.
+                    steerings = list(gated(adapter, steerings, prompts, [None] * len(prompts)))
+            now.prompts.notes[self] = {"adapter": adapter, "steerings": steerings}
+        return now.prompts.notes[self]
+
     def _labels(self, now: Forward) -> Labels:
-        notes, length = now.prompts.notes.setdefault(self, {}), now.mask.shape[1]
+        notes, length = self._notes(now), now.mask.shape[1]
         ahead = now.generating and self._steering.counts_only
         if not (ahead and "labels" in notes and notes["labels"].shape[1] >= length):
             notes["labels"] = self._label_rows(now, notes, _AHEAD * ahead)
         return notes["labels"][:, :length]
 
     def _label_rows(self, now: Forward, notes: dict[str, Any], ahead: int) -> Labels:
-        if now.doubt and self._steering.needs_prompt:
-            raise ModelError(f"These positions depend on where the prompt ends, and {now.doubt}.")
-        if "adapter" not in notes:
-            notes["adapter"] = adapt(now.model())
-        adapter, spans = notes["adapter"], list(_spans(now, ahead))
-        texts = self._texts(adapter, now, spans)
-        if "steerings" not in notes:
-            steerings = self._steering.for_each(len(texts))
-            if self._steering.tests:
-                with muted(
-                    adapter
-                ):  # The prompts run once more, unseen by the waiting pass's hooks.
-                    prompts = [text.ids for text in texts]
-                    steerings = list(gated(adapter, steerings, prompts, [None] * len(texts)))
-            notes["steerings"] = steerings
+        spans = list(_spans(now, ahead))
+        texts = self._texts(notes["adapter"], now, spans)
         labels = np.zeros((len(now.mask), now.mask.shape[1] + ahead), np.int64)
         for (row, columns, _), text, steering in zip(spans, texts, notes["steerings"], strict=True):
             if now.prompts.alone and now.targets is None:
@@ -126,7 +153,7 @@ class Steerer:
 
     def _texts(self, adapter: Adapter, now: Forward, spans: Sequence[_Span]) -> list[Tokenized]:
         """Blanks stand in for tokens that go unseen."""
-        if self._steering.counts_only and not self._steering.tests:
+        if self._steering.counts_only and not any(edit.when for edit in self._steering.edits):
             return [Tokenized(adapter, (0,) * min(end, len(c)), end) for _, c, end in spans]
         if now.tokens is None:
             raise ModelError(
@@ -158,11 +185,20 @@ def _spans(now: Forward, ahead: int) -> Iterator[_Span]:
             yield _Span(row, own, end)
 
 
+def _check_heard_in_time(alarm: Alarm, steering: Intervention) -> None:
+    for edit in steering.edits:
+        if edit.when == alarm and any(place.precedes(alarm.vector.place) for place in edit.places):
+            raise InputError(
+                f"A pass reaches {edit} before the monitor, too early for the token at which "
+                "that fires. Steer at the monitor's block or later, or use steerlens.generate."
+            )
+
+
 def hooks_for(
     steering: Intervention, adapter: Adapter | None, attachments: Sequence[Any] = ()
 ) -> list[SteeringHook]:
     steerer = Steerer(steering, adapter)
-    return [SteeringHook(steerer, place, attachments) for place in sorted(steering.places)]
+    return [SteeringHook(steerer, place, attachments) for place in steerer.places]
 
 
 class Attachment:

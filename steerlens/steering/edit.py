@@ -11,6 +11,7 @@ from steerlens.errors import InputError, check_choice
 from steerlens.models import Adapter, check_place, has_place
 from steerlens.models.massive import norm_ceiling
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
+from steerlens.steering.alarms import Alarm
 from steerlens.steering.operation import Draw, Operation, Reference
 from steerlens.steering.positions import Positions, as_tokens
 from steerlens.steering.tokens import ALL, AllButFirst, Tokens
@@ -59,10 +60,13 @@ class Edit:
     tokens: Tokens | None = ALL
     """None until the model is known, which decides whether the first token is spared."""
     keep_norm: bool = False
-    when: PromptTest | None = None
+    when: PromptTest | Alarm | None = None
+    """Until this is settled for a text, the edit does nothing."""
     spares_massive: bool = False
     ceilings: tuple[float, ...] = ()
     """For each of its places, the norm past which a token is massive, once the model is known."""
+    start: int | None = None
+    """In one text, the position from which `when=` has let it act."""
 
     @classmethod
     def of(
@@ -166,7 +170,9 @@ class Edit:
             extras.append("sparing the first token")
         if self.keep_norm:
             extras.append("keeping the norm")
-        if self.when is not None:
+        if isinstance(self.when, Alarm):
+            extras.append(f"once the monitor at block {self.when.vector.layer} fires")
+        elif self.when is not None:
             extras.append(f"when the probe at block {self.when.vector.layer} says so")
         return self.operation.name, "".join(f", {extra}" for extra in extras)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress, groupby
+from itertools import groupby
 from typing import Any, Literal, Self
 
 from steerlens.data.tokenizing import Ids
@@ -14,6 +14,7 @@ from steerlens.errors import InputError
 from steerlens.files import PathLike
 from steerlens.models import Adapter
 from steerlens.sites import Place, Site
+from steerlens.steering.alarms import NEVER, Alarm
 from steerlens.steering.edit import Edit, PromptTest
 from steerlens.steering.operation import Draw, Operation
 from steerlens.steering.operations import (
@@ -28,6 +29,7 @@ from steerlens.steering.tokens import (
     ALL,
     RESPONSE,
     After,
+    Answer,
     Before,
     New,
     Part,
@@ -65,7 +67,8 @@ class Intervention:
             number, or one for each block.
         limit: For "cap", the largest projection to allow, in the same forms.
         quantile: With `limit=texts`, the share of their tokens that lies below the limit.
-        when: Steer only the texts whose unsteered prompt this probe calls positive.
+        when: With a probe, steer only the texts whose unsteered prompt it calls positive. With a
+            monitor, steer each text from the token at which it fires.
     """
 
     edits: tuple[Edit, ...]
@@ -88,7 +91,7 @@ class Intervention:
         to: Levels | None = None,
         limit: Levels | None = None,
         quantile: float | None = None,
-        when: PromptTest | None = None,
+        when: Any = None,
     ) -> None:
         options = EditOptions(
             layers, sites, mode, positions, keep_norm, amount, to, limit, quantile, when
@@ -118,8 +121,22 @@ class Intervention:
 
     @property
     def tests(self) -> list[PromptTest]:
-        """Each distinct `when=`."""
-        return list(dict.fromkeys(edit.when for edit in self.edits if edit.when))
+        """Each distinct `when=` that tests a prompt."""
+        whens = dict.fromkeys(edit.when for edit in self.edits)
+        return [when for when in whens if when and not isinstance(when, Alarm)]
+
+    @cached_property
+    def alarm(self) -> Alarm | None:
+        """The monitor that some of its edits wait for."""
+        alarms = {edit.when for edit in self.edits if isinstance(edit.when, Alarm)}
+        if len(alarms) > 1:
+            raise InputError("Only one monitor can steer at a time. Give each when= the same one.")
+        return next(iter(alarms), None)
+
+    @property
+    def fired(self) -> bool:
+        """Whether a `when=` has let some edit act on the text that it is for."""
+        return any(edit.start is not None for edit in self.edits)
 
     @property
     def functions(self) -> list[str]:
@@ -145,9 +162,8 @@ class Intervention:
     @property
     def needs_prompt(self) -> bool:
         """Whether it sets a prompt apart from its response."""
-        return any(
-            isinstance(e.tokens, Part | New | Before) and e.tokens != ALL for e in self.edits
-        )
+        choices = [*(edit.tokens for edit in self.edits), self.alarm and self.alarm.tokens]
+        return any(isinstance(c, Part | New | Before | Answer) and c != ALL for c in choices)
 
     @property
     def scales(self) -> bool:
@@ -247,10 +263,13 @@ class Intervention:
         )
         return any(a.norm and b.norm and a.cosine(b) > 0.9999 for a, b in pairs)
 
-    def admitted(self, verdicts: Mapping[PromptTest, bool]) -> Self:
-        """Only the edits whose `when=` accepts a prompt."""
-        passed = [edit.when is None or verdicts[edit.when] for edit in self.edits]
-        return self.of(replace(edit, when=None) for edit in compress(self.edits, passed))
+    def admitted(self, starts: Mapping[Any, int]) -> Self:
+        """For one text. Each of these `when=` lets its edits act from a position, or `NEVER`."""
+        return self.of(
+            replace(edit, when=None, start=starts[edit.when]) if edit.when in starts else edit
+            for edit in self.edits
+            if starts.get(edit.when) != NEVER
+        )
 
     def save(self, path: PathLike) -> None:
         """Write a safetensors file for `load_intervention`."""
@@ -361,7 +380,8 @@ def gated(
     found = []
     for steering, prompt in zip(steerings, prompts, strict=True):
         if (key := (id(steering), verdicts[prompt])) not in settled:
-            settled[key] = steering.admitted(dict(zip(tests, verdicts[prompt], strict=True)))
+            starts = [0 if accepted else NEVER for accepted in verdicts[prompt]]
+            settled[key] = steering.admitted(dict(zip(tests, starts, strict=True)))
         found.append(settled[key])
     return found
 

@@ -12,7 +12,7 @@ from steerlens.data import Labelled, Pairs
 from steerlens.data.texts import Text, as_texts
 from steerlens.errors import InputError, check_choice
 from steerlens.sites import Site
-from steerlens.steering.edit import Edit, Everywhere, PromptTest
+from steerlens.steering.edit import Edit, Everywhere
 from steerlens.steering.operation import MeasuredLevels, Operation, Reference
 from steerlens.steering.operations import Ablate, Add, Cap, Clamp, Function, Level, Mode
 from steerlens.steering.positions import Positions
@@ -56,7 +56,7 @@ class EditOptions:
         if self.quantile is not None and not 0 <= check_number("quantile", self.quantile) <= 1:
             raise InputError(f"quantile must be from 0 to 1, not {self.quantile!r}.")
         if not (self.when is None or hasattr(self.when, "as_test")):
-            raise InputError("when takes one block's probe, such as probe(model, pairs)[8].")
+            raise InputError("when takes a monitor, or a probe such as probe(model, pairs)[8].")
 
     def edits(self, vectors: Sequence[SteeringVector]) -> list[Edit]:
         if self.layers is not None and len(vectors) > 1 and self.mode != "ablate":
@@ -87,7 +87,7 @@ class EditOptions:
         groups = [sites]
         if sites != "all" and operation.unmeasured([0]):  # Each site will have its own levels.
             groups = [(site,) for site in sites]
-        when: PromptTest | None = self.when and self.when.as_test()
+        when = self.when and self.when.as_test()
         plain = [Edit.of(operation, blocks, some, self.positions) for some in groups]
         return [replace(edit, keep_norm=bool(self.keep_norm), when=when) for edit in plain]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -38,15 +39,16 @@ class Schedule:
         key = (id(steering), text.prompt_length, length)
         if key in self._known and self._known[key][0] is steering:
             return self._known[key][1]
-        choices = [edit.tokens or ALL for edit in steering.edits]
+        acting = [edit for edit in steering.edits if edit.when is None]
+        choices = [edit.tokens or ALL for edit in acting]
         masks = {tokens: tokens.chosen(text, length) for tokens in dict.fromkeys(choices)}
         labels = np.zeros(length, np.int64)
         if masks:
             active = np.stack([masks[tokens] for tokens in choices], 1)
+            active &= np.arange(length)[:, None] >= [edit.start or 0 for edit in acting]
             changes = np.flatnonzero((active[1:] != active[:-1]).any(1)) + 1
             for start, stop in zip([0, *changes], [*changes, length], strict=True):
-                edits = [steering.edits[number] for number in np.flatnonzero(active[start])]
-                labels[start:stop] = self.label(edits)
+                labels[start:stop] = self.label(list(compress(acting, active[start])))
         if steering.counts_only:
             self._known[key] = steering, labels  # Held, so that its id is not used again.
         return labels

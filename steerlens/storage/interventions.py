@@ -11,6 +11,7 @@ from steerlens.documents import read_document
 from steerlens.engine.gates import Gate
 from steerlens.files import PathLike
 from steerlens.steering import Intervention
+from steerlens.steering.alarms import Alarm
 from steerlens.steering.edit import Edit
 from steerlens.steering.intervention import VERSION
 from steerlens.steering.operation import Operation
@@ -39,13 +40,14 @@ def intervention_from_dict(record: Mapping[str, Any]) -> Intervention:
 
 def _edit(record: Mapping[str, Any]) -> Edit:
     layers, sites = (v if v == "all" else tuple(v) for v in (record["layers"], record["sites"]))
+    when = record["when"]
     return Edit(
         Operation.from_dict(record["operation"]),
         layers,
         sites,
         record["tokens"] and tokens_from_dict(record["tokens"]),
         record["keep_norm"],
-        record["when"] and Gate.from_dict(record["when"]),
+        when and (Alarm if "threshold" in when else Gate).from_dict(when),
         record["spares_massive"],
         tuple(record["ceilings"]),
     )

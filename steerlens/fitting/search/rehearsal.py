@@ -103,8 +103,8 @@ class Stage:
             asked = [adapter.tokenizer.decode(r.prompt, skip_special_tokens=True) for r in requests]
             scores = self._judge([decode(adapter, each.tokens) for each in found], asked)
         measures = [
-            (score, nll, kl, repetition(tokens))
-            for score, (tokens, nll, kl) in zip(scores, found, strict=True)
+            (score, each.nll, each.kl, repetition(each.tokens))
+            for score, each in zip(scores, found, strict=True)
         ]
         return np.array(measures).reshape(count, len(steerings), -1).mean(0)
 
