@@ -15,12 +15,10 @@ from torch import Tensor
 from steerlens.data.texts import Text, as_continuations
 from steerlens.data.tokenizing import spell_each
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    projection_figure,
-)
-from steerlens.drawing.coloured import Scale, tokens_html
+from steerlens.drawing.analyses import projection_figure
+from steerlens.drawing.coloured import ColouredTable, Scale, tokens_html
 from steerlens.engine import Request, in_order
-from steerlens.engine.activations import Texts, listed_texts
+from steerlens.engine.activations import Texts, corpus_parts, listed_texts, spaces_after
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.reading import Layers, readings, resolve_places, token_batches
 from steerlens.errors import InputError, check_count, listing
@@ -36,17 +34,6 @@ Indices = Int[np.ndarray, " n"]
 
 MAX_TOKENS, MAX_TEXTS = 5000, 6  # that a notebook colours, and that a figure draws by default
 _COLOURS = "Colour is the projection, centred on its median. Point at a token for its value."
-_END_OF_WORD = "</w>"  # in the vocabulary of a tokenizer that keeps no spaces
-_CHARACTERS_AT_ONCE = 2**20  # of a corpus, since its tokens take far more room as Python objects
-
-
-class TopTokens(pd.DataFrame):
-    """A table of tokens that a notebook shows in their context, coloured."""
-
-    _metadata = ["_html"]  # noqa: RUF012 (pandas' name for a subclass's attributes)
-
-    def _repr_html_(self) -> str:
-        return self._html
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,7 +48,6 @@ class Projection(Shown):
     """Where each text's tokens begin, and where the last one's end."""
     _tokens: pd.Categorical
     _spaced: Bool[np.ndarray, " token"]
-    """Whether a space follows that no token spells, as after each of GPT-1's words."""
     _layers: Sequence[int]
     _values: Float[np.ndarray, "token block"]
     _ordinary: Bool[np.ndarray, "token block"]
@@ -100,10 +86,9 @@ class Projection(Shown):
                 )
                 shown = {"token": tokens, "projection": self._values[window, column]}
                 windows.append(pd.DataFrame(shown).assign(layer=layer, chosen=window == index))
-        table = TopTokens(records)
         said = f"The tokens with the {'lowest' if lowest else 'highest'} projection on the vector."
-        table._html = tokens_html(View(f"{said} {_COLOURS}"), windows, self._scales)
-        return table
+        html = tokens_html(View(f"{said} {_COLOURS}"), windows, self._scales)
+        return ColouredTable.of(records, html)
 
     def mean(self) -> pd.Series:
         """Each block's mean over ordinary tokens, which `mode="ablate"` takes as its `to`."""
@@ -219,14 +204,14 @@ def project(
     steerings, paired = edits.for_each(len(listed)), getattr(texts, "paired", False)
     spellings: dict[str, int] = {}
     measured, codes, spaced, lengths = [], [], [], []
-    for part in [slice(None)] if paired else _parts(listed):
+    for part in [slice(None)] if paired else corpus_parts(listed):
         read = readings(adapter, listed[part], None, endings and endings[part], paired=paired)
         requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
         measured.append(projections_and_norms(adapter, requests, units, batch_size))
         spelled = (token for text in read for token in spell_each(adapter, text.ids))
         numbered = (spellings.setdefault(token, len(spellings)) for token in spelled)
         codes.append(np.fromiter(numbered, np.int32))
-        spaced.append(_spaced(adapter, [token for text in read for token in text.ids]))
+        spaced.append(spaces_after(adapter, [token for text in read for token in text.ids]))
         lengths += [len(text.ids) for text in read]
     starts = np.cumsum([0, *lengths])
     return Projection(
@@ -255,22 +240,6 @@ def projections_and_norms(
 
     found = in_order(token_batches(adapter, requests, list(units), measure, batch_size))
     return torch.cat(found).numpy()
-
-
-def _parts(texts: Sequence[str]) -> Iterator[slice]:
-    """Runs of texts that are tokenized and run together."""
-    start = characters = 0
-    for stop, text in enumerate(texts, 1):
-        characters += len(text)
-        if characters >= _CHARACTERS_AT_ONCE or stop == len(texts):
-            yield slice(start, stop)
-            start, characters = stop, 0
-
-
-def _spaced(adapter: Adapter, ids: list[int]) -> Bool[np.ndarray, " token"]:
-    distinct, where = np.unique(ids, return_inverse=True)
-    pieces = adapter.tokenizer.convert_ids_to_tokens(distinct.tolist())
-    return np.array([piece.endswith(_END_OF_WORD) for piece in pieces])[where]
 
 
 def ordinary_tokens(

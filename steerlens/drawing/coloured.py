@@ -35,6 +35,21 @@ class Scale(NamedTuple):
         return f"{POSITIVE if scaled > 0 else NEGATIVE}{opacity:02x}"
 
 
+class ColouredTable(pd.DataFrame):
+    """A table that a notebook shows with its tokens in their context."""
+
+    _metadata = ["_html"]  # noqa: RUF012 (pandas' name for a subclass's attributes)
+
+    @classmethod
+    def of(cls, data: Any, html: str) -> "ColouredTable":
+        table = cls(data)
+        table._html = html
+        return table
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
 def tokens_html(view: View, lines: Sequence[pd.DataFrame], scales: dict[int, Scale]) -> str:
     """Below `view`, a paragraph for each run of one block's tokens. Some may be `chosen`."""
     return render("tokens.html", view=view, lines=lines, scales=scales)

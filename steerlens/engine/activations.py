@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Bool
 
 from steerlens.data import Labelled, Pairs
 from steerlens.data.chat import (
@@ -35,6 +37,9 @@ from steerlens.sites import DEFAULT_SITE, Place, Site
 from steerlens.steering import Steering
 
 Texts = str | Iterable[str | Conversation] | Conversation | Pairs | Labelled
+
+_END_OF_WORD = "</w>"  # in the vocabulary of a tokenizer that keeps no spaces
+_CHARACTERS_AT_ONCE = 2**20  # of a corpus, since its tokens take far more room as Python objects
 
 
 class Activations(Mapping[int, Any]):
@@ -142,3 +147,20 @@ def listed_texts(
         Text.of(text) if isinstance(text, str) else conversation_text(adapter, text, options)
         for text in texts_or_conversations(texts, "text")
     ]
+
+
+def corpus_parts(texts: Sequence[str]) -> Iterator[slice]:
+    """Runs of texts that are tokenized and run together."""
+    start = characters = 0
+    for stop, text in enumerate(texts, 1):
+        characters += len(text)
+        if characters >= _CHARACTERS_AT_ONCE or stop == len(texts):
+            yield slice(start, stop)
+            start, characters = stop, 0
+
+
+def spaces_after(adapter: Adapter, ids: Sequence[int]) -> Bool[np.ndarray, " token"]:
+    """Whether a space follows that no token spells, as after each of GPT-1's words."""
+    distinct, where = np.unique(ids, return_inverse=True)
+    pieces = adapter.tokenizer.convert_ids_to_tokens(distinct.tolist())
+    return np.array([piece.endswith(_END_OF_WORD) for piece in pieces])[where]

@@ -7,7 +7,7 @@ import numpy as np
 
 from steerlens.engine.batch import Batch, Spots
 from steerlens.engine.requests import Indices, Read, Request, Taken, Unedited
-from steerlens.steering.alarms import NEVER, Alarm, TokenScores
+from steerlens.steering.alarms import NEVER, Alarm, TokenScores, chosen
 from steerlens.steering.tokens import After
 
 
@@ -21,7 +21,7 @@ class Watch:
         self._scores = np.full((len(lengths), max(lengths) + batch.read.new_tokens), np.nan)
         self._chosen = np.zeros(self._scores.shape, bool)
         for row, text in self._texts.items():
-            self._chosen[row] = alarm.chosen(text, self._chosen.shape[1])
+            self._chosen[row] = chosen(alarm.tokens, text, self._chosen.shape[1])
         self._hear(batch.spots([range(length) for length in lengths]))
 
     @property
@@ -34,7 +34,7 @@ class Watch:
         if isinstance(self.alarm.tokens, After):
             for row in self._texts.keys() & rows.tolist():
                 text = replace(self._texts[row], generated=tuple(written[row].tolist()))
-                self._chosen[row] = self.alarm.chosen(text, self._chosen.shape[1])
+                self._chosen[row] = chosen(self.alarm.tokens, text, self._chosen.shape[1])
 
     def _hear(self, spots: Spots) -> None:
         x = self._batch.activations(Unedited(self.alarm.vector.place), spots).values()

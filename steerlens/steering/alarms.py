@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxtyping import Float, Int
 from scipy.signal import lfilter
 from torch import Tensor
 
-from steerlens.errors import InputError, ModelError, SteerlensWarning
+from steerlens.errors import ModelError, SteerlensWarning
 from steerlens.steering.positions import tokens_from_dict
 from steerlens.steering.tokens import Answer, Chosen, Tokenized, Tokens
 from steerlens.vectors import SteeringVector
@@ -23,6 +24,14 @@ Pooling = Literal["max", "mean"]
 
 NEVER = -1
 _NEWEST = 0.5  # the latest token's weight in the moving average
+
+
+def chosen(tokens: Tokens, text: Tokenized, length: int) -> Chosen:
+    """Which of a text's first `length` positions are watched."""
+    positions = np.arange(length)
+    if isinstance(tokens, Answer):
+        return positions >= text.prompt_length
+    return tokens.chosen(text, length) & ((positions > 0) | text.adapter.post_norm)
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,16 +56,13 @@ class Alarm:
     def numbers(self) -> list[Any]:
         return [self.vector.unit.numpy(), self.centre / self.spread, self.threshold]
 
-    def chosen(self, text: Tokenized, length: int) -> Chosen:
-        """Which of a text's first `length` positions are watched."""
-        positions = np.arange(length)
-        if isinstance(self.tokens, Answer):
-            return positions >= text.prompt_length
-        return self.tokens.chosen(text, length) & ((positions > 0) | text.adapter.post_norm)
+    @cached_property
+    def _unit(self) -> Float[Tensor, " width"]:
+        return self.vector.unit
 
     def scores(self, x: Float[Tensor, "*token width"]) -> Float[np.ndarray, "*token"]:
         exact = x.detach().float()
-        both = torch.stack([(exact * self.vector.unit.to(x.device)).sum(-1), exact.norm(dim=-1)])
+        both = torch.stack([(exact * self._unit.to(x.device)).sum(-1), exact.norm(dim=-1)])
         projections, norms = both.cpu().numpy()
         if not np.isfinite(norms).all():
             raise ModelError("The model's activations are NaN or infinite. Load it in float32.")
@@ -88,16 +94,9 @@ class Alarm:
         passed = self.levels(scores) > self.threshold
         return np.where(passed.any(1), passed.argmax(1), NEVER)
 
-    def as_test(self) -> Self:
-        if self.pooling == "mean":
-            raise InputError(
-                "This monitor takes a text's mean, which is known only at its end. To watch a "
-                'text as it is written, use pooling="max".'
-            )
-        return self
-
     def to_dict(self) -> dict[str, Any]:
-        return vars(self) | {"vector": self.vector.to_dict(), "tokens": self.tokens.to_dict()}
+        own = {field.name: getattr(self, field.name) for field in fields(self)}
+        return own | {"vector": self.vector.to_dict(), "tokens": self.tokens.to_dict()}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:

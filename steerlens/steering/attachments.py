@@ -24,7 +24,7 @@ from steerlens.models.passes import Forward, current, own_pass
 from steerlens.models.user_hooks import muted
 from steerlens.models.watching import IGNORED, release, watch
 from steerlens.sites import Place
-from steerlens.steering.alarms import NEVER, Alarm
+from steerlens.steering.alarms import NEVER, Alarm, chosen
 from steerlens.steering.intervention import Intervention, gated
 from steerlens.steering.schedule import Labels, Schedule
 from steerlens.steering.tokens import ALL, Tokenized
@@ -112,8 +112,8 @@ class Steerer:
         watched, before = np.full((len(spans), scores.shape[1]), np.nan), list(notes["steerings"])
         for number, text in enumerate(self._texts(notes["adapter"], now, spans)):
             row, columns, _ = spans[number]
-            chosen = np.flatnonzero(alarm.chosen(text, len(columns)))
-            watched[number, chosen] = scores[row, columns[chosen]]
+            own = np.flatnonzero(chosen(alarm.tokens, text, len(columns)))
+            watched[number, own] = scores[row, columns[own]]
         for number, position in enumerate(alarm.fired(watched).tolist()):
             if position != NEVER and before[number].alarm:
                 notes["steerings"][number] = before[number].admitted({alarm: position})

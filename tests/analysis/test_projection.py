@@ -1,3 +1,4 @@
+from importlib import import_module
 from xml.etree import ElementTree
 
 import pytest
@@ -66,7 +67,7 @@ def test_top_has_the_strongest_tokens_in_context_however_the_corpus_is_cut(tiny_
     model, corpus = tiny_model("llama"), sl.builtin_prompts()[:20]
     vectors = sl.VectorSet([tiny.vector(0), tiny.vector(2, 1)])
     table = sl.project(model, vectors, corpus).table.query("position > 0")
-    monkeypatch.setattr("steerlens.analysis.projection._CHARACTERS_AT_ONCE", 100)
+    monkeypatch.setattr(import_module("steerlens.engine.activations"), "_CHARACTERS_AT_ONCE", 100)
     result = sl.project(model, vectors, iter(corpus))
     for lowest in (False, True):
         top = result.top(4, lowest, context=50)

@@ -67,6 +67,12 @@ def knocked_out(texts):
     return make
 
 
+def once_it_fires(model, vec, at):
+    watched = vec.replace(values=vec.values.roll(3), layer=0)
+    watcher = sl.monitor(model, watched, negatives=sl.builtin_prompts()[:20], fpr=0.9)
+    return sl.Intervention(vec, when=watcher, positions=at)
+
+
 def projected_level(model, vec, at):
     level = sl.project(model, vec, LEVELS).mean()
     return sl.Intervention(vec, mode="ablate", sites="all", to=level, positions=at)
@@ -95,6 +101,7 @@ OPERATIONS = {
     "knock out to the mean": knocked_out(LEVELS),
     "erase": lambda model, vec, at: sl.eraser(model, LABELLED, 1, site=vec.site, positions=at),
     "low rank": lambda model, vec, at: low_rank(vec, at),
+    "once a monitor fires": once_it_fires,
 }
 SITES = ["resid_pre", "attn_out", "resid_mid", "mlp_out", "resid_post"]
 TOKENS = [

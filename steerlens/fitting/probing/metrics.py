@@ -79,6 +79,16 @@ class ClassMetrics:
             rows.append(resampler.share_intervals(_widened(shares, widening)))
         return np.stack(rows, axis=1)
 
+    def at_threshold(self, evidence: Evidence, threshold: float) -> dict[str, float]:
+        """A detector's columns, where the second of two classes is looked for."""
+        false_alarms, recall = self.confusion((evidence > threshold).astype(int))[..., 1].T
+        auroc = self._auroc_interval(np.column_stack([np.zeros_like(evidence), evidence]))
+        return {
+            **Interval(*recall).columns("recall"),
+            **Interval(*false_alarms).columns("false_alarms"),
+            **auroc.columns("auroc"),
+        }
+
     def _accuracy(self, predicted: Codes) -> Replicates:
         hits = predicted == self._targets
         return np.mean([self.resampler.means(hits, each) for each in self._members.values()], 0)

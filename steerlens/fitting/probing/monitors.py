@@ -1,0 +1,209 @@
+"""`monitor`: a probe on single tokens, with a threshold that keeps a false-alarm rate."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import accumulate, compress
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from sklearn.preprocessing import OneHotEncoder
+
+from steerlens.data import Labelled, Pairs
+from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
+from steerlens.data.relations import Flags
+from steerlens.data.texts import Text
+from steerlens.engine.activations import Texts, listed_texts
+from steerlens.engine.batch import Batch
+from steerlens.engine.engine import in_order
+from steerlens.engine.reading import Pool, Reading, as_pool, block_norms, origin, with_progress
+from steerlens.engine.requests import Read
+from steerlens.errors import InputError, SteerlensWarning, check_choice
+from steerlens.fitting.directions import with_norm_of
+from steerlens.fitting.probing.detection import Monitor, heard, positives, watched_readings
+from steerlens.fitting.probing.validation import USUAL_PENALTIES, Recipe, split
+from steerlens.models import Adapter, Model, adapt
+from steerlens.models.massive import norm_ceiling
+from steerlens.sites import Place
+from steerlens.stats.folds import Fold
+from steerlens.steering.alarms import Alarm, Pooling, chosen
+from steerlens.steering.tokens import ALL, Answer, Last, PerText, Tokens, Where
+from steerlens.vectors import SteeringVector
+from steerlens.vectors.checks import check_number
+from steerlens.vectors.fitting import fitted
+
+_FITTED_TOKENS = 10_000  # Past this, a random sample of them serves.
+
+
+def monitor(
+    model: Model,
+    data: Pairs | Labelled | SteeringVector,
+    layer: int | None = None,
+    *,
+    negatives: Texts,
+    fpr: float,
+    label: Any = None,
+    pool: Pool | None = None,
+    pooling: Pooling = "max",
+    seed: int = 0,
+) -> Monitor:
+    """Fit a probe on single tokens at block `layer`, and set its threshold on ordinary texts.
+
+    Args:
+        data: Pairs, labelled texts, or a vector to use as it is.
+        negatives: Ordinary texts or conversations, like those that will be watched, and as long.
+        fpr: The share of such texts that may be flagged.
+        label: The class to look for, if the classes have names.
+        pool: The tokens to watch: "all", "response" or a `Tokens`. By default they are the
+            answers if the data have answers, and otherwise all.
+        pooling: A text's score is the "max" of a moving average over its tokens, or their "mean".
+    """
+    adapter, words = adapt(model), None
+    check_choice("pooling", pooling, ("max", "mean"))
+    if isinstance(data, SteeringVector):
+        vector = fitted(adapter, data)
+        if layer is not None and adapter.resolve_layer(layer) != vector.layer:
+            raise InputError(f"This vector is for block {vector.layer}. Leave the layer out.")
+        tokens = _tokens(pool, answered=vector.pool == "response" and vector.chat is not None)
+        unseen = _unseen(adapter, negatives, vector.fingerprint, vector.chat, fpr)
+    else:
+        labelled = Labelled.of(data)
+        if layer is None:
+            raise InputError("Give the block to watch, as in monitor(model, pairs, 8, ...).")
+        tokens = _tokens(pool, all(text.prompt and text.response for text in labelled.texts))
+        unseen = _unseen(adapter, negatives, labelled.fingerprint, labelled.texts[0].chat, fpr)
+        place = Place(adapter.resolve_layer(layer))
+        vector, words = _fit(adapter, labelled, positives(labelled, label), place, tokens, seed)
+    alarm = Alarm(vector, tokens, pooling, _ceiling(adapter, vector.place))
+    return _calibrated(adapter, Monitor(alarm, fpr, len(unseen), label, words), unseen)
+
+
+def threshold_for(scores: Sequence[float] | np.ndarray, fpr: float) -> float:
+    """A new score from the same source exceeds it with a probability of at most `fpr`."""
+    rank = math.ceil((len(scores) + 1) * (1 - Fraction(str(fpr))))
+    return float(np.sort(np.nan_to_num(scores, nan=-math.inf))[rank - 1])
+
+
+def _tokens(pool: Pool | None, answered: bool) -> Tokens:
+    if pool is None:
+        return Answer() if answered else ALL
+    tokens = ALL if isinstance(pool, str) and pool == "all" else as_pool(pool)
+    if isinstance(tokens, Last | PerText | Where):
+        raise InputError(
+            f'A monitor cannot watch {tokens!r} in a text that grows. Use pool="all", '
+            '"response", a slice, Tokens.turn(role) or Tokens.after(text).'
+        )
+    return tokens
+
+
+def _unseen(
+    adapter: Adapter, negatives: Texts, fingerprint: str | None, chat: Any, fpr: float
+) -> list[Text]:
+    """The distinct negatives that the fit never saw, if they are enough for the rate."""
+    if not 0 < check_number("fpr", fpr) < 1:
+        raise InputError(f"fpr must be between 0 and 1, such as 0.01 for 1 %, not {fpr!r}.")
+    if isinstance(negatives, Pairs | Labelled):
+        raise InputError("negatives takes a list of ordinary texts, with no positive among them.")
+    seen, given = Fingerprint.parse(fingerprint), listed_texts(adapter, negatives, chat)
+    kept = [t for t in dict.fromkeys(given) if seen.lacks(digests_to_look_up([t])) is not False]
+    if len(kept) < (needed := math.ceil(1 / Fraction(str(fpr))) - 1):
+        raise InputError(
+            f"A false-alarm rate of {fpr:g} needs at least {needed:,} different negatives that "
+            f"the fit never saw, and there are {len(kept):,}. Add some, or raise fpr."
+        )
+    if len(kept) < len(given):
+        left_out = f"{len(given) - len(kept):,} negatives are left out: repeats, or in the data."
+        warnings.warn(left_out, SteerlensWarning, stacklevel=3)
+    return kept
+
+
+def _ceiling(adapter: Adapter, place: Place) -> float:
+    return math.inf if adapter.post_norm else norm_ceiling(adapter, place)
+
+
+def _fit(
+    adapter: Adapter, data: Labelled, positive: Flags, place: Place, tokens: Tokens, seed: int
+) -> tuple[SteeringVector, dict[int, float]]:
+    """The probe's direction, and each token's weight in a probe that sees only the tokens."""
+    rng, texts = np.random.default_rng(seed), [t.without(data.unread_suffix) for t in data.texts]
+    whole = watched_readings(adapter, tokens, texts)
+    _, folds = split(data, whole, rng)
+    spans = _telling_tokens(adapter, tokens, whole, positive, rng)
+    owners = np.repeat(range(len(whole)), list(map(len, spans)))
+    x, norms = _activations(adapter, whole, spans, place)
+    ids = np.array([each.ids[n] for each, span in zip(whole, spans, strict=True) for n in span])
+    ordinary = np.linalg.norm(x, axis=1) <= _ceiling(adapter, place)
+    x, ids, owners = x[ordinary], ids[ordinary], owners[ordinary]
+    if len(set(targets := positive[owners].astype(int))) < 2:
+        raise InputError(f"The classes do not differ in the tokens of {tokens!r}. Watch others.")
+    by_token = [Fold(train[owners], test[owners]) for train, test in folds if test[owners].any()]
+    (linear,) = Recipe(2, USUAL_PENALTIES).fit(x, targets, by_token)
+    difference = x[targets == 1].mean(0) - x[targets == 0].mean(0)
+    values = with_norm_of(torch.tensor(linear.unscaled_weights[1]), torch.tensor(difference))
+    facts = origin(adapter, data, whole, "response" if tokens == Answer() else tokens)
+    facts |= {"method": "probe", "read_at": f"each token of {tokens!r}", "resid_norm": norms}
+    (on_words,) = Recipe(2, (1,)).fit(OneHotEncoder().fit_transform(ids[:, None]), targets, [])
+    words = dict(zip(np.unique(ids).tolist(), on_words.weights[1].tolist(), strict=True))
+    return SteeringVector(values, place.layer, **facts), words
+
+
+def _telling_tokens(
+    adapter: Adapter, tokens: Tokens, read: Sequence[Reading], positive: Flags, rng: Any
+) -> list[list[int]]:
+    """Each text's watched positions, less those up to which a text of the other class is the same.
+
+    A start that several texts of one class share counts once.
+    """
+    sides = defaultdict(set)
+    first: dict[int, tuple[int, int]] = {}
+    for number, reading in enumerate(read):
+        watched = chosen(tokens, reading.request().tokenized(adapter), len(reading.ids))
+        starts = accumulate(reading.ids, lambda start, token: hash((start, token)))
+        for position, start in compress(enumerate(starts), watched):
+            sides[start].add(positive[number])
+            first.setdefault(start, (number, position))
+    telling = [spot for start, spot in first.items() if len(sides[start]) == 1]
+    spans: list[list[int]] = [[] for _ in read]
+    for index in sorted(rng.permutation(len(telling))[:_FITTED_TOKENS]):
+        number, position = telling[index]
+        spans[number].append(position)
+    return spans
+
+
+def _activations(
+    adapter: Adapter, read: Sequence[Reading], spans: Sequence[Sequence[int]], place: Place
+) -> tuple[Float[np.ndarray, "token width"], float]:
+    """At the positions of one text after another, and the block's usual norm."""
+
+    def take(batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        lengths = [len(request.ids) for request in batch.requests]
+        x = batch.activations(place, batch.spots(list(map(range, lengths)))).values()
+        by_text = zip(x.float().cpu().split(lengths), batch.indices, strict=True)
+        return [(own[spans[index]], own.norm(dim=1, keepdim=True)) for own, index in by_text]
+
+    requests = [reading.request() for reading in read]
+    found = in_order(with_progress(adapter, requests, Read(take, (place,)), None))
+    values, norms = zip(*found, strict=True)
+    return torch.cat(values).double().numpy(), block_norms(norms)[0]
+
+
+def _calibrated(adapter: Adapter, raw: Monitor, negatives: Sequence[Text]) -> Monitor:
+    """Scores count the standard deviations of the negatives' tokens, from their mean."""
+    batches = list(heard(adapter, raw.alarm, negatives))
+    counted = np.concatenate([batch.scores[~np.isnan(batch.scores)] for batch in batches])
+    if not (len(counted) and (spread := float(counted.std()))):
+        raise InputError("These negatives have no tokens to watch. Give longer texts.")
+    alarm = replace(raw.alarm, centre=float(counted.mean()), spread=spread)
+    scores = [alarm.pooled((batch.scores - alarm.centre) / spread) for batch in batches]
+    lengths = np.concatenate([(~np.isnan(batch.scores)).sum(1) for batch in batches])
+    threshold = threshold_for(np.concatenate(scores), raw.fpr)
+    alarm = replace(alarm, threshold=threshold, length=float(np.quantile(lengths, 0.9)))
+    on_words = threshold_for(np.concatenate(list(map(raw.word_scores, batches))), raw.fpr)
+    return replace(raw, alarm=alarm, words_threshold=on_words)
