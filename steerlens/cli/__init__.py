@@ -15,11 +15,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     try:
         check_outputs(args)
-        from steerlens.cli import commands  # This brings in torch, which --help must not wait for.
+        from steerlens.cli import commands, inputs  # --help must not wait for torch.
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_args, **_kwargs: complain("warning", message)
-            getattr(commands, args.command)(args)
+            with inputs.cluster(vars(args).get("scheduler")) as args.client:
+                getattr(commands, args.command)(args)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -8,7 +8,7 @@ from typing import Any
 import steerlens as sl
 from steerlens.auditing.report import explanation, save_page
 from steerlens.cli import inputs
-from steerlens.cli.inputs import Assignment
+from steerlens.cli.inputs import Assignment, picked
 from steerlens.cli.outputs import say, show
 from steerlens.data.texts import shown
 from steerlens.drawing import View
@@ -20,22 +20,11 @@ from steerlens.vectors.vector import summarise, vectors_view
 
 def sweep(args: Namespace) -> None:
     work = Assignment(args)
-    vectors = work.vectors()
-    with inputs.cluster(args) as client:
-        result = sl.sweep(
-            work.model,
-            _conditions(args, work, vectors, args.k),
-            work.prompts(48),
-            samples=args.samples,
-            scorers=work.scorers,
-            fluency_model=args.fluency_model and inputs.model(args, args.fluency_model),
-            client=client,
-            **_comparing(args, work),
-            **inputs.sampling(args),
-        )
-    if args.csv:
-        result.to_csv(args.csv)
-    _plot(args, result)
+    named = _conditions(args, work, work.vectors(), args.k)
+    options = _comparing(args, work) | inputs.sampling(args) | picked(args, "samples")
+    options["fluency_model"] = args.fluency_model and inputs.model(args, args.fluency_model)
+    result = sl.sweep(work.model, named, work.prompts(48), scorers=work.scorers, **options)
+    _write(args, result, result.generations)
     show(*map(result.view, result.scorers))
 
 
@@ -43,23 +32,17 @@ def evaluate(args: Namespace) -> None:
     work = Assignment(args)
     train, test = work.split()
     named = _conditions(args, work, work.vectors(source=train), ks=[])
-    with inputs.cluster(args) as client:
-        options = _comparing(args, work, train) | {"seed": args.seed, "client": client}
-        result = sl.evaluate(work.model, named, test, **options)
-    if args.csv:
-        write_csv(result.table, args.csv)
-    _plot(args, result)
+    result = sl.evaluate(work.model, named, test, seed=args.seed, **_comparing(args, work, train))
+    _write(args, result, result.table)
     show(result, View("Pair by pair:", result.steerability(), "steerability"))
 
 
 def audit(args: Namespace) -> None:
     work = Assignment(args)
-    scorer = work.scorers if args.scorer or args.words or args.negative_words else None
-    options = {name: getattr(args, name) for name in ("max_kl", "explain", "out", "batch_size")}
-    prompts, chat = work.prompts(None) if args.prompts else None, args.chat or None
-    with inputs.cluster(args) as client:
-        options |= inputs.sampling(args) | {"client": client}
-        result = sl.audit(work.model, work.pairs, prompts, scorer=scorer, chat=chat, **options)
+    options = picked(args, "max_kl", "explain") | inputs.running(args) | inputs.sampling(args)
+    options |= {"scorer": work.scorers or None, "chat": args.chat or None}
+    prompts = work.prompts(None) if args.prompts else None
+    result = sl.audit(work.model, work.pairs, prompts, **options)
     result.save(args.save)
     show(result, f"Report: {args.save}")
 
@@ -74,10 +57,8 @@ def explain(args: Namespace) -> None:
     vec, strength = work.vectors(source=train)[layers[0]], work.strength(args.strength)
     size = vec.strength if strength is None else strength
     steering = sl.Intervention(vec.with_strength(size), positions=inputs.positions(args))
-    with inputs.cluster(args) as client:
-        options = {"batch_size": args.batch_size, "out": args.out, "client": client}
-        texts = work.prompts(None if args.prompts else 48)
-        sections = explanation(work.model, steering, test, texts, layers=args.readers, **options)
+    options = inputs.running(args) | {"layers": args.readers}
+    sections = explanation(work.model, steering, test, work.prompts(48), **options)
     about = f"{summarise([vec])}, from {' and '.join(args.pairs or ['the built-in pairs'])}"
     lead = View(
         f"The vector ({about}) is added at strength {size:.3g}, and tested on {len(test):,} pairs."
@@ -114,9 +95,7 @@ def generate(args: Namespace) -> None:
 def project(args: Namespace) -> None:
     work = Assignment(args)
     result = sl.project(work.model, work.vectors(), work.prompts(4, args.prompt))
-    if args.csv:
-        write_csv(result.table, args.csv)
-    _plot(args, result)
+    _write(args, result, result.table)
     for text, rows in result.table.groupby("text", sort=False):
         wide = rows.pivot_table("projection", ["position", "token"], "layer")
         show(View(text, wide.add_prefix("block ").reset_index(), most=len(wide)))
@@ -140,7 +119,7 @@ def compress(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     work = Assignment(args)
     work.check_saving(layers := work.layers())
-    options = {name: getattr(args, name) for name in ("max_nll_cost", "max_kl", "k", "seed")}
+    options = picked(args, "max_nll_cost", "max_kl", "k", "seed")
     scorer = None if args.judge == "pairs" else args.judge
     _keep(args, [sl.train(work.model, work.pairs, layers, scorer=scorer, **options)])
 
@@ -148,13 +127,9 @@ def train(args: Namespace) -> None:
 def distil(args: Namespace) -> None:
     questions = inputs.prompts(args, args.prompts)
     formats.check_writable(args.save, [Place(layer) for layer in args.layer or [1]], False)
-    result = sl.distil(
-        inputs.model(args),
-        args.system if args.opposite is None else (args.system, args.opposite),
-        questions,
-        layers=args.layer,
-        **{name: getattr(args, name) for name in ("k", "chat", "max_new_tokens", "seed")},
-    )
+    system = args.system if args.opposite is None else (args.system, args.opposite)
+    options = picked(args, "k", "chat", "max_new_tokens", "seed")
+    result = sl.distil(inputs.model(args), system, questions, layers=args.layer, **options)
     _keep(args, [result.vectors])
     show(result, f"Saved to {args.save}")
 
@@ -162,23 +137,10 @@ def distil(args: Namespace) -> None:
 def tune(args: Namespace) -> None:
     work = Assignment(args)
     work.check_saving(work.layers(every=True)[-1:])
-    with inputs.cluster(args) as client:
-        result = sl.tune(
-            work.model,
-            work.vectors(every=True),
-            work.prompts(48),
-            max_nll_cost=args.max_nll_cost,
-            max_kl=args.max_kl,
-            strengths=args.strength,
-            widths=args.widths,
-            samples=args.samples,
-            scorers=work.scorers,
-            positions=inputs.positions(args),
-            batch_size=args.batch_size,
-            out=args.out,
-            client=client,
-            **inputs.sampling(args),
-        )
+    options = picked(args, "max_nll_cost", "max_kl", "widths", "samples") | inputs.running(args)
+    options |= inputs.sampling(args) | {"positions": inputs.positions(args)}
+    options |= {"strengths": args.strength, "scorers": work.scorers}
+    result = sl.tune(work.model, work.vectors(every=True), work.prompts(48), **options)
     show(result)
     if args.save:
         result.vector.save(args.save)
@@ -189,16 +151,11 @@ def probe(args: Namespace) -> None:
     work = Assignment(args)
     if labelled is not None and args.chat:
         labelled = sl.chat_pairs(work.model, labelled, system=args.system)
-    result = sl.probe(
-        work.model,
-        work.pairs if labelled is None else labelled,
-        layers=args.layer,
-        penalty="auto" if args.penalty == ["auto"] else args.penalty,
-        **{name: getattr(args, name) for name in ("site", "pool", "k", "seed")},
-    )
-    if args.csv:
-        write_csv(result.table, args.csv)
-    _plot(args, result)
+    data = work.pairs if labelled is None else labelled
+    penalty: Any = "auto" if args.penalty == ["auto"] else args.penalty
+    options = picked(args, "site", "pool", "k", "seed")
+    result = sl.probe(work.model, data, layers=args.layer, penalty=penalty, **options)
+    _write(args, result, result.table)
     show(result)
     if len(result.classes or ()) > 2:
         show(View("What each class is taken for:", result.confusion()["share"].round(2)))
@@ -216,26 +173,13 @@ def replicate(args: Namespace) -> None:
     scorer, *others = work.scorers
     if others:
         raise sl.InputError("The claims are judged by one scorer. Give only one.")
-    with inputs.cluster(args) as client:
-        result = sl.replicate(
-            work.model,
-            work.pairs,
-            work.prompts(24),
-            out=args.out,
-            quick=args.quick,
-            more_prompts=more,
-            samples=args.samples,
-            supports=args.supports,
-            scorer=scorer,
-            seed=args.seed,
-            batch_size=args.batch_size,
-            client=client,
-        )
-    show(result)
+    options = picked(args, "quick", "samples", "supports", "seed") | inputs.running(args)
+    options |= {"more_prompts": more, "scorer": scorer}
+    show(sl.replicate(work.model, work.pairs, work.prompts(24), **options))
 
 
 def inspect(args: Namespace) -> None:
-    show(vectors_view(list((inputs.stored_vectors(args) or {}).values())))
+    show(vectors_view(list(inputs.stored_vectors(args).values())))
 
 
 def _conditions(
@@ -259,15 +203,13 @@ def _conditions(
 
 def _comparing(args: Namespace, work: Assignment, pairs: sl.Pairs | None = None) -> dict[str, Any]:
     """The options that `sweep` and `evaluate` share."""
-    return {
-        "strengths": work.strength(args.strength),
-        "controls": args.controls and sl.Controls(pairs or work.pairs),
-        "batch_size": args.batch_size,
-        "out": args.out,
-    }
+    controls = args.controls and sl.Controls(pairs or work.pairs)
+    return {"strengths": work.strength(args.strength), "controls": controls} | inputs.running(args)
 
 
-def _plot(args: Namespace, result: Any) -> None:
+def _write(args: Namespace, result: Any, table: Any) -> None:
+    if args.csv:
+        write_csv(table, args.csv)
     if args.plot:
         with atomic_path(args.plot) as scratch:
             result.plot().savefig(scratch, format=Path(args.plot).suffix[1:].lower())

@@ -1,8 +1,8 @@
 """From options to models, pairs, prompts and vectors."""
 
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from transformers.utils import logging
@@ -18,24 +18,27 @@ from steerlens.vectors import formats
 from steerlens.vectors.fitting import check_belongs
 
 STRENGTH = 0.25
+_COLUMNS = ("text", "label", "group", "key", "encoding")
+
+
+def picked(args: Namespace, *names: str) -> dict[str, Any]:
+    """The options that a function takes under the same names. One that a command lacks is None."""
+    return {name: vars(args).get(name) for name in names}
 
 
 def model(args: Namespace, name: str | None = None) -> Model:
     logging.set_verbosity_error()
-    return sl.load_model(name or args.model, device=args.device, dtype=args.dtype, bits=args.bits)
+    return sl.load_model(name or args.model, **picked(args, "device", "dtype", "bits"))
 
 
 def pairs(args: Namespace, stored: sl.VectorSet | None) -> sl.Pairs | None:
     """The pairs that were asked for, or else the stored vectors' own if those are built in."""
     if args.pairs is None:
-        concept = args.concept or (
-            "sentiment" if stored is None else shared_concept(stored.values())
-        )
-        return None if concept is None else sl.Pairs.builtin(concept)
+        usual = "sentiment" if stored is None else shared_concept(stored.values())
+        return None if (concept := args.concept or usual) is None else sl.Pairs.builtin(concept)
     if len(args.pairs) > 2:
         raise sl.InputError("--pairs takes one table, or a positive and a negative file.")
-    names = ("positive", "negative", "text", "label", "positive_label", "group", "key", "encoding")
-    options = {name: getattr(args, name) for name in (*names, "escapes")}
+    options = picked(args, *_COLUMNS, "positive", "negative", "positive_label", "escapes")
     return sl.Pairs.read(*args.pairs, prompt=args.pair_prompt, **options)
 
 
@@ -49,48 +52,36 @@ def labelled(args: Namespace) -> sl.Labelled | None:
         if getattr(args, name) is not None:
             flag = name.replace("_", "-")
             raise sl.InputError(f"--{flag} is for pairs. Leave it out, or give FILE as --pairs.")
-    names = ("text", "label", "group", "kind", "key", "encoding")
-    options = {name: getattr(args, name) for name in names}
+    options = picked(args, *_COLUMNS, "kind")
     return sl.Labelled.read(args.labelled, prompt=args.pair_prompt, **options)
 
 
 def prompts(args: Namespace, file: str | None) -> list[str] | None:
     if file is None:
         return None
-    options = {
-        "key": args.prompt_key or args.key,
-        "encoding": args.encoding,
-        "escapes": args.escapes,
-    }
-    return sl.read_prompts(file, column=args.prompt_column, **options)
+    key, options = args.prompt_key or vars(args).get("key"), picked(args, "encoding", "escapes")
+    return sl.read_prompts(file, column=args.prompt_column, key=key, **options)
 
 
-def stored_vectors(args: Namespace) -> sl.VectorSet | None:
-    if args.vectors is None:
-        return None
-    return sl.load_vectors(
-        args.vectors,
-        layer=args.layer[0] if args.layer and len(args.layer) == 1 else None,
-        site=getattr(args, "site", None),
-        key=args.vector_key,
-        row=args.row,
-        first_layer=args.first_layer,
-        revision=args.revision,
-        filename=args.filename,
-    )
+def stored_vectors(args: Namespace) -> sl.VectorSet:
+    layer = args.layer[0] if args.layer and len(args.layer) == 1 else None
+    options = picked(args, "site", "row", "first_layer", "revision", "filename")
+    return sl.load_vectors(args.vectors, layer=layer, key=args.vector_key, **options)
 
 
 def sampling(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in (*SamplingOptions.__annotations__, "seed")}
+    return picked(args, *SamplingOptions.__annotations__, "seed")
+
+
+def running(args: Namespace) -> dict[str, Any]:
+    return picked(args, "batch_size", "out", "client")
 
 
 def intervention(args: Namespace, vectors: Any) -> sl.Intervention:
-    names = ("mode", "keep_norm", "amount", "to", "limit")
-    options = {name: getattr(args, name) for name in names}
+    options = picked(args, "mode", "keep_norm", "amount", "to", "limit")
     sites: Any = "all" if args.sites == ["all"] else args.sites
-    return sl.Intervention(
-        vectors, layers=args.at, sites=sites, positions=positions(args), **options
-    )
+    where = {"layers": args.at, "sites": sites, "positions": positions(args)}
+    return sl.Intervention(vectors, **where, **options)
 
 
 def positions(args: Namespace) -> Any:
@@ -99,24 +90,18 @@ def positions(args: Namespace) -> Any:
     return args.positions if args.after is None else sl.Tokens.after(args.after)
 
 
-@contextmanager
-def cluster(args: Namespace) -> Iterator[Any]:
+def cluster(address: str | None) -> AbstractContextManager[Any]:
     """A Dask client for `--scheduler`, or None."""
-    if args.scheduler is None:
-        yield None
-        return
+    if address is None:
+        return nullcontext()
     try:
         from distributed import Client
 
-        client = Client(args.scheduler, timeout=10)
+        return Client(address, timeout=10)
     except ImportError as error:
         raise sl.InputError("--scheduler needs Dask. Run: pip install distributed") from error
     except (OSError, ValueError) as error:
-        raise sl.InputError(
-            f"No Dask scheduler answers at {args.scheduler}. Check the address."
-        ) from error
-    with client:
-        yield client
+        raise sl.InputError(f"No Dask scheduler answers at {address}. Check it.") from error
 
 
 class Assignment:
@@ -124,9 +109,9 @@ class Assignment:
 
     def __init__(self, args: Namespace) -> None:
         self._args = args
-        self.stored = stored_vectors(args) if "vectors" in args else None
+        self.stored = stored_vectors(args) if vars(args).get("vectors") is not None else None
         self._pairs = pairs(args, self.stored)
-        self._prompts = prompts(args, args.prompts) if "prompts" in args else None
+        self._prompts = prompts(args, vars(args).get("prompts"))
         if args.system is not None and not args.chat:
             raise sl.InputError("--system is part of a chat template. Add --chat.")
         self.scorers = self._scorers() if "scorer" in args else []
@@ -206,8 +191,5 @@ class Assignment:
 
     def _words(self, given: list[str] | None) -> list[str]:
         """Each is a word or phrase, or a file with one on each line."""
-        files = [name for name in given or () if names_a_file(name)]
-        listed = [
-            word for file in files for word in sl.read_prompts(file, encoding=self._args.encoding)
-        ]
-        return listed + [word for word in given or () if word not in files]
+        read = partial(sl.read_prompts, encoding=self._args.encoding)
+        return [w for name in given or () for w in (read(name) if names_a_file(name) else [name])]

@@ -10,17 +10,8 @@ from steerlens.errors import FileError, inert
 
 FIGURES = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 _OUTPUTS = ("save", "csv", "plot")
-_INPUTS = (
-    "pairs",
-    "labelled",
-    "prompts",
-    "vectors",
-    "words",
-    "negative_words",
-    "model",
-    "fluency_model",
-    "encoder",
-)
+_DATA = ("pairs", "labelled", "prompts", "vectors", "words", "negative_words")
+_MODELS = ("model", "fluency_model", "encoder")
 _ARGUMENT = re.compile(
     r"\b(layer|site|row|filename|revision|drop_block_0|max_new_tokens|top_p|top_k|batch_size"
     r"|repetition_penalty|kind(?=='[cn])|first_layer)(=True|=|(?= must))"
@@ -29,7 +20,7 @@ _ARGUMENT = re.compile(
 
 def check_outputs(args: Namespace) -> None:
     """No file is replaced without --force, and an input never is."""
-    outputs, inputs = _paths(args, _OUTPUTS), _paths(args, _INPUTS)
+    outputs, inputs = _paths(args, _OUTPUTS), _paths(args, _DATA + _MODELS)
     if len({path.resolve() for path in outputs}) < len(outputs):
         raise FileError("Two outputs have the same name. Give each its own file.")
     for path in outputs:
@@ -66,11 +57,8 @@ def _holds(source: Path, file: Path) -> bool:
 def say(*lines: object, end: str = "\n") -> None:
     encoding = sys.stdout.encoding or "utf-8"
     for line in lines or [""]:
-        print(
-            inert(line).encode(encoding, "backslashreplace").decode(encoding),
-            end=end,
-            flush=not end,
-        )
+        printable = inert(line).encode(encoding, "backslashreplace").decode(encoding)
+        print(printable, end=end, flush=not end)
 
 
 def complain(kind: str, message: object) -> None:
