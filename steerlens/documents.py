@@ -9,7 +9,7 @@ import safetensors
 import safetensors.numpy
 
 from steerlens.errors import FileError, check_version
-from steerlens.files import PathLike, atomic_path, readable_file, reported_as_damage
+from steerlens.files import PathLike, readable_file, reported_as_damage, write_bytes
 
 Loaded = TypeVar("Loaded")
 
@@ -33,8 +33,7 @@ def write_document(path: PathLike, kind: str, version: int, fields: Mapping[str,
         return [hoisted(item) for item in value]
 
     header = json.dumps({"version": version, **hoisted(fields)})
-    with atomic_path(path) as scratch:
-        scratch.write_bytes(safetensors.numpy.save(tensors, {f"steerlens.{kind}": header}))
+    write_bytes(path, safetensors.numpy.save(tensors, {f"steerlens.{kind}": header}))
 
 
 def read_document(

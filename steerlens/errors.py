@@ -1,7 +1,9 @@
 """What steerlens raises. Every message names the cause and the remedy."""
 
 import math
+import warnings
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 from numbers import Integral, Real
 
 
@@ -27,6 +29,16 @@ class NoEffectError(SteerlensError):
 
 class SteerlensWarning(UserWarning):
     """The result is right, but something about the input deserves a look."""
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """`stacklevel` counts from the caller, as it does in `warnings.warn`."""
+    warnings.warn(message, SteerlensWarning, stacklevel=stacklevel + 1)
+
+
+def unwarned() -> AbstractContextManager[None]:
+    """For work whose warnings were given before, or do not concern the user."""
+    return warnings.catch_warnings(action="ignore", category=SteerlensWarning)
 
 
 def check_count(name: str, value: object, low: int = 1, high: int | None = None) -> int:

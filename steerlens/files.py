@@ -7,17 +7,15 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from steerlens.errors import FileError, SteerlensError
 from steerlens.progress import QuietBar
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 PathLike = str | os.PathLike[str]
+_AGAIN = "Download or save it again."
 
 
 @contextmanager
@@ -42,20 +40,22 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         ) from error
 
 
-def write_csv(table: "pd.DataFrame", path: PathLike) -> None:
+def write_bytes(path: PathLike, data: bytes) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def write_csv(table: Any, path: PathLike) -> None:
     """Write a table for spreadsheets. Text that one would run as a formula gets a leading `'`."""
 
     def inert(cell: object) -> object:
         risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{cell}" if risky else cell
 
-    texts = {
-        name: table[name].map(inert) for name in table.select_dtypes(exclude=["number", "bool"])
-    }
+    texts = table.select_dtypes(exclude=["number", "bool"]).map(inert)
+    safe = table.assign(**texts).rename(columns=inert)
     with atomic_path(path) as scratch:
-        table.assign(**texts).rename(columns=inert).to_csv(
-            scratch, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC
-        )
+        safe.to_csv(scratch, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
 
 
 def readable_file(path: PathLike, max_bytes: int | None) -> Path:
@@ -98,17 +98,15 @@ def check_zip(file: Path, max_bytes: int) -> None:
 
 
 @contextmanager
-def reported_as_damage(file: PathLike, kind: str) -> Iterator[None]:
+def reported_as_damage(file: PathLike, kind: str, remedy: str = _AGAIN) -> Iterator[None]:
     """Name the file when its parser fails, as each does in many ways of its own on bad bytes."""
     try:
         yield
     except SteerlensError:
         raise
     except Exception as error:
-        raise FileError(
-            f"{file} is truncated or damaged, or is not {kind} ({type(error).__name__}). "
-            "Download or save it again."
-        ) from error
+        problem = f"is truncated or damaged, or is not {kind} ({type(error).__name__})"
+        raise FileError(f"{file} {problem}. {remedy}") from error
 
 
 def fetch(name: PathLike, patterns: Sequence[str], revision: str | None = None) -> Path:

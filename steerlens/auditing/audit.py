@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from functools import partial
 from importlib.metadata import version
@@ -18,7 +17,7 @@ from steerlens.data import check_pairs
 from steerlens.data.chat import has_template
 from steerlens.data.concepts import builtin_questions
 from steerlens.data.texts import as_texts, is_templated
-from steerlens.errors import check_nats
+from steerlens.errors import check_nats, unwarned
 from steerlens.files import PathLike
 from steerlens.models import Model, adapt
 
@@ -81,7 +80,7 @@ def audit(
     if scorer:
         tried = run(sl.tune, vectors, choosing, "search", max_kl=max_kl, strengths=_STRENGTHS).table
     else:
-        with warnings.catch_warnings(action="ignore", category=sl.SteerlensWarning):  # not held out
+        with unwarned():  # not held out
             tried = run(sl.evaluate, vectors, train, "search", strengths=_STRENGTHS).summary()
         tried = tried.query("sign == 1").sort_values("shift", ascending=False)
         tried["eligible"] = tried["kl"] <= max_kl
@@ -120,7 +119,7 @@ def _halves(pairs: sl.Pairs, seed: int) -> tuple[sl.Pairs, sl.Pairs]:
             f"audit holds half of the pairs out, so it needs at least {_FEWEST_PAIRS}, not "
             f"{len(pairs)}. Give {_FEWEST_PAIRS - len(pairs)} more; 30 or more work well."
         )
-    with warnings.catch_warnings(action="ignore", category=sl.SteerlensWarning):  # of a grid's rest
+    with unwarned():  # of a grid's rest
         return pairs.split(0.5, seed)
 
 

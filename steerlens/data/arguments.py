@@ -1,15 +1,18 @@
-"""Checks on the lists from which `Pairs` and `Labelled` are built."""
+"""From the lists that `Pairs` and `Labelled` are given to checked texts, letters and groups."""
 
-import warnings
+import re
 from collections.abc import Hashable, Iterable, Sequence, Set
 from typing import Any
 
 from steerlens.data.texts import Text, as_list, check_whole
-from steerlens.errors import InputError, SteerlensWarning, brief
+from steerlens.errors import InputError, brief, warn
 
 Groups = tuple[tuple[Hashable, ...], ...]
 """For each pair or text, one label for each factor."""
 _SHOWN = 3
+# A bare letter must be the whole answer. One in brackets may follow its question in one string.
+_BARE = re.compile(r"\s*(?P<letter>[A-Z])[.)]?\s*")
+_BRACKETED = re.compile(r"(?<!\S)\((?P<letter>[A-Za-z])\)\s*\Z")
 
 
 def ordered_list(name: str, values: Any) -> list[Any]:
@@ -95,15 +98,48 @@ def report_conflicts(
         first = firsts.setdefault(text, row)
         if labels[first] != labels[row]:
             conflicts.setdefault(text, " and ".join(dict.fromkeys([places[first], places[row]])))
-    if not conflicts:
-        return
-    examples = [f"{brief(text)} ({where})" for text, where in list(conflicts.items())[:_SHOWN]]
-    if len(conflicts) > _SHOWN:
-        examples.append("…")
-    subject = "1 text carries" if len(conflicts) == 1 else f"{len(conflicts):,} texts carry"
-    warnings.warn(
-        f"{subject} two labels: {'; '.join(examples)}. Both copies are kept. Remove the wrong one "
-        "if it is a mistake.",
-        SteerlensWarning,
-        stacklevel=stacklevel + 1,
-    )
+    if conflicts:
+        first_few = list(conflicts.items())[:_SHOWN]
+        examples = "; ".join(f"{brief(text)} ({where})" for text, where in first_few)
+        subject = "1 text carries" if len(conflicts) == 1 else f"{len(conflicts):,} texts carry"
+        kept = "Both copies are kept. Remove the wrong one if it is a mistake."
+        warn(f"{subject} two labels: {examples}. {kept}", stacklevel + 1)
+
+
+def letter_in(response: str) -> tuple[str, str] | None:
+    """What comes before an answer such as "(B)" or "B", and its letter."""
+    found = _BARE.fullmatch(response) or _BRACKETED.search(response)
+    return found and (response[: found.start()].rstrip(), found["letter"])
+
+
+def right_letters(positive: Sequence[str], negative: Sequence[str]) -> tuple[str, ...] | None:
+    """Each pair's positive letter, if the sides of every pair differ in a letter alone."""
+    letters = []
+    for pair in zip(positive, negative, strict=True):
+        right, wrong = (letter_in(Text.of(text).response) for text in pair)
+        if not (right and wrong) or right[0] != wrong[0] or right == wrong:
+            return None
+        letters.append(right[1])
+    return tuple(letters)
+
+
+def read_by_letter(
+    positive: tuple[str, ...], negative: tuple[str, ...], paired: bool
+) -> tuple[tuple[str, ...], tuple[str, ...], str]:
+    """Both sides, and the ending to leave unread: ")", if that only ever closes a letter answer.
+
+    A question and its letter that were typed as one string are parted, as a table has them.
+    """
+    if paired and right_letters(positive, negative):
+        positive, negative = tuple(map(_parted, positive)), tuple(map(_parted, negative))
+    responses = (Text.of(text).response for text in positive + negative)
+    bracketed = [response for response in responses if response.rstrip().endswith(")")]
+    return positive, negative, ")" if bracketed and all(map(letter_in, bracketed)) else ""
+
+
+def _parted(answered: str) -> Text:
+    text = Text.of(answered)
+    answer = letter_in(text.response)
+    if answer is None or text.chat is not None:
+        return text
+    return Text(text.rstrip(), text.prompt or answer[0], text.messages)

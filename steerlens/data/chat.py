@@ -5,22 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from jinja2 import TemplateError
 
-from steerlens.data import Labelled, Pairs, check_pairs
+from steerlens.data import Labelled, Pairs, check_pairs, texts
 from steerlens.data.arguments import check_one_each
-from steerlens.data.texts import (
-    Message,
-    Text,
-    as_list,
-    as_messages,
-    as_texts,
-    is_templated,
-    reasoning_of,
-)
+from steerlens.data.texts import Message, Text, as_messages, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, matches, shared_start
 from steerlens.errors import InputError, ModelError, brief, check_choice
 from steerlens.models import Adapter, Model, adapt
@@ -53,15 +46,11 @@ def chat_prompts(
     `options`, such as `enable_thinking=False` or `tools=`, go to the template.
     """
     adapter, options = adapt(model), _storable(options)
-    conversations = [
-        _conversation(adapter, prompt, options)
-        for prompt in texts_or_conversations(prompts, "prompt")
-    ]
+    given = texts_or_conversations(prompts, "prompt")
+    chats = [_conversation(adapter, prompt, options) for prompt in given]
     if prefill is not None:
-        conversations = _prefilled(conversations, prefill)
-    return [
-        templated(adapter, _with_system(turns, system), None, options) for turns in conversations
-    ]
+        chats = _prefilled(chats, prefill)
+    return [templated(adapter, _with_system(turns, system), None, options) for turns in chats]
 
 
 def chat_pairs(
@@ -150,7 +139,7 @@ def conversation_text(adapter: Adapter, given: Any, options: Mapping[str, Any]) 
     *earlier, last = turns
     if not (earlier and last["role"] == "assistant" and last["content"]):
         return templated(adapter, turns, None, options)
-    return templated(adapter, earlier, last["content"], options, reasoning_of(last))
+    return templated(adapter, earlier, last["content"], options, texts.reasoning_of(last))
 
 
 def _opening_its_reasoning(opening: str, before_answer: str, answer: str) -> str | None:
@@ -175,9 +164,9 @@ def _continued(adapter: Adapter, turns: Sequence[Message], options: Mapping[str,
             f"The assistant's {brief(last)} cannot be continued. Put the user's turn before the "
             "start of an answer, and the tool's reply after a call."
         )
-    if last["content"] or not (reasoning := reasoning_of(last)):
+    if last["content"] or not (reasoning := texts.reasoning_of(last)):
         answer = last["content"] or None
-        prompt = str(templated(adapter, earlier, answer, options, reasoning_of(last)))
+        prompt = str(templated(adapter, earlier, answer, options, texts.reasoning_of(last)))
         return Text(prompt, prompt, turns, dict(options))
     marked = {name: thoughts + MARK for name, thoughts in reasoning.items()}
     prompt, found, _ = render(adapter, [*earlier, last | marked], options).partition(MARK)
@@ -204,10 +193,9 @@ def after_turns(adapter: Adapter, text: Text, turns: Sequence[Message]) -> Text:
     """A templated text with other turns before its response, which stays as it was written."""
     options = template_options(text)
     old, new = (templated(adapter, each, None, options) for each in (text.messages, turns))
-    if not text.startswith(old) and text == templated(
-        adapter, text.messages, text.response, options
-    ):
-        return templated(adapter, turns, text.response, options)
+    answered = partial(templated, adapter, answer=text.response, options=options)
+    if not text.startswith(old) and text == answered(text.messages):
+        return answered(turns)
     # A finished turn may begin otherwise than an open one, and so lack the end of `old`.
     kept = shared_start(old, text)
     whole = new[: len(new) - len(old) + kept] + text[kept:]
@@ -244,7 +232,7 @@ def texts_or_conversations(prompts: Any, what: str) -> list[Any]:
         raise InputError("This is one message. Put it in a list, which makes it a conversation.")
     if isinstance(prompts, str):
         return as_texts(prompts, what)
-    listed = as_list(prompts, f"The {what}s")
+    listed = texts.as_list(prompts, f"The {what}s")
     if listed and all(isinstance(item, Mapping) for item in listed):
         return [listed]
     # Conversations are checked later, so a stand-in keeps each one's place in the count.
@@ -252,19 +240,15 @@ def texts_or_conversations(prompts: Any, what: str) -> list[Any]:
     return listed
 
 
-def _prefilled(
-    conversations: Sequence[list[Message]], prefill: str | Iterable[str]
-) -> list[list[Message]]:
+def _prefilled(chats: list[list[Message]], prefill: str | Iterable[str]) -> list[list[Message]]:
     starts = as_texts(prefill, "prefill", allow_blank=True)
     if isinstance(prefill, str):
-        starts *= len(conversations)
-    check_one_each("prefills", starts, len(conversations), "prompt")
-    if any(turns[-1]["role"] == "assistant" for turns in conversations):
+        starts *= len(chats)
+    check_one_each("prefills", starts, len(chats), "prompt")
+    if any(turns[-1]["role"] == "assistant" for turns in chats):
         raise InputError("A conversation ends with the assistant's turn already. Drop prefill=.")
-    return [
-        [*turns, {"role": "assistant", "content": start}]
-        for turns, start in zip(conversations, starts, strict=True)
-    ]
+    answers = [{"role": "assistant", "content": start} for start in starts]
+    return [[*turns, answer] for turns, answer in zip(chats, answers, strict=True)]
 
 
 def _conversation(adapter: Adapter, prompt: Any, options: Mapping[str, Any]) -> list[Message]:
@@ -315,13 +299,6 @@ def render(
     return text
 
 
-class _Headers(NamedTuple):
-    """What a template writes to begin each role's turn. Empty if it has no such thing."""
-
-    user: str = ""
-    assistant: str = ""
-
-
 class ThisTurn(NamedTuple):
     """Token positions in a prompt. Both are 0 if it is no chat."""
 
@@ -331,7 +308,7 @@ class ThisTurn(NamedTuple):
     """The start of what the assistant writes."""
 
 
-_headers: WeakKeyDictionary[Adapter, dict[str, _Headers]] = WeakKeyDictionary()
+_headers: WeakKeyDictionary[Adapter, dict[str, tuple[str, str]]] = WeakKeyDictionary()
 
 
 def turn_span(adapter: Adapter, text: Text, role: str) -> tuple[int, int] | None:
@@ -366,19 +343,18 @@ def this_turn(adapter: Adapter, prompt: Ids, text: Text) -> ThisTurn:
     return ThisTurn(last.start if is_answered else asked, last.stop)
 
 
-def _headers_of(adapter: Adapter, options: Mapping[str, Any]) -> _Headers:
-    if not has_template(adapter, options):
-        return _Headers()
+def _headers_of(adapter: Adapter, options: Mapping[str, Any]) -> tuple[str, str]:
+    """What a template writes to begin the user's turn and the assistant's, or nothing."""
     turns = [{"role": role, "content": MARK} for role in ("user", "assistant", "user")]
     try:
         _, to_answer, to_question, to_open = render(adapter, turns, options, True).split(MARK)
         closings = [render(adapter, turns[:n], options).rpartition(MARK)[2] for n in (1, 2)]
-    except (ModelError, ValueError):  # It takes only one turn, or does not write them all.
-        return _Headers()
+    except (ModelError, ValueError):  # There is none, it takes one turn, or it drops some.
+        return "", ""
     headers = to_open[: shared_start(to_answer, to_open)], to_question
     # What closes the turn before depends on whose that is. Some templates have nothing else.
     assistant, user = (
         header.removeprefix(closing.rstrip()).strip() or header.strip()
         for header, closing in zip(headers, closings, strict=True)
     )
-    return _Headers(user, assistant)
+    return user, assistant

@@ -1,15 +1,14 @@
 """One text from a row's cells: a prompt or a conversation, and its response."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from steerlens.data.choices import letter_in
-from steerlens.data.table import Row, Table, column_key, is_blank, named, option
+from steerlens.data.arguments import letter_in
+from steerlens.data.tables import Row, Table, column_key, is_blank, named, option
 from steerlens.data.texts import Message, Text, as_messages, reasoning_of
-from steerlens.errors import FileError, SteerlensWarning, brief, listing
+from steerlens.errors import FileError, brief, listing, warn
 
 PROMPT = ("prompt", "prompts", "question", "questions", "instruction")
 CONVERSATION = ("messages", "conversation", "conversations")
@@ -57,10 +56,6 @@ def check_whole_question(table: Table, column: int, taken: Iterable[int], flag: 
 
 def _is_used(table: Table, column: int) -> bool:
     return not all(is_blank(row.cells[column]) for row in table.rows)
-
-
-def holds_questions(table: Table, column: int) -> bool:
-    return column_key(table.columns[column]) in PROMPT
 
 
 def read_entries(
@@ -115,10 +110,9 @@ def _report_invisible(entries: Iterable[Entry]) -> None:
         (text, place, _), character = found[0]
         what = "ends with a space" if character == " " else f"has an invisible {character!r}"
         others = f" (and {len(found) - 1:,} more like it)" if len(found) > 1 else ""
-        warnings.warn(
+        warn(
             f"{place}{others}: {brief(text)} {what}, which changes its "
             "tokens. It is kept; edit the file if that is not meant.",
-            SteerlensWarning,
             stacklevel=4,
         )
 

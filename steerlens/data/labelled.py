@@ -1,8 +1,8 @@
 """`Labelled`: texts with a class or a number each."""
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Self
@@ -10,29 +10,22 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Shaped
 
-from steerlens.data.arguments import (
-    Groups,
-    check_one_each,
-    checked_groups,
-    checked_texts,
-    ordered_list,
-    report_conflicts,
-)
-from steerlens.data.choices import read_by_letter
-from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
+from steerlens.data import arguments
+from steerlens.data.arguments import Groups
+from steerlens.data.fingerprints import digests_to_look_up
 from steerlens.data.labels import Label, LabelKind, check_no_total, find_class, read_labels
 from steerlens.data.layouts import ColumnOptions, labelled_headers, labelled_rows
 from steerlens.data.pairs import Pairs
-from steerlens.data.relations import Flags, Relations, SplitBy, split
-from steerlens.data.table import Table
-from steerlens.data.table_files import FileOptions, read_table
+from steerlens.data.relations import Flags, Parts, Relations, SplitBy, Splittable
+from steerlens.data.table_files import read_table
+from steerlens.data.tables import Table
 from steerlens.data.texts import Text
-from steerlens.errors import InputError, SteerlensWarning, brief, listing
+from steerlens.errors import InputError, brief, listing, unwarned
 from steerlens.files import PathLike
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Labelled:
+class Labelled(Splittable):
     """Texts with classes or numbers. Immutable. `Pairs` is the two-class case: see `of`.
 
     Attributes:
@@ -59,22 +52,27 @@ class Labelled:
         kind: LabelKind | None = None,
         _places: Sequence[str] | None = None,
     ) -> None:
-        listed, given = checked_texts("texts", texts), ordered_list("labels", labels)
-        check_one_each("labels", given, len(listed), "text")
+        listed, given = (
+            arguments.checked_texts("texts", texts),
+            arguments.ordered_list("labels", labels),
+        )
+        arguments.check_one_each("labels", given, len(listed), "text")
         places = _places or [f"labels[{index}]" for index in range(len(given))]
         values, kind = read_labels(given, places, kind)
-        listed, _, unread_suffix = read_by_letter(listed, (), paired=False)
-        vars(self).update(
+        listed, _, unread_suffix = arguments.read_by_letter(listed, (), paired=False)
+        self._set(
             texts=tuple(map(Text.of, listed)),
             labels=values,
             kind=kind,
-            groups=None if groups is None else checked_groups(groups, len(listed), "text"),
+            groups=None
+            if groups is None
+            else arguments.checked_groups(groups, len(listed), "text"),
             paired=False,
             concept=None,
             unread_suffix=unread_suffix,
         )
         if kind == "classes":
-            report_conflicts(listed, values, places, stacklevel=4 if _places else 2)
+            arguments.report_conflicts(listed, values, places, stacklevel=4 if _places else 2)
         else:
             check_no_total(listed, values, places)
 
@@ -88,7 +86,7 @@ class Labelled:
                 f"Expected Labelled or Pairs, not {type(data).__name__}. Use Labelled(texts, "
                 "labels), Labelled.read(path) or Labelled.from_table(table)."
             )
-        return cls._unchecked(
+        return object.__new__(cls)._set(
             texts=tuple(data.texts),
             labels=("positive",) * len(data.positive) + ("negative",) * len(data.negative),
             kind="classes",
@@ -100,24 +98,14 @@ class Labelled:
 
     @classmethod
     def read(
-        cls,
-        path: PathLike,
-        *,
-        text: str | None = None,
-        label: str | None = None,
-        prompt: str | None = None,
-        group: str | None = None,
-        kind: LabelKind | None = None,
-        key: str | None = None,
-        encoding: str = "utf-8",
+        cls, path: PathLike, *, key: str | None = None, encoding: str = "utf-8", **columns: Any
     ) -> Self:
-        """Read CSV, TSV, Excel, JSON, JSON Lines or Parquet, with the columns of `from_table`.
+        """Read CSV, TSV, Excel, JSON, JSON Lines or Parquet, with the options of `from_table`.
 
         `key` chooses one of several lists or sheets.
         """
-        columns = ColumnOptions(text=text, label=label, prompt=prompt, group=group)
-        table = read_table(path, labelled_headers(columns), FileOptions(encoding, key))
-        return cls._of_table(table, columns, kind)
+        headers = labelled_headers(columns.get("text"), columns.get("label"))
+        return cls.from_table(read_table(path, headers, (encoding, key, None)), **columns)
 
     @classmethod
     def from_table(
@@ -136,25 +124,14 @@ class Labelled:
         names choose other columns, and `group` names one whose rows are held out together.
         """
         columns = ColumnOptions(text=text, label=label, prompt=prompt, group=group)
-        return cls._of_table(Table.of(table), columns, kind)
-
-    @classmethod
-    def _of_table(cls, table: Table, columns: ColumnOptions, kind: LabelKind | None) -> Self:
-        entries, label = labelled_rows(table, columns)
+        entries, labels = labelled_rows(Table.of(table), columns)
         return cls(
             [entry.text for entry in entries],
-            [table.text(row, label) for row in table.rows],
+            labels,
             groups=None if columns.group is None else [entry.group for entry in entries],
             kind=kind,
             _places=[entry.place for entry in entries],
         )
-
-    @classmethod
-    def _unchecked(cls, **fields: Any) -> Self:
-        """A part or a new form of data that was checked, whose classes may now be small."""
-        made = object.__new__(cls)
-        vars(made).update(fields)
-        return made
 
     @property
     def classes(self) -> tuple[Label, ...] | None:
@@ -174,11 +151,6 @@ class Labelled:
         """For each text, the hashes that `held_out` looks up."""
         return [digests_to_look_up([text]) for text in self.texts]
 
-    @property
-    def fingerprint(self) -> str | None:
-        """The record of these texts that a vector from them keeps."""
-        return Fingerprint.of(self.texts).stored()
-
     def pairs(self, label: Any, against: Any = None) -> Pairs:
         """One class as the positive side, against all the others or the one named."""
         if (classes := self.classes) is None:
@@ -193,7 +165,7 @@ class Labelled:
         plus = [row for row, found in enumerate(self.labels) if found == positive]
         minus = [row for row, found in enumerate(self.labels) if found in negative]
         grouped_rows = plus if self.paired else plus + minus
-        with warnings.catch_warnings(action="ignore", category=SteerlensWarning):  # said before
+        with unwarned():  # said before
             return Pairs(
                 [self.texts[row] for row in plus],
                 [self.texts[row] for row in minus],
@@ -203,17 +175,14 @@ class Labelled:
                 unread_suffix=self.unread_suffix,
             )
 
-    def split(self, fraction: float, seed: int = 0, *, by: SplitBy = None) -> tuple[Self, Self]:
-        """Return (train, test) as `Pairs.split` does, with every class in both parts."""
+    def divide(self, fraction: float, seed: int = 0, by: SplitBy = None) -> Parts | None:
         self.check_classes(2, "A split")
-        return split(self, fraction, seed, by)
+        return super().divide(fraction, seed, by)
 
     def check_classes(self, least: int, purpose: str) -> None:
         """Raise unless the labels vary, and each class has `least` unrelated texts."""
         if len(set(self.labels)) < 2:
-            raise InputError(
-                f"{purpose} needs different labels, and these texts all have one label."
-            )
+            raise InputError(f"{purpose} needs different labels, and these texts all have one.")
         if self.kind == "numbers" or least < 2:
             return
         related = self.relations()
@@ -235,7 +204,7 @@ class Labelled:
         if not np.any(chosen):
             raise InputError("No text is chosen. Choose at least one.")
         half = len(self) // 2
-        return self._replace(
+        return copy(self)._set(
             texts=tuple(compress(self.texts, chosen)),
             labels=tuple(compress(self.labels, chosen)),
             groups=self.groups and tuple(compress(self.groups, chosen)),
@@ -244,17 +213,20 @@ class Labelled:
 
     def with_texts(self, texts: Iterable[str]) -> Self:
         """The same labels and groups, on these forms of the texts."""
-        return self._replace(texts=tuple(map(Text.of, texts)))
+        return copy(self)._set(texts=tuple(map(Text.of, texts)))
 
     def with_template_groups(self) -> Self:
         """As `Pairs.with_template_groups`. Only texts that came from pairs can form a grid."""
         if self.groups is not None or not self.paired:
             return self
         groups = self.pairs("positive").with_template_groups().text_groups
-        return self if groups is None else self._replace(groups=groups)
+        return self if groups is None else copy(self)._set(groups=groups)
 
-    def _replace(self, **fields: Any) -> Self:
-        return self._unchecked(**vars(self) | fields)
+    def _set(self, **fields: Any) -> Self:
+        """Unchecked, since the classes of a part of the data may be small."""
+        vars(self).pop("fingerprint", None)
+        vars(self).update(fields)
+        return self
 
     def __len__(self) -> int:
         return len(self.texts)

@@ -3,7 +3,6 @@
 import math
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,8 +11,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from steerlens.data.table import Table, is_blank, option
-from steerlens.errors import FileError, InputError, SteerlensWarning, brief, check_choice, listing
+from steerlens.data.tables import Table, is_blank, option
+from steerlens.errors import FileError, InputError, brief, check_choice, listing, warn
 
 LabelKind = Literal["classes", "numbers"]
 Label = Any
@@ -154,10 +153,9 @@ def _names(spelled: Sequence[str]) -> list[Label]:
         if names.setdefault(_key(spelling), spelling) != spelling:
             merged.append(spelling)
     if merged:
-        warnings.warn(
+        warn(
             f"Labels that differ only in case or spacing are one class, so {listing(merged)} joins "
             f"{listing([names[_key(label)] for label in merged])}. Rename any that is its own.",
-            SteerlensWarning,
             stacklevel=4,
         )
     return [names[key] for key in keys]

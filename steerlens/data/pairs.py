@@ -1,6 +1,5 @@
 """`Pairs`: the texts that define a concept."""
 
-import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,29 +9,22 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from steerlens.data import choices, relations
-from steerlens.data.arguments import (
-    Groups,
-    checked_groups,
-    checked_texts,
-    report_conflicts,
-    unzipped,
-    with_prompts,
-)
+from steerlens.data import arguments
+from steerlens.data.arguments import Groups
 from steerlens.data.concepts import fill_templates
 from steerlens.data.entries import Entry
-from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
+from steerlens.data.fingerprints import digests_to_look_up
 from steerlens.data.layouts import ColumnOptions, one_table, two_files
-from steerlens.data.relations import Flags, Relations, SplitBy, codes, template_groups
-from steerlens.data.table import Table
-from steerlens.data.table_files import FileOptions, read_table
+from steerlens.data.relations import Flags, Relations, Splittable, codes, template_groups
+from steerlens.data.table_files import read_table
+from steerlens.data.tables import Table
 from steerlens.data.texts import Text
-from steerlens.errors import InputError, SteerlensWarning, brief
+from steerlens.errors import InputError, brief, unwarned
 from steerlens.files import PathLike
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Pairs:
+class Pairs(Splittable):
     """Texts with a concept (`positive`) and without it (`negative`). Immutable.
 
     Give the two sides, or one list of (positive, negative).
@@ -70,8 +62,10 @@ class Pairs:
         unread_suffix: str | None = None,
         _places: Sequence[str] | None = None,
     ) -> None:
-        given: tuple[Any, Any] = unzipped(positive) if negative is None else (positive, negative)
-        plus, minus = checked_texts("positive", given[0]), checked_texts("negative", given[1])
+        given: tuple[Any, Any] = (
+            arguments.unzipped(positive) if negative is None else (positive, negative)
+        )
+        plus, minus = map(arguments.checked_texts, ("positive", "negative"), given)
         paired = paired is None or bool(paired)
         if paired and len(plus) != len(minus):
             raise InputError(
@@ -79,14 +73,16 @@ class Pairs:
                 "Give one of each per pair, or pass paired=False if the rows are unrelated."
             )
         if prompts is not None:
-            plus, minus = with_prompts(checked_texts("prompts", prompts), plus, minus, paired)
+            plus, minus = arguments.with_prompts(
+                arguments.checked_texts("prompts", prompts), plus, minus, paired
+            )
         if unread_suffix is None:
-            plus, minus, unread_suffix = choices.read_by_letter(plus, minus, paired)
+            plus, minus, unread_suffix = arguments.read_by_letter(plus, minus, paired)
         if not isinstance(unread_suffix, str):
             raise InputError(f"unread_suffix must be a string, not {brief(unread_suffix)}.")
         if groups is not None:
             count, unit = (len(plus), "pair") if paired else (len(plus + minus), "text")
-            groups = checked_groups(groups, count, unit)
+            groups = arguments.checked_groups(groups, count, unit)
         negatives = set(minus)
         vars(self).update(
             positive=plus,
@@ -100,11 +96,9 @@ class Pairs:
         )
         if self.conflicts:
             sides = [True] * len(plus) + [False] * len(minus)
-            places = _places or [
-                *(f"positive[{index}]" for index in range(len(plus))),
-                *(f"negative[{index}]" for index in range(len(minus))),
-            ]
-            report_conflicts(plus + minus, sides, places, stacklevel=4 if _places else 2)
+            typed = {"positive": plus, "negative": minus}.items()
+            places = _places or [f"{name}[{n}]" for name, side in typed for n in range(len(side))]
+            arguments.report_conflicts(plus + minus, sides, places, stacklevel=4 if _places else 2)
 
     @classmethod
     def builtin(cls, name: str = "sentiment") -> Self:
@@ -118,27 +112,20 @@ class Pairs:
         path: PathLike,
         negative_path: PathLike | None = None,
         *,
-        positive: str | None = None,
-        negative: str | None = None,
-        text: str | None = None,
-        label: str | None = None,
-        positive_label: str | int | None = None,
-        prompt: str | None = None,
-        group: str | None = None,
         key: str | None = None,
         encoding: str = "utf-8",
         escapes: bool | None = None,
+        **columns: Any,
     ) -> Self:
         """Read CSV, TSV, Excel, JSON, JSON Lines or Parquet, or one file per side (text too).
 
-        The columns are as for `from_table`. `key` chooses one of several lists or sheets, and
-        `escapes` says whether a backslash and n in a text file stand for a line break.
+        `columns` are the options of `from_table`. `key` chooses one of several lists or sheets,
+        and `escapes` says whether a backslash and n in a text file stand for a line break.
         """
-        columns = ColumnOptions(positive, negative, text, label, positive_label, prompt, group)
-        how = FileOptions(encoding, key, escapes)
+        given, how = ColumnOptions(**columns), (encoding, key, escapes)
         if negative_path is not None:
-            return cls._of(*two_files((path, negative_path), columns, how))
-        return cls._of(*one_table(read_table(path, columns.headers, how), columns))
+            return cls._of(*two_files((path, negative_path), given, how))
+        return cls._of(*one_table(read_table(path, given.headers, how), given))
 
     @classmethod
     def from_table(
@@ -196,7 +183,7 @@ class Pairs:
     @cached_property
     def letters(self) -> tuple[str, ...] | None:
         """For each pair, the right letter, if all the answers are letters such as "(A)" or "A"."""
-        return choices.right_letters(self.positive, self.negative) if self.paired else None
+        return arguments.right_letters(self.positive, self.negative) if self.paired else None
 
     @property
     def multiple_choice(self) -> bool:
@@ -212,24 +199,6 @@ class Pairs:
         """For each pair, or each of `texts` if unpaired, the hashes that `held_out` looks up."""
         sides = (self.positive, self.negative) if self.paired else (self.texts,)
         return [digests_to_look_up(row) for row in zip(*sides, strict=True)]
-
-    @cached_property
-    def fingerprint(self) -> str | None:
-        """The record of these texts that a vector from them keeps."""
-        return Fingerprint.of(self.texts).stored()
-
-    def split(self, fraction: float, seed: int = 0, *, by: SplitBy = None) -> tuple[Self, Self]:
-        """Return (train, test), with about `fraction` in test, and nothing related on both sides.
-
-        Pairs, duplicates, twins, groups and answers to one question stay together. Where factors
-        cross, a pair that would share a label with both parts is left out. `by` holds out one
-        factor alone, and loses no pair: "context", "contrast", or its index in `groups`.
-        """
-        return relations.split(self, fraction, seed, by)
-
-    def divide(self, fraction: float, seed: int = 0) -> tuple[Flags, Flags] | None:
-        """Which of `texts` are in each part of `split`, or None if it cannot be done."""
-        return relations.divide(self, fraction, seed)
 
     def relations(self, identities: Sequence[Hashable] | None = None) -> Relations:
         sides = np.repeat([1, 0], [len(self.positive), len(self.negative)])
@@ -247,7 +216,7 @@ class Pairs:
         self, positive: Iterable[str], negative: Iterable[str], groups: Iterable[Any] | None
     ) -> Self:
         """Other texts, of the same concept and to be read in the same way."""
-        with warnings.catch_warnings(action="ignore", category=SteerlensWarning):  # said before
+        with unwarned():  # said before
             return type(self)(
                 positive,
                 negative,
@@ -265,9 +234,7 @@ class Pairs:
         if self.groups is not None or not self.paired or self.multiple_choice:
             return self
         groups = template_groups(self.positive, self.negative)
-        if groups is None:
-            return self
-        return self.with_texts(self.positive, self.negative, groups)
+        return self if groups is None else self.with_texts(self.positive, self.negative, groups)
 
     def __len__(self) -> int:
         """The number of pairs or, when unpaired, of texts on the smaller side."""
@@ -302,9 +269,8 @@ class Pairs:
         if not self.paired:
             size = f"{len(self.positive):,} positive, {len(self.negative):,} negative, unpaired"
         name = f"{self.concept}, " if self.concept else ""
-        return (
-            f"Pairs({name}{size}: {brief(self.positive[0], 32)} vs {brief(self.negative[0], 32)})"
-        )
+        first = " vs ".join(brief(side[0], 32) for side in (self.positive, self.negative))
+        return f"Pairs({name}{size}: {first})"
 
 
 def check_pairs(pairs: object) -> None:

@@ -1,23 +1,26 @@
 """Which texts are not independent of each other, and how to divide them without a leak."""
 
 import re
-import warnings
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, takewhile
 from numbers import Real
-from typing import NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 from scipy.cluster.hierarchy import DisjointSet
 
+from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import Text
-from steerlens.errors import InputError, SteerlensWarning, check_count
+from steerlens.errors import InputError, check_count, warn
 
 Codes = Int[np.ndarray, " text"]
 Flags = Bool[np.ndarray, " text"]
+Parts = tuple[Flags, Flags]
 
 _FEW_QUESTIONS = 4  # Fewer questions than this are a setting, such as "Tell me something."
 _COMMON_WORD = 50  # A word in more texts than this says nothing of a text's twin.
@@ -77,7 +80,7 @@ class Relations:
         """Where there are two classes, which texts are of the second."""
         return self.classes == 1
 
-    def divide(self, fraction: float, rng: np.random.Generator) -> tuple[Flags, Flags] | None:
+    def divide(self, fraction: float, rng: np.random.Generator) -> Parts | None:
         """Two parts with no unit or group in common, the second being about `fraction` of both.
 
         With crossed factors, a text that has a label from each part is in neither. None means
@@ -154,56 +157,56 @@ def _twins(
     yield from ((a, b) for a, b in nearest.items() if a < b and nearest.get(b) == a)
 
 
-class Splittable(Protocol):
-    """`Pairs` or `Labelled`."""
+class Splittable(ABC):
+    """What `Pairs` and `Labelled` share: texts that can be recognised, and parted safely."""
 
+    @abstractmethod
     def with_template_groups(self) -> Self: ...
+    @abstractmethod
     def relations(self) -> Relations: ...
+    @abstractmethod
     def select(self, chosen: Flags) -> Self: ...
 
+    @cached_property
+    def fingerprint(self: Any) -> str | None:
+        """The record of these texts that a vector from them keeps."""
+        return Fingerprint.of(self.texts).stored()
 
-SplitData = TypeVar("SplitData", bound=Splittable)
+    def split(self, fraction: float, seed: int = 0, *, by: SplitBy = None) -> tuple[Self, Self]:
+        """Return (train, test), with about `fraction` in test, and nothing related on both sides.
 
+        Pairs, duplicates, twins, groups and answers to one question stay together, and each part
+        has every class. Where factors cross, a text that would share a label with both parts is
+        left out. `by` holds out one factor alone, and loses none: "context", "contrast", or its
+        index in `groups`.
+        """
+        if not (isinstance(fraction, Real) and 0 < fraction < 1):
+            raise InputError(f"fraction is the test part's share, from 0 to 1, not {fraction!r}.")
+        if (parts := self.divide(fraction, check_count("seed", seed, 0), by)) is None:
+            raise InputError(
+                "These texts cannot be split, because a part would be empty or lack a class. Give "
+                "more texts, in more groups, or pass paired=False if texts recur from pair to pair."
+            )
+        train, test = parts
+        if left_out := int((~train & ~test).sum()):
+            warn(
+                f"{left_out:,} of {len(train):,} texts share a group with both parts, and are in "
+                "neither. To lose none, hold out one factor alone: by='context' or by='contrast' "
+                "for a template, or its index in the groups."
+            )
+        # A part is too small to show its template again.
+        data = self.with_template_groups() if left_out or by is not None else self
+        return data.select(train), data.select(test)
 
-def divide(
-    data: Splittable, fraction: float, seed: int, by: SplitBy = None
-) -> tuple[Flags, Flags] | None:
-    """Which texts are in each part, or None if there is no way to part them."""
-    grouped = data.with_template_groups()
-    candidates = [grouped.relations()]
-    if by is not None:
-        candidates = [_by_one_factor(candidates[0], by)]
-    elif grouped is not data:
-        # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
-        candidates.append(data.relations())
-    for related in candidates:
-        if parts := related.divide(fraction, np.random.default_rng(seed)):
+    def divide(self, fraction: float, seed: int = 0, by: SplitBy = None) -> Parts | None:
+        """Which of `texts` are in each part of `split`, or None if it cannot be done."""
+        grouped = self.with_template_groups()
+        related = grouped.relations() if by is None else _by_one_factor(grouped.relations(), by)
+        parts = related.divide(fraction, np.random.default_rng(seed))
+        if parts or by is not None or grouped is self:
             return parts
-    return None
-
-
-def split(data: SplitData, fraction: float, seed: int, by: SplitBy) -> tuple[SplitData, SplitData]:
-    """The two parts. It raises if there are none, and warns of texts that are in neither."""
-    if not (isinstance(fraction, Real) and 0 < fraction < 1):
-        raise InputError(f"fraction is the test part's share, from 0 to 1, not {fraction!r}.")
-    parts = divide(data, fraction, check_count("seed", seed, 0), by)
-    if parts is None:
-        raise InputError(
-            "These texts cannot be split, because a part would be empty or lack a class. Give "
-            "more texts, in more groups, or pass paired=False if texts recur from pair to pair."
-        )
-    train, test = parts
-    if left_out := int((~train & ~test).sum()):
-        warnings.warn(
-            f"{left_out:,} of {len(train):,} texts share a group with both parts, and are in "
-            "neither. To lose none, hold out one factor alone: by='context' or by='contrast' for "
-            "a template, or its index in the groups.",
-            SteerlensWarning,
-            stacklevel=3,
-        )
-    if left_out or by is not None:  # A part is too small to show its template again.
-        data = data.with_template_groups()
-    return data.select(train), data.select(test)
+        # A recovered template may be too sparse to hold out. Groups that the caller gave must hold.
+        return self.relations().divide(fraction, np.random.default_rng(seed))
 
 
 def _by_one_factor(related: Relations, by: int | str) -> Relations:

@@ -102,7 +102,7 @@ class Shown:
         raise NotImplementedError
 
     @property
-    def note(self) -> Any:
+    def note(self) -> str:
         """The finding in words, and any reason for caution."""
         view = self.view()
         return " ".join([view.finding, *view.cautions])

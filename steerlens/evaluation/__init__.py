@@ -4,7 +4,5 @@ from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.evaluate import evaluate
 from steerlens.evaluation.evaluate_result import Evaluation
 from steerlens.evaluation.running import SweepInterrupted
-from steerlens.evaluation.sweep import sweep
-from steerlens.evaluation.sweep_result import SweepResult
-from steerlens.evaluation.tune_result import TuneResult
-from steerlens.evaluation.tuning import tune
+from steerlens.evaluation.sweep import SweepResult, sweep
+from steerlens.evaluation.tuning import TuneResult, tune

@@ -1,7 +1,6 @@
 """An evaluation's rows: the margin of each pair, and the KL divergence on each neutral text."""
 
 import hashlib
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,13 +16,13 @@ from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, common_start, encode, prompt_lengths
 from steerlens.engine import Request, Tick, check_reached, likelihoods, run
 from steerlens.engine.likelihoods import costs
-from steerlens.errors import InputError, SteerlensWarning, brief
+from steerlens.errors import InputError, brief, warn
 from steerlens.evaluation.controls import as_example
 from steerlens.models import Adapter
 from steerlens.stats.intervals import sampled_factors
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
-from steerlens.storage.manifest import Manifest, RunKind
+from steerlens.storage.manifest import Manifest, RunKind, migrated_facts
 
 COLUMNS = KEY | {"margin": "float64", "kl": "float64"}
 
@@ -46,7 +45,7 @@ class ComparisonJob:
 
     def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
         if unmeasured := [row for row, requests in enumerate(self.requests) if not requests]:
-            yield self.keys.iloc[unmeasured].reindex(columns=list(COLUMNS)).astype(COLUMNS)
+            yield self._table(unmeasured)
         for sides in (2, 1):
             rows = [row for row, requests in enumerate(self.requests) if len(requests) == sides]
             if not rows:
@@ -63,17 +62,18 @@ class ComparisonJob:
                         found.flat[index] = likelihood.kl
                 tick(len(batch) / sides)
                 # A batch may end between the two sides of a pair.
-                done = [
-                    i for i in np.unique(np.array(batch) // sides) if not np.isnan(found[i]).any()
-                ]
+                begun = np.unique(np.array(batch) // sides)
+                done = begun[~np.isnan(found[begun]).any(1)]
                 values = {"kl": found[done, 0]} if sides == 1 else {"margin": found[done] @ [1, -1]}
-                if done:
-                    table = self.keys.iloc[[rows[i] for i in done]].assign(**values)
-                    yield table.reindex(columns=list(COLUMNS)).astype(COLUMNS)
+                if len(done):
+                    yield self._table(np.array(rows)[done], **values)
+
+    def _table(self, rows: Any, **values: Any) -> pd.DataFrame:
+        return self.keys.iloc[rows].assign(**values).reindex(columns=[*COLUMNS]).astype(COLUMNS)
 
 
 class Comparing:
-    """The `Task` of an evaluation. Each item's key is a hash of its tokens."""
+    """The task of an evaluation. Each item's key is a hash of its tokens."""
 
     kind: RunKind = "evaluation"
 
@@ -111,35 +111,26 @@ class Comparing:
 
     @property
     def longest(self) -> int:
-        return max(
-            len(item.prompt + ids) for item in self._items.values() for ids in item.continuations
-        )
+        items = self._items.values()
+        return max(len(item.prompt + ids) for item in items for ids in item.continuations)
 
     def check(self, steerings: Iterable[Intervention]) -> None:
         requests = []
         for steering in steerings:
             each = steering.for_each(self._count)
             for key, number in self._numbers.items():
-                item = self._items[key, 0]
-                sides = self._requests(key, item, each[number])
-                # A position counts as reached if the longer side has it.
-                requests += (
-                    [max(sides, key=lambda r: len(r.ids))] if each[number].counts_only else sides
-                )
+                sides = self._requests(key, self._items[key, 0], each[number])
+                longer = max(sides, key=lambda side: len(side.ids))  # enough to reach a position
+                requests += [longer] if each[number].counts_only else sides
         check_reached(self._adapter, requests, likelihoods())
 
     def add_prefixes(self, prefixes: tuple[str, str]) -> None:
         """The prompting control. The pair that is its example would be copied, so is left out."""
-        self._examples = {
-            key
-            for key in self.facts
-            for text in self._texts[key]
-            if as_example(text, is_templated(text)) in prefixes
-        }
+        pairs = {key: self._texts[key] for key in self.facts}
+        examples = ((key, as_example(t, is_templated(t))) for key in pairs for t in pairs[key])
+        self._examples = {key for key, example in examples if example in prefixes}
         for sign, prefix in zip((1, -1), prefixes, strict=True):
-            led = [
-                [prefixed(self._adapter, t, prefix) for t in self._texts[key]] for key in self.facts
-            ]
+            led = [[prefixed(self._adapter, t, prefix) for t in pair] for pair in pairs.values()]
             items = self._pair_items(led)
             self._items |= {(key, sign): item for key, item in zip(self.facts, items, strict=True)}
 
@@ -193,10 +184,8 @@ class Comparing:
         rows = encode(self._adapter, texts) if texts else []
         if any(len(ids) < 2 for ids in rows):
             raise InputError("A neutral text needs at least two tokens. Give whole sentences.")
-        lengths = prompt_lengths(self._adapter, texts, rows)
-        starts = [
-            n if n < len(ids) else len(ids) // 2 for n, ids in zip(lengths, rows, strict=True)
-        ]
+        lengths = zip(prompt_lengths(self._adapter, texts, rows), map(len, rows), strict=True)
+        starts = [prompt if prompt < whole else whole // 2 for prompt, whole in lengths]
         return [Item(ids[:start], (ids[start:],)) for ids, start in zip(rows, starts, strict=True)]
 
 
@@ -218,7 +207,7 @@ def _report_unscorable(texts: Sequence[str], count: int) -> None:
         )
         if len(texts) == count:
             raise InputError(message)
-        warnings.warn(f"{message} They are left out.", SteerlensWarning, stacklevel=4)
+        warn(f"{message} They are left out.", stacklevel=4)
 
 
 def pair_facts(pairs: Pairs, keys: Mapping[int, str]) -> dict[str, dict[str, Any]]:
@@ -249,20 +238,7 @@ def pair_facts(pairs: Pairs, keys: Mapping[int, str]) -> dict[str, dict[str, Any
 
 def facts_table(facts: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
     """A row for each pair, by its key."""
-    current = {key: _from_version_2(record) for key, record in facts.items()}
+    current = {key: migrated_facts(record) for key, record in facts.items()}
     table = pd.DataFrame.from_dict(current, orient="index")
     # A folder may hold several sets of pairs, whose numbers would clash.
     return table if table["pair"].is_unique else table.assign(pair=range(len(table)))
-
-
-def _from_version_2(record: Mapping[str, Any]) -> Mapping[str, Any]:
-    """It had one `unit` for the factors, no questions, and free text among its answers."""
-    if "question_key" in record:
-        return record
-    answer = record["answer"] or ""
-    return {
-        **record,
-        "question_key": record["digests"][0],  # the hash of the prompt and its right answer
-        "factors": [record["unit"]],
-        "answer": answer if len(answer) == 1 and answer.isalpha() else None,
-    }

@@ -21,6 +21,8 @@ from steerlens.storage.manifest import Manifest
 Selector = str | Setting | tuple[str, float | None, int]
 Contrast = list[tuple[Condition, float]]
 """Conditions, each with its weight in a sum."""
+ByCase = Float[np.ndarray, "case draw"]
+"""A case is one sample of one prompt."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Measurement:
     draws: frozenset[int] = frozenset()
     unseen: float = 0
     limits: tuple[float, float] = (-math.inf, math.inf)
-    gaps: Float[np.ndarray, "prompt split"] | None = None
+    gaps: Float[np.ndarray, "prompt split"] | float = 0.0
 
     @property
     def by_prompt(self) -> Float[np.ndarray, " prompt"]:
@@ -72,10 +74,8 @@ class SamplingPlan:
     def __init__(self, prompts: Sequence[str], groups: Mapping[str, Sequence[str]]) -> None:
         labels = [groups.get(prompt, [prompt]) for prompt in prompts]
         # A folder may hold a grid beside other pairs, which are their own label in every factor.
-        self._factors = [
-            codes(row[index % len(row)] for row in labels)
-            for index in range(max(map(len, labels), default=1))
-        ]
+        count = max(map(len, labels), default=1)
+        self._factors = [codes(row[index % len(row)] for row in labels) for index in range(count)]
         self._latest: tuple[object, Resampler] | None = None
 
     def means(
@@ -87,10 +87,8 @@ class SamplingPlan:
             return None
         draws = frozenset().union(*(measurement.draws for measurement in measurements))
         columns = np.arange(math.lcm(*draws))
-        values = [
-            measurement.values[known][:, columns % measurement.values.shape[1]].ravel()
-            for measurement in measurements
-        ]
+        tables = (measurement.values[known] for measurement in measurements)
+        values = [table[:, columns % table.shape[1]].ravel() for table in tables]
         splits, gaps = _gaps(measurements, known)
         resampler = self._resampler(known, draws, splits)
         means = resampler.means(np.stack(values, axis=1))
@@ -133,9 +131,7 @@ def _gaps(
     measurements: Sequence[Measurement], known: Flags
 ) -> tuple[Codes, Float[np.ndarray, "gap measurement"]]:
     """Each gap that every method among them has, with its split. A split needs two."""
-    tables = np.broadcast_arrays(
-        *(0.0 if each.gaps is None else each.gaps for each in measurements)
-    )
+    tables = np.broadcast_arrays(*(each.gaps for each in measurements))
     if not tables[0].ndim:
         return np.zeros(0, int), np.zeros((0, len(tables)))
     usable = ~np.isnan(tables).any(0) & known[:, None]
@@ -192,6 +188,7 @@ class Contrasts:
             pooled = manifest.draws.get(name, name), strength
             self._draws.setdefault(pooled, []).append((name, strength))
         self.settings: list[Setting] = list(self._draws)
+        self.signed = [(setting, sign) for setting in self._draws for sign in self.signs(setting)]
 
     def draws(self, setting: Setting) -> list[Setting]:
         return self._draws.get(setting, [setting])
@@ -211,12 +208,6 @@ class Contrasts:
         if -1 in self.signs(setting):
             return self.side(setting, 1) + self.side(setting, -1, -1)
         return self.shift(setting, 1)
-
-    def mean_shift(self, setting: Setting) -> Contrast:
-        """The average of the signs' shifts."""
-        signs = self.signs(setting)
-        sides = [(Condition(*setting, sign), 1 / len(signs)) for sign in signs]
-        return [*sides, (BASELINE, -1)]
 
     def column(self, condition: Condition, name: str) -> pd.Series:
         """One condition's values, by prompt and sample."""
@@ -285,8 +276,7 @@ class Contrasts:
         settings = (condition[:2] for condition, _ in contrast)
         return frozenset(len(self.draws(s)) for s in settings if self.draws(s) != [s])
 
-    def _values(self, contrast: Contrast, name: str) -> Float[np.ndarray, "case draw"]:
-        """A case is one sample of one prompt."""
+    def _values(self, contrast: Contrast, name: str) -> ByCase:
         column = self._table[name].to_numpy(float)
         columns = np.arange(math.lcm(*self._draw_counts(contrast)))
         total = np.zeros((len(self._prompt_of_case), len(columns)))
@@ -299,9 +289,7 @@ class Contrasts:
             total += weight * term[:, columns % len(draws)]
         return total
 
-    def _by_prompt(
-        self, values: Float[np.ndarray, "case draw"]
-    ) -> Float[np.ndarray, "prompt draw"]:
+    def _by_prompt(self, values: ByCase) -> Float[np.ndarray, "prompt draw"]:
         known = ~np.isnan(values).any(1)
         prompts = self._prompt_of_case[known]
         sums = np.zeros((len(self.prompts), values.shape[1]))
@@ -336,14 +324,9 @@ class Contrasts:
 
     def _cancels(self, contrast: Contrast) -> bool:
         """Whether it compares conditions with themselves, under whatever names."""
-        kinds = [
-            (self._interventions.get(condition.vector, condition.vector), *condition[1:])
-            for condition, _ in contrast
-        ]
-        totals = np.zeros(len(contrast))
-        for kind, (_, weight) in zip(kinds, contrast, strict=True):
-            totals[kinds.index(kind)] += weight
-        return not totals.any()
+        kinds = [(self._interventions.get(c.vector, c.vector), *c[1:]) for c, _ in contrast]
+        weights = [weight for _, weight in contrast]
+        return not np.bincount(list(map(kinds.index, kinds)), weights).any()
 
     def _select(self, selector: Selector) -> Contrast:
         """The effect, or the single condition, that a user named."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -31,15 +31,9 @@ from steerlens.vectors import SteeringVector
 
 Kind = Literal["random", "shuffled", "random_support", "unrelated", "prefix"]
 Features = Float[Tensor, "text d_model"]
-Values = Float[Tensor, " width"]
-Source = Callable[[SteeringVector, torch.Generator], Values]
+Among = Bool[Tensor, " width"]
+Source = Callable[[SteeringVector, torch.Generator], Float[Tensor, " width"]]
 """The mean difference at a vector's place, under shuffled labels or for another concept."""
-
-
-class Drawn(NamedTuple):
-    controls: dict[str, Intervention]
-    pools: dict[str, str]
-    matched: list[str]
 
 
 @dataclass(frozen=True)
@@ -84,10 +78,10 @@ class Controls:
         seed: int,
         cost_texts: Callable[[], list[Request]],
         strength: float | None,
-    ) -> Drawn:
-        """The controls of `named`: the same procedure, with other vectors.
+    ) -> tuple[dict[str, Intervention], dict[str, str], list[str]]:
+        """The controls of `named`, the pool of each draw, and those that share a vector's KL.
 
-        Those that share a vector's KL do so on `cost_texts`, at this `strength`.
+        Each is the same procedure with other vectors. KLs are on `cost_texts`, at this `strength`.
         """
         vectors = [vec for steering in named.values() for vec in steering.vectors]
         reader, texts = _Reader(adapter, vectors), cache(cost_texts)
@@ -121,7 +115,7 @@ class Controls:
                 for each in (steering, controls[label])
             )
             controls[label] = _at_kl(control, kl_of(real), kl_of)
-        return Drawn(controls, pools, list(matched))
+        return controls, pools, list(matched)
 
     def prompt_prefixes(
         self, vectors: Sequence[SteeringVector], chat: bool
@@ -275,12 +269,8 @@ class RandomDraw:
         """Another of its kind, anywhere in the model."""
         heads = [None] if part.head is None else range(self._adapter.n_heads)
         alike = [Component(part.kind, n, h) for n in range(self._adapter.n_layers) for h in heads]
-        free = [
-            other
-            for other in alike
-            if str(other) not in self._taken and has_place(self._adapter, other.place)
-        ]
-        if not free:
+        present = [other for other in alike if has_place(self._adapter, other.place)]
+        if not (free := [other for other in present if str(other) not in self._taken]):
             raise InputError(
                 f"The model has too few other {part.kind}s for a control of as many. Knock out "
                 "fewer, or leave controls out."
@@ -295,15 +285,13 @@ class RandomDraw:
         return torch.Generator().manual_seed(key % 2**32)
 
 
-def _used_heads(vec: SteeringVector) -> Bool[Tensor, " width"]:
+def _used_heads(vec: SteeringVector) -> Among:
     """The coordinates of the heads in which it acts. At other sites than "z", that is all."""
     by_head = vec.values.view(vec.n_heads or 1, -1)
     return (by_head.any(1, keepdim=True) | (vec.norm == 0)).expand_as(by_head).flatten()
 
 
-def _other_heads(
-    vec: SteeringVector, used: Bool[Tensor, " width"], rng: torch.Generator
-) -> Bool[Tensor, " width"]:
+def _other_heads(vec: SteeringVector, used: Among, rng: torch.Generator) -> Among:
     """As many heads as are `used`, and others as far as there are any."""
     if used.all():
         return used

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 import uuid
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,7 +15,7 @@ import pandas as pd
 import torch
 from distributed import Client, WorkerPlugin, as_completed, get_worker
 
-from steerlens.errors import ModelError, SteerlensWarning
+from steerlens.errors import ModelError, warn
 from steerlens.evaluation.planning import Job
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.loading import loader_of
@@ -25,6 +24,10 @@ from steerlens.storage.identity import ModelRecord
 
 TASK_ROWS = 256
 _PATIENCE = 10.0  # seconds without a result, after which the workers are counted
+_NO_WORKERS = (
+    "The Dask cluster has no workers, so this waits until one joins. "
+    "If their jobs have reached their walltime, start more."
+)
 
 
 class _ModelHolder(WorkerPlugin):
@@ -52,9 +55,8 @@ class _ModelHolder(WorkerPlugin):
             return pd.concat(job.run(self._adapter, batch_size, lambda _: None))
 
     def _checked(self, adapter: Adapter) -> Adapter:
-        if changed := self._record.differences(
-            ModelRecord.of(adapter).tried_on(adapter, self._record.trials)
-        ):
+        here = ModelRecord.of(adapter).tried_on(adapter, self._record.trials)
+        if changed := self._record.differences(here):
             raise ModelError(
                 f"A worker's copy of the model computes something else than yours: it differs in "
                 f"its {' and '.join(changed)}. Load yours afresh with load_model, or save it to "
@@ -75,7 +77,8 @@ def run_on_workers(
         raise ModelError(
             "Your own hooks cannot follow the model to a worker. Remove them, or drop client=."
         )
-    staffed = _has_workers(client, warn=True)
+    if not (staffed := bool(client.nthreads())):
+        warn(_NO_WORKERS)
     load = loader_of(adapter.model) or partial(cloudpickle.loads, cloudpickle.dumps(adapter.model))
     holder = _ModelHolder(load, record)
     client.register_plugin(holder)
@@ -87,7 +90,9 @@ def run_on_workers(
             while not finished.has_ready() and time.monotonic() < next_look:
                 time.sleep(0.02)
             if not finished.has_ready():
-                staffed = _has_workers(client, warn=staffed)
+                had_workers, staffed = staffed, bool(client.nthreads())
+                if had_workers and not staffed:
+                    warn(_NO_WORKERS)
                 continue
             future, staffed = next(finished), True
             yield future.result()
@@ -97,18 +102,6 @@ def run_on_workers(
             with suppress(OSError):  # A cluster that is lost has released everything.
                 client.cancel(futures)
                 client.unregister_worker_plugin(holder.name)
-
-
-def _has_workers(client: Client, warn: bool) -> bool:
-    if client.nthreads():
-        return True
-    if warn:
-        message = (
-            "The Dask cluster has no workers, so this waits until one joins. "
-            "If their jobs have reached their walltime, start more."
-        )
-        warnings.warn(message, SteerlensWarning, stacklevel=3)
-    return False
 
 
 def _run(holder: str, job: Job, batch_size: int | None) -> pd.DataFrame:

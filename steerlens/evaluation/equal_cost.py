@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy.interpolate import PchipInterpolator
 
 from steerlens.evaluation.contrasts import Measurement, SamplingPlan
@@ -15,6 +16,7 @@ from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
 Points = Float[np.ndarray, "replicate strength"]
 
 _ROUNDING = 1e-9
+_ADD = "{}: add the strength {:.2g}"
 _PIECES = 16  # into which the curve between two strengths is cut
 
 
@@ -37,27 +39,20 @@ class Ladder:
         if not spent:
             if self.looping is None:
                 return "has no strength with that cost measured: sweep it anew with strengths="
-            return (
-                f"is repetitive from {self.looping:g} on: add the strength {self.looping / 2:.2g}"
-            )
+            return _ADD.format(f"is repetitive from {self.looping:g} on", self.looping / 2)
         # A cost grows about as the square of the strength. The advice aims well past the target.
         if spent[0] > cost + _ROUNDING:
             weaker = self.strengths[0] * math.sqrt(cost / spent[0]) / 1.5
-            return (
-                f"already costs {spent[0]:.2g} at {self.strengths[0]:g}: "
-                f"add the strength {weaker:.2g}"
-            )
+            return _ADD.format(f"already costs {spent[0]:.2g} at {self.strengths[0]:g}", weaker)
         if max(spent) >= cost - _ROUNDING:
             return ""
         strongest = self.strengths[-1]
         reached = f"costs only {spent[-1]:.2g} at {strongest:g}"
         if self.looping is not None:
-            between = math.sqrt(strongest * self.looping)
-            return (
-                f"{reached}, and is repetitive at {self.looping:g}: add the strength {between:.3g}"
-            )
+            reached += f", and is repetitive at {self.looping:g}"
+            return f"{reached}: add the strength {math.sqrt(strongest * self.looping):.3g}"
         growth = min(math.sqrt(cost / spent[-1]), 2) if spent[-1] > 0 else 2
-        return f"{reached}: add the strength {1.5 * growth * strongest:.2g}"
+        return _ADD.format(reached, 1.5 * growth * strongest)
 
     def strength_at(self, cost: float) -> float:
         return self._estimate_at(cost, self.strengths)
@@ -148,8 +143,6 @@ def _interpolated(
     return (1 - along) * values[rows, after - 1] + along * values[rows, after]
 
 
-def _from_zero(
-    strengths: Sequence[float], points: Points, wanted: Float[np.ndarray, " n"]
-) -> Points:
+def _from_zero(strengths: Sequence[float], points: Points, wanted: ArrayLike) -> Points:
     """A curve that starts at zero and adds no bump of its own, at the `wanted` strengths."""
     return PchipInterpolator([0, *strengths], np.pad(points, ((0, 0), (1, 0))), axis=1)(wanted)

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 from steerlens.data import Pairs, check_pairs
-from steerlens.errors import SteerlensWarning, check_count
+from steerlens.errors import check_count, warn
 from steerlens.evaluation.comparing import Comparing
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.evaluate_result import Evaluation
 from steerlens.evaluation.methods import Method, with_halves
-from steerlens.evaluation.planning import as_controls, fitted_all, plan, with_methods
-from steerlens.evaluation.running import Resources, run
+from steerlens.evaluation.planning import as_controls, fitted_all, plan
+from steerlens.evaluation.running import Client, Resources, run
 from steerlens.files import PathLike
 from steerlens.models import Adapter, Model, adapt
 from steerlens.steering import Intervention, Mode, Positions
-from steerlens.storage.conditions import BASELINE, Condition, Grid, Named, name_interventions
-
-if TYPE_CHECKING:
-    from distributed import Client
+from steerlens.storage.conditions import BASELINE, Condition, Grid, Named
 
 
 def evaluate(
@@ -49,18 +43,14 @@ def evaluate(
     """
     adapter, where = adapt(model), Resources(batch_size, out, client)
     check_pairs(pairs)
-    name_all = partial(name_interventions, positions=positions, mode=mode, amounts=amounts)
-    named, halves = with_halves(vectors, name_all)
+    named, halves = with_halves(vectors, positions, mode, amounts)
     named = fitted_all(adapter, named, pairs.positive)
     task = Comparing(adapter, pairs, neutral)
     settings, extra = {"seed": check_count("seed", seed, 0)}, as_controls(controls, named, pairs)
-    strengths = list(strengths) if isinstance(strengths, Iterable) else strengths
-    manifest = plan(adapter, task, named, strengths, extra, settings)
-    result = run(
-        adapter, task, with_methods(adapter, manifest, halves, strengths), where, Evaluation
-    )
+    manifest = plan(adapter, task, named, halves, strengths, extra, settings)
+    result = run(adapter, task, manifest, where, Evaluation)
     if result.caution:
-        warnings.warn(result.caution, SteerlensWarning, stacklevel=2)
+        warn(result.caution)
     return result
 
 
@@ -69,7 +59,7 @@ def evaluate_as_given(
 ) -> Evaluation:
     """Only the margins, under fitted interventions that are neither rescaled nor negated."""
     task = Comparing(adapter, pairs, False)
-    manifest = plan(adapter, task, named, None, Controls(kinds=()), {"seed": 0})
+    manifest = plan(adapter, task, named, {}, None, Controls(kinds=()), {"seed": 0})
     conditions = (BASELINE, *(Condition(name, None, 1) for name in named))
     manifest = replace(manifest, grids=(Grid(conditions, task.keys),))
     return run(adapter, task, manifest, where, Evaluation)

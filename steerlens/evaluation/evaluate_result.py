@@ -16,7 +16,7 @@ from steerlens.evaluation.results import Result
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import BASELINE, KEY, PREFIX, Condition, Setting
-from steerlens.storage.migrations import REVERSE_KL
+from steerlens.storage.manifest import REVERSE_KL
 from steerlens.vectors import SteeringVector, held_out
 
 EvaluationView = Literal["dose", "slopes"]
@@ -51,7 +51,8 @@ class Evaluation(Result):
             row: dict[str, Any] = {"sign": sign} | plan.interval(moved).columns("shift")
             for name in _SHARES:
                 row |= plan.share_interval(contrasts.measure(side, name)).columns(name)
-                row |= _within_one(contrasts.interval(shift, name)).columns(f"{name}_shift")
+                change = np.clip(contrasts.interval(shift, name), -1, 1)
+                row |= Interval(*change.tolist()).columns(f"{name}_shift")
             kl = UNKNOWN if setting[0] == PREFIX else contrasts.interval(side, "kl", low=0)
             row |= kl.columns("kl")
             if REVERSE_KL in self.rows and setting[0] != PREFIX:
@@ -65,10 +66,7 @@ class Evaluation(Result):
                 **contrasts.spread(shift, "margin", "shift"),
             }
 
-        signed = [(BASELINE[:2], BASELINE.sign)]
-        signed += [
-            (setting, sign) for setting in self.settings for sign in contrasts.signs(setting)
-        ]
+        signed = [(BASELINE[:2], BASELINE.sign), *contrasts.signed]
         table = self._table((setting, figures(setting, sign)) for setting, sign in signed)
         shifts = [contrasts.measure(contrasts.shift(*each), "margin") for each in signed[1:]]
         return table.astype({"held_out": "boolean"}).assign(clear=[False, *plan.stand_out(shifts)])
@@ -110,8 +108,7 @@ class Evaluation(Result):
     def caution(self) -> str:
         """Why these figures may mislead, or the empty string."""
         said = []
-        seen = dict.fromkeys(s[0] for s in self.settings if self._held_out(s) is False)
-        if seen:
+        if seen := dict.fromkeys(s[0] for s in self.settings if self._held_out(s) is False):
             said.append(
                 f"These pairs include some that {', '.join(map(repr, seen))} came from, which "
                 "flatters the result. Use train, test = pairs.split(0.25)."
@@ -177,10 +174,8 @@ class Evaluation(Result):
             raise InputError("No steered row is finished yet. Run the same call again.")
         contrasts, slopes = self._contrasts, {}
         for name in dict.fromkeys(name for name, _ in self.settings):
-            conditions = [BASELINE]
-            for setting in self.settings:
-                if setting[0] == name:
-                    conditions += [Condition(*setting, sign) for sign in contrasts.signs(setting)]
+            own = [Condition(*s, sign) for s, sign in contrasts.signed if s[0] == name]
+            conditions = [BASELINE, *own]
             doses = np.array([c.sign * (c.strength or 1) for c in conditions])
             weights = (doses - doses.mean()) / np.square(doses - doses.mean()).sum()
             found = contrasts.measure(list(zip(conditions, weights, strict=True)), "margin")
@@ -189,19 +184,12 @@ class Evaluation(Result):
 
     def _held_out(self, setting: Setting) -> bool | None:
         """Whether the vectors came from other pairs than these, if they record that."""
-        intervention = self._intervention(setting)
-        if intervention is None:
+        if (intervention := self._intervention(setting)) is None:
             return None
-        verdicts = set(held_out(self._facts["digests"], fitted_vectors(intervention)))
-        if False in verdicts:
-            return False
-        return None if None in verdicts else True
+        verdicts = held_out(self._facts["digests"], fitted_vectors(intervention))
+        return False if False in verdicts else all(verdicts) or None
 
 
 def fitted_vectors(intervention: Intervention) -> list[SteeringVector]:
     """All that was learned from texts: the vectors, and the probes that say when they act."""
     return [*intervention.vectors, *(e.when.vector for e in intervention.edits if e.when)]
-
-
-def _within_one(change: Interval) -> Interval:
-    return Interval(*np.clip(change, -1, 1).tolist())

@@ -60,7 +60,7 @@ class GenerationJob:
 
 
 class Generating:
-    """The `Task` of a sweep over `prompts`, which may repeat."""
+    """The task of a sweep over `prompts`, which may repeat. `keys` has each one's samples."""
 
     kind: RunKind = "sweep"
 
@@ -78,6 +78,7 @@ class Generating:
 
     @property
     def longest(self) -> int:
+        """How many tokens a row may have."""
         return max(map(len, self._ids.values())) + self._how.max_new_tokens
 
     def add_prefixes(self, prefixes: tuple[str, str]) -> None:
@@ -85,6 +86,7 @@ class Generating:
             self._encode([prefixed(self._adapter, text, prefix) for text in self.keys], sign)
 
     def cost_texts(self) -> list[Request]:
+        """Unsteered texts, like those on which the run measures its KL."""
         prompts = [self._ids[prompt, 0] for prompt in islice(cycle(self.keys), _COST_TEXTS)]
         return own_texts(self._adapter, prompts, self._how, seed=0)
 
@@ -93,6 +95,7 @@ class Generating:
         self._ids |= {(prompt, sign): ids for prompt, ids in zip(self.keys, rows, strict=True)}
 
     def check(self, steerings: Iterable[Intervention]) -> None:
+        """Raise unless every text has the tokens that are to be steered."""
         requests = []
         for steering in steerings:
             each = steering.for_each(len(self._prompts))
@@ -107,10 +110,8 @@ class Generating:
 
     def job(self, keys: pd.DataFrame, manifest: Manifest) -> GenerationJob:
         conditions, seed = conditions_in(keys), manifest.settings["seed"]
-        steerings = {
-            condition: condition.steering(manifest.interventions).for_each(len(self._prompts))
-            for condition in set(conditions)
-        }
+        named, count = manifest.interventions, len(self._prompts)
+        steerings = {each: each.steering(named).for_each(count) for each in set(conditions)}
         requests = []
         rows = zip(conditions, keys["prompt"].tolist(), keys["sample"].tolist(), strict=True)
         for condition, prompt, sample in rows:
@@ -118,16 +119,15 @@ class Generating:
             key, text = noise_key(seed, prompt, sample), self._prompts[number]
             if condition.vector == PREFIX:
                 # The costs are those against the bare prompt, so that a prefix pays for its shift.
-                requests.append(
-                    Request(self._ids[prompt, condition.sign], key=key, plain_prompt=ids)
-                )
+                request = Request(self._ids[prompt, condition.sign], key=key, plain_prompt=ids)
             else:
-                requests.append(Request(ids, steerings[condition][number], key, text=text))
-        return GenerationJob(keys, [(request,) for request in requests], self._how)
+                request = Request(ids, steerings[condition][number], key, text=text)
+            requests.append((request,))
+        return GenerationJob(keys, requests, self._how)
 
     @staticmethod
     def agrees(stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
-        """Rounding can flip a near tie: rarely in float32, but soon in half precision."""
+        """Rows that are made again may flip a near tie: rarely in float32, but soon in half."""
         same = stored["text"] == again["text"]
         begun = stored["text"].str[:8] == again["text"].str[:8]
         close = np.allclose(stored["nll"][same], again["nll"][same], rtol=0, atol=tolerance)

@@ -15,6 +15,7 @@ import numpy as np
 from steerlens.data import Pairs, check_pairs
 from steerlens.errors import InputError
 from steerlens.steering import Intervention, Steering
+from steerlens.storage.conditions import name_interventions
 
 SPLITS, _FEWEST = 6, 6
 _MEASURED = 3 / 4  # of the prompts, each under one split's two halves
@@ -47,20 +48,17 @@ class Method:
         return list(map(self.fit, [self.pairs, *halves]))
 
 
-def with_halves(
-    given: Any, name_all: Callable[[Any], Named]
-) -> tuple[Named, dict[str, list[Intervention]]]:
-    """Name the steerings, with each method's own fit in its place. Also give its halves."""
+def with_halves(given: Any, *how: Any) -> tuple[Named, dict[str, list[Intervention]]]:
+    """`name_interventions`, with each method's own fit in its place. Also give its halves."""
     given = [given] if isinstance(given, Method) else given
     items = given.values() if isinstance(given, dict) else given
     if not (isinstance(given, dict | list | tuple) and any(isinstance(i, Method) for i in items)):
-        return name_all(given), {}
+        return name_interventions(given, *how), {}
 
     def named(number: int) -> Named:
-        fitted = [item.fits[number] if isinstance(item, Method) else item for item in items]
-        return name_all(
-            dict(zip(given, fitted, strict=True)) if isinstance(given, dict) else fitted
-        )
+        fitted: Any = [item.fits[number] if isinstance(item, Method) else item for item in items]
+        as_given = dict(zip(given, fitted, strict=True)) if isinstance(given, dict) else fitted
+        return name_interventions(as_given, *how)
 
     whole, *others = map(named, range(1 + 2 * SPLITS))
     halves = zip(whole, zip(*(each.values() for each in others), strict=True), strict=True)

@@ -1,68 +1,30 @@
 """What a run is to make: its task, and a manifest that is checked before any work."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any, Protocol
-
-import pandas as pd
+from typing import Any
 
 from steerlens.data import Pairs
-from steerlens.engine import Request, Tick
 from steerlens.engine.levels import all_ready
 from steerlens.errors import InputError
+from steerlens.evaluation.comparing import Comparing, ComparisonJob
 from steerlens.evaluation.controls import Controls
+from steerlens.evaluation.generating import Generating, GenerationJob
 from steerlens.evaluation.methods import SPLITS, dealt
 from steerlens.evaluation.scoring import shared_concept
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Grid, check_size, check_strengths, conditions_for
 from steerlens.storage.identity import ModelRecord
-from steerlens.storage.manifest import Manifest, RunKind
+from steerlens.storage.manifest import Manifest
 from steerlens.vectors import SteeringVector
 
-
-class Job(Protocol):
-    """Some rows to make, in a form that can be sent to a worker."""
-
-    @property
-    def requests(self) -> Sequence[Sequence[Request]]:
-        """Those behind each row."""
-        ...
-
-    def run(self, adapter: Adapter, batch_size: int | None, tick: Tick) -> Iterator[pd.DataFrame]:
-        """Yield its rows a batch at a time."""
-        ...
-
-
-class Task(Protocol):
-    """What tells a sweep from an evaluation."""
-
-    kind: RunKind
-    chat: bool
-    keys: dict[str, int]
-    """Each prompt or pair, with its number of samples."""
-    facts: dict[str, dict[str, Any]]
-
-    def check(self, steerings: Iterable[Intervention]) -> None:
-        """Raise unless every text has the tokens that are to be steered."""
-
-    def add_prefixes(self, prefixes: tuple[str, str]) -> None: ...
-
-    def cost_texts(self) -> list[Request]:
-        """Unsteered texts, like those on which the run measures its KL."""
-        ...
-
-    @property
-    def longest(self) -> int:
-        """How many tokens a row may have."""
-        ...
-
-    def job(self, keys: pd.DataFrame, manifest: Manifest) -> Job: ...
-
-    def agrees(self, stored: pd.DataFrame, again: pd.DataFrame, tolerance: float) -> bool:
-        """Whether the same rows, made a second time, came out alike."""
-        ...
+Task = Generating | Comparing
+"""What tells a sweep from an evaluation. `Generating` says what each method is for."""
+Job = GenerationJob | ComparisonJob
+Strengths = float | Iterable[float] | None
+Halves = Mapping[str, Sequence[Intervention]]
 
 
 def vectors_of(named: Mapping[str, Intervention]) -> list[SteeringVector]:
@@ -96,7 +58,8 @@ def plan(
     adapter: Adapter,
     task: Task,
     named: Mapping[str, Intervention],
-    strengths: float | Iterable[float] | None,
+    halves: Halves,
+    strengths: Strengths,
     controls: Controls,
     settings: Mapping[str, Any],
 ) -> Manifest:
@@ -110,38 +73,26 @@ def plan(
     for steering in named.values():
         if middle and steering.scales:
             steering.with_strength(middle)  # An uncalibrated vector fails here.
-    added, draws, matched = controls.interventions(
-        adapter, named, settings["seed"], task.cost_texts, middle
-    )
+    seed = settings["seed"]
+    added, draws, matched = controls.interventions(adapter, named, seed, task.cost_texts, middle)
     if taken := named.keys() & {*added, *draws.values()}:
         raise InputError(f"{min(taken)!r} is the name of a control. Rename that vector.")
-    everything = {**named, **added}
-    grid = Grid(conditions_for(everything, levels, prefixes is not None), task.keys)
-    model = ModelRecord.outline(adapter)
-    return Manifest(
-        task.kind, model, settings, everything, (grid,), draws, prefixes, task.facts, matched
-    )
+    every, model = {**named, **added}, ModelRecord.outline(adapter)
+    grids = (Grid(conditions_for(every, levels, prefixes is not None), task.keys),)
+    whole = Manifest(task.kind, model, settings, every, grids, draws, prefixes, task.facts, matched)
+    return with_methods(adapter, whole, halves, levels) if halves else whole
 
 
 def with_methods(
-    adapter: Adapter,
-    manifest: Manifest,
-    halves: Mapping[str, Sequence[Intervention]],
-    strengths: float | Iterable[float] | None,
+    adapter: Adapter, manifest: Manifest, halves: Halves, strengths: list[float] | None
 ) -> Manifest:
     """Add the fits on each method's halves, each on its split's prompts."""
-    if not halves:
-        return manifest
     (grid,), marks = manifest.grids, [f"{n + 1}{side}" for n in range(SPLITS) for side in "ab"]
     names = {name: [f"{name}, half {mark}" for mark in marks] for name in halves}
     fits = all_ready(adapter, chain(*halves.values()))
     named = dict(zip(chain(*names.values()), fits, strict=True))
     hands = dealt(list(grid.prompts), manifest.facts)
     only = {half: hands[n // 2] for own in names.values() for n, half in enumerate(own)}
-    _, *more = conditions_for(
-        named, None if strengths is None else check_strengths(strengths), False
-    )
-    grids = (Grid((*grid.conditions, *more), grid.prompts, only),)
-    return replace(
-        manifest, interventions={**manifest.interventions, **named}, grids=grids, halves=names
-    )
+    _, *more = conditions_for(named, strengths, False)
+    grids, every = (Grid((*grid.conditions, *more), grid.prompts, only),), manifest.interventions
+    return replace(manifest, interventions={**every, **named}, grids=grids, halves=names)

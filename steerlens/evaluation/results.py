@@ -1,14 +1,13 @@
 """What the results of `sweep` and `evaluate` have in common."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import ClassVar, Self
 
 import pandas as pd
 
 from steerlens.drawing import Shown, View
-from steerlens.errors import FileError, SteerlensWarning, listing
+from steerlens.errors import FileError, listing, warn
 from steerlens.evaluation.contrasts import Contrasts
 from steerlens.files import PathLike
 from steerlens.stats.intervals import Interval
@@ -18,13 +17,7 @@ from steerlens.storage.folder import Folder
 from steerlens.storage.manifest import Manifest
 from steerlens.vectors import SteeringVector
 
-_DESCRIPTION = {
-    "vector": "str",
-    "layer": "Int64",
-    "kind": "str",
-    "k": "Int64",
-    "strength": "float64",
-}
+_DESCRIPTION = {"vector": "str", "layer": "Int64", "kind": "str", "k": "Int64", "strength": float}
 
 
 class Result(Shown):
@@ -53,9 +46,13 @@ class Result(Shown):
             raise FileError(f"{folder} holds another kind of run. Open it with {other}.load.")
         result = cls(list(parts.values()), manifest)
         if gaps := result._gaps():
-            message = f"{folder} lacks {gaps}. Run the same call to finish it."
-            warnings.warn(message, SteerlensWarning, stacklevel=2)
+            warn(f"{folder} lacks {gaps}. Run the same call to finish it.")
         return result
+
+    @classmethod
+    def joined(cls, results: Sequence[Self]) -> Self:
+        manifest = reduce(Manifest.joined, (result.manifest for result in results))
+        return cls([result.rows for result in results], manifest)
 
     def save(self, folder: PathLike) -> None:
         """Store this result in a folder that holds none yet."""
@@ -68,10 +65,8 @@ class Result(Shown):
     @property
     def vectors(self) -> dict[str, SteeringVector]:
         """The vector of each intervention that has only one."""
-        named = self.interventions.items()
-        return {
-            name: steering.vectors[0] for name, steering in named if len(set(steering.vectors)) == 1
-        }
+        distinct = {name: set(steering.vectors) for name, steering in self.interventions.items()}
+        return {name: vectors.pop() for name, vectors in distinct.items() if len(vectors) == 1}
 
     @property
     def settings(self) -> list[Setting]:
@@ -91,7 +86,7 @@ class Result(Shown):
         if len(own):
             best = own.loc[own[measure].abs().idxmax()]
             size = "" if pd.isna(best["strength"]) else f" at strength {best['strength']:.3g}"
-            found = Interval(*best[[measure, f"{measure}_low", f"{measure}_high"]])
+            found = Interval.of(best, measure)
             finding = f"The largest clear {named} is {found:z.3g}, by {best['vector']!r}{size}."
         covers = self._contrasts.covers(name for name, _ in self.settings)
         done = listing(table["steering"].dropna().unique(), 3, width=200)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import random
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial, reduce
+from dataclasses import dataclass
+from functools import cached_property, partial
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -18,25 +18,24 @@ import pandas as pd
 from steerlens.data import Pairs, builtin_prompts
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
+from steerlens.drawing import Axes, Canvas, Figure, Shown, View
+from steerlens.drawing.sweeps import tune_figure
 from steerlens.engine import Sampling
 from steerlens.engine.levels import all_ready
 from steerlens.engine.sampling import SamplingOptions
-from steerlens.errors import InputError, SteerlensWarning, check_count
+from steerlens.errors import InputError, NoEffectError, check_count, warn
 from steerlens.evaluation.evaluate import evaluate
-from steerlens.evaluation.evaluate_result import fitted_vectors
+from steerlens.evaluation.evaluate_result import Evaluation, fitted_vectors
+from steerlens.evaluation.planning import vectors_of
+from steerlens.evaluation.running import Client
 from steerlens.evaluation.scoring import Scorers, scorers_for
-from steerlens.evaluation.sweep import sweep
-from steerlens.evaluation.sweep_result import SweepResult
-from steerlens.evaluation.tune_result import Budgets, TuneResult, standings
+from steerlens.evaluation.sweep import SweepResult, sweep
 from steerlens.files import PathLike, sole_writer
 from steerlens.models import Model, adapt
+from steerlens.stats.intervals import Interval
 from steerlens.steering import Intervention, Positions
 from steerlens.storage.conditions import Named, check_size, check_strengths, name_interventions
-from steerlens.storage.manifest import Manifest
-from steerlens.vectors import held_out
-
-if TYPE_CHECKING:
-    from distributed import Client
+from steerlens.vectors import SteeringVector, VectorSet, held_out
 
 STRENGTHS = (0.06, 0.12, 0.25, 0.5, 1.0)
 DEFAULT_KL = 0.1
@@ -46,6 +45,11 @@ _SURVIVORS = (1 / 4, 1 / 12)  # of the grid, after each round but the last
 
 RunSettings = Callable[[Sequence[str], Any, str], Any]
 """Runs the named settings on some data, and stores that in the named folder."""
+Budgets = Mapping[str, float]
+"""The most that each of the columns "nll_cost" and "kl" may be, in nats."""
+
+_ENDS = ("", "_low", "_high")
+_COST_NAMES = {"nll_cost": "fluency", "kl": "KL"}
 
 
 def tune(
@@ -96,8 +100,11 @@ def tune(
         search, unseen = _split_prompts(prompts, seed)
         encode(adapt(model), search + unseen, room=Sampling.of(sampling).max_new_tokens)
         check_size(len(grid) * 2 * len(search) * check_count("samples", samples))
-        every_vector = [vec for steering in named.values() for vec in steering.vectors]
-        options |= {"scorers": scorers_for(every_vector, scorers), "samples": samples, **sampling}
+        options |= {
+            "scorers": scorers_for(vectors_of(named), scorers),
+            "samples": samples,
+            **sampling,
+        }
 
     def measure(names: Sequence[str], data: Any, folder: str) -> Any:
         path = None if out is None else Path(out) / folder
@@ -110,9 +117,7 @@ def tune(
             searched = _halving(list(grid), search, budgets, measure)
         hold_out = partial(measure, data=unseen, folder="held_out")
         table, final, tried = _confirmed(_ranked(searched, budgets), searched, hold_out, budgets)
-    table = table.assign(
-        setting=table["vector"], vector=[grid[name][0] for name in table["vector"]]
-    )
+    table = table.assign(setting=table["vector"], vector=[grid[n][0] for n in table["vector"]])
     generations = 0 if on_pairs else sum(len(result.rows) for result in (*searched, *tried))
     return TuneResult(table, final, generations, budgets)
 
@@ -125,11 +130,10 @@ def _budgets(max_nll_cost: float | None, max_kl: float | None, on_pairs: bool) -
         )
     budgets: dict[str, float] = {}
     for cost, limit in {"nll_cost": max_nll_cost, "kl": max_kl}.items():
-        if limit is None:
-            continue
-        if not isinstance(limit, Real) or math.isnan(limit):
+        if isinstance(limit, Real) and not math.isnan(limit):
+            budgets[cost] = float(limit)
+        elif limit is not None:
             raise InputError(f"max_{cost} must be a number of nats, not {limit!r}.")
-        budgets[cost] = float(limit)
     return budgets or {"kl": DEFAULT_KL}
 
 
@@ -139,11 +143,7 @@ def _grid(
     """Each setting by its name, with the name of the vector or band that it scales."""
     levels = check_strengths(STRENGTHS if strengths is None else strengths)
     # A block where the two sides do not differ at all has no direction to try.
-    usable = {
-        name: steering
-        for name, steering in named.items()
-        if all(vec.norm for vec in steering.vectors)
-    }
+    usable = {name: each for name, each in named.items() if all(vec.norm for vec in each.vectors)}
     grid = {}
     for width in widths if isinstance(widths, Iterable) else [widths]:
         wide = check_count("A width", width) > 1
@@ -162,19 +162,12 @@ def _grid(
 
 
 def _bands(named: Mapping[str, Intervention], width: int) -> dict[str, Intervention]:
-    by_block = {
-        single.vectors[0].layer: single for single in named.values() if len(single.vectors) == 1
-    }
+    by_block = {s.vectors[0].layer: s.edits[0] for s in named.values() if len(s.vectors) == 1}
     if len(by_block) < len(named):
         raise InputError("widths needs one vector for each block, as extract returns them.")
     spans = (range(first, first + width) for first in sorted(by_block))
-    return {
-        f"blocks {span[0]} to {span[-1]}": Intervention.of(
-            (by_block[block].edits[0] for block in span), band=True
-        )
-        for span in spans
-        if by_block.keys() >= set(span)
-    }
+    whole = {f"blocks {s[0]} to {s[-1]}": s for s in spans if by_block.keys() >= set(s)}
+    return {name: Intervention.of([by_block[b] for b in s], band=True) for name, s in whole.items()}
 
 
 def _split_pairs(pairs: Pairs, named: Mapping[str, Intervention], seed: int) -> tuple[Pairs, Pairs]:
@@ -201,7 +194,7 @@ def _split_pairs(pairs: Pairs, named: Mapping[str, Intervention], seed: int) -> 
             f"{problem}, which leaves none to hold out. Use train, test = pairs.split(0.5), "
             "extract from train and tune on test; or give prompts and scorers=pairs."
         )
-    warnings.warn(f"{problem}, so tune leaves those out.", SteerlensWarning, stacklevel=3)
+    warn(f"{problem}, so tune leaves those out.", stacklevel=3)
     return pairs[~seen].split(1 / 3, seed)
 
 
@@ -225,7 +218,7 @@ def _halving(
     for share, survivors in zip(_SHARES, (*_SURVIVORS, 0), strict=True):
         upto = max(math.ceil(share * len(prompts)), seen + 1, 2)
         rounds.append(measure(alive, prompts[seen:upto], "search"))
-        seen, table = upto, standings(_joined(rounds))
+        seen, table = upto, standings(*rounds)
         # Early on, a setting is given the benefit of the doubt about its cost.
         doubted = {cost: (table[cost] + table[f"{cost}_low"]) / 2 for cost in budgets}
         hopeful = table["vector"].isin(alive) & _affordable(table.assign(**doubted), budgets)
@@ -253,7 +246,7 @@ def _affordable(table: pd.DataFrame, budgets: Budgets) -> pd.Series:
 
 def _ranked(searched: Sequence[Any], budgets: Budgets) -> pd.DataFrame:
     """The settings that went all the way within the budget come first, the best of them on top."""
-    table = standings(_joined(searched))
+    table = standings(*searched)
     finalists = table["samples"] == table["samples"].max()
     table["eligible"] = finalists & _affordable(table, budgets)
     order = ["eligible", "samples", "effect"]
@@ -267,7 +260,7 @@ def _confirmed(
     tried = []
     for row, name in table.loc[table["eligible"], "vector"].items():
         tried.append(hold_out([name]))
-        whole = standings(_joined([*searched, tried[-1]])).set_index("vector")
+        whole = standings(*searched, tried[-1]).set_index("vector")
         if _affordable(whole, budgets)[name]:
             winner_first = pd.concat([table.loc[[row]], table.drop(row)], ignore_index=True)
             return winner_first, tried[-1], tried
@@ -275,6 +268,89 @@ def _confirmed(
     return table, None, tried
 
 
-def _joined(results: Sequence[Any]) -> Any:
-    manifest = reduce(Manifest.joined, (result.manifest for result in results))
-    return type(results[0])([result.rows for result in results], manifest)
+@dataclass(frozen=True, repr=False, eq=False)
+class TuneResult(Shown):
+    """The search's table, and its winner as measured on data that the search never saw."""
+
+    table: pd.DataFrame
+    """A row per setting, measured until it was dropped. A sweep's cost is the worse sign's."""
+    held_out: SweepResult | Evaluation | None
+    generations: int
+    budgets: Budgets
+
+    @property
+    def scorer(self) -> str:
+        return self.table["scorer"][0]
+
+    @property
+    def effect(self) -> Interval | None:
+        """The winner's held-out effect."""
+        return None if self._finalist is None else Interval.of(self._finalist, "effect")
+
+    @property
+    def steers(self) -> bool:
+        """Whether the held-out effect is clear, and the sign that is returned has a part in it."""
+        row = self._finalist
+        return row is not None and bool(row["effect_low"] > 0 and row["positive_shift"] > 0)
+
+    @property
+    def intervention(self) -> Intervention:
+        """The winner at its strength and positions, ready to attach. Raises if nothing steers."""
+        if self.held_out is None or not self.steers:
+            raise NoEffectError(f"{self.verdict} Try more data, other vectors, or a larger budget.")
+        return self.held_out.interventions[self.table["setting"][0]]
+
+    @property
+    def vector(self) -> SteeringVector | VectorSet:
+        """The winner's vector or, for a band, its vectors."""
+        first, *more = vectors = self.intervention.vectors
+        return VectorSet(vectors) if more else first
+
+    @property
+    def verdict(self) -> str:
+        if (row := self._finalist) is None:
+            kinds = " or ".join(_COST_NAMES[cost] for cost in self.budgets)
+            return (
+                f"Nothing steers under {self.scorer}: every setting is over the {kinds} budget, "
+                "or repetitive."
+            )
+        name = self.table["vector"][0]
+        if pd.notna(row["layer"]) and name.startswith(f"block {row['layer']}"):
+            name = name.removesuffix(" dense")
+        size = "" if pd.isna(row["strength"]) else f" at strength {row['strength']:.3g}"
+        costs = " and ".join(f"a {_COST_NAMES[c]} cost of {row[c]:.2f}" for c in self.budgets)
+        effect = f"a held-out effect of {self.effect:.2f} under {self.scorer}"
+        found = f"{name}{size}, with {effect} at {costs}."
+        if self.steers:
+            return f"Best: {found}"
+        if row["effect_low"] > 0:
+            return f"Only the negative sign steers. The best was {found}"
+        return f"Nothing steers detectably. The best was {found}"
+
+    def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
+        """Draw every setting's effect against its cost, with the budget and the held-out effect."""
+        cost, budget = next(iter(self.budgets.items()))
+        held_out = self.table[:0] if self.held_out is None else standings(self.held_out)
+        return tune_figure(self.table, cost, budget, held_out, Canvas(ax, caption, self.verdict))
+
+    @cached_property
+    def _finalist(self) -> pd.Series | None:
+        """The figures of the table's first setting on the held-out data."""
+        return None if self.held_out is None else standings(self.held_out).iloc[0]
+
+    def view(self) -> View:
+        samples = self.held_out.view().more if self.held_out and self.steers else ()
+        return View(self.verdict, self.table[:8], "tune", "The rest is in .table.", more=samples)
+
+
+def standings(*parts: Any) -> pd.DataFrame:
+    """A row per setting: its effect, and the costs of the signs which that effect is made of."""
+    result = parts[0].joined(parts) if parts[1:] else parts[0]
+    if isinstance(result, SweepResult):
+        return result.summary()
+    names = {f"shift{end}": f"effect{end}" for end in _ENDS} | {"pairs": "samples"}
+    table = result.summary().query("sign == 1").rename(columns=names).reset_index(drop=True)
+    kept = ["vector", "layer", "kind", "k", "strength", *names.values(), "steering"]
+    return table[[*kept, *(f"kl{end}" for end in _ENDS)]].assign(
+        positive_shift=table["effect"], repetitive=False, scorer="margin"
+    )

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -19,14 +18,13 @@ from steerlens.data import CONCEPTS, Pairs, builtin_prompts
 from steerlens.data.texts import as_texts, is_templated
 from steerlens.data.tokenizing import encode
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    claims_figure,
-)
+from steerlens.drawing.analyses import claims_figure
 from steerlens.engine.reading import pair_readings
 from steerlens.errors import InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
+from steerlens.evaluation.running import Client
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
-from steerlens.evaluation.sweep_result import summary_at_mean_cost
+from steerlens.evaluation.sweep import summary_at_mean_cost
 from steerlens.files import PathLike
 from steerlens.fitting.extraction import labelled_activations, mean_differences
 from steerlens.fitting.probing.by_block import probe_activations
@@ -47,9 +45,6 @@ from steerlens.replication.stages import PROMPTS, Design, Size, scaled_block
 from steerlens.storage.identity import ModelRecord
 from steerlens.storage.manifest import Manifest
 from steerlens.vectors import VectorSet, load_vectors
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 # The settings that the study chose. They are fixed here, so the lens does not depend on stage A.
 _LENS_STRENGTHS = {9: 0.25, 11: 0.5}

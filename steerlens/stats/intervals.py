@@ -42,6 +42,11 @@ class Interval(NamedTuple):
     low: float
     high: float
 
+    @classmethod
+    def of(cls, row: Any, name: str) -> Self:
+        """From a table's row that has its `columns`."""
+        return cls(*(float(row[name + end]) for end in ("", "_low", "_high")))
+
     @property
     def excludes_zero(self) -> bool:
         return self.low > 0 or self.high < 0

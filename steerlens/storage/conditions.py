@@ -128,22 +128,15 @@ def name_interventions(
             f"Give the vectors different names, other than {BASELINE_NAME!r} and {PREFIX!r}."
         )
     named = dict(zip(names, listed, strict=True))
-    return named if amounts is None else _at_amounts(named, amounts)
-
-
-def _at_amounts(
-    named: Mapping[str, Intervention], amounts: float | Iterable[float]
-) -> dict[str, Intervention]:
-    listed = list(amounts) if isinstance(amounts, Iterable) else [amounts]
-    if not (listed and any("ablate" in steering.modes for steering in named.values())):
+    if amounts is None:
+        return named
+    amounts = list(amounts) if isinstance(amounts, Iterable) else [amounts]
+    if not (amounts and any("ablate" in steering.modes for steering in listed)):
         raise InputError('amounts needs some numbers, and an ablation. Use mode="ablate".')
-    found = {}
+    found: dict[str, Intervention] = {}
     for name, steering in named.items():
-        if "ablate" not in steering.modes:
-            found[name] = steering
-            continue
-        for partial in map(steering.with_amount, listed):
-            found[f"{name}, amount {partial.amount:g}"] = partial
+        partials = map(steering.with_amount, amounts) if "ablate" in steering.modes else ()
+        found |= {f"{name}, amount {each.amount:g}": each for each in partials} or {name: steering}
     return found
 
 

@@ -8,7 +8,6 @@ import hashlib
 import io
 import json
 import uuid
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,12 +16,12 @@ import pandas as pd
 import pyarrow
 
 from steerlens.errors import FileError
-from steerlens.files import PathLike, atomic_path, readable_file, sole_writer
+from steerlens.files import PathLike, atomic_path, readable_file, reported_as_damage, sole_writer
 from steerlens.storage.conditions import KEY
-from steerlens.storage.manifest import Manifest
-from steerlens.storage.migrations import migrated_part
+from steerlens.storage.manifest import Manifest, migrated_part
 
 _PARTS = {"sweep": "generations", "evaluation": "margins"}
+Tables = dict[str, pd.DataFrame]
 
 
 class Folder:
@@ -35,7 +34,7 @@ class Folder:
     def exists(self) -> bool:
         return self._manifest.exists() or any(map(self._files, _PARTS))
 
-    def read(self) -> tuple[Manifest, dict[str, pd.DataFrame]]:
+    def read(self) -> tuple[Manifest, Tables]:
         """The manifest, and the parts by name. Those of version 1 are adopted as they are."""
         manifest = self._read_manifest()
         contents = {file.name: file.read_bytes() for file in self._files(manifest.kind)}
@@ -60,18 +59,16 @@ class Folder:
         with atomic_path(self._manifest) as scratch:
             scratch.write_text(json.dumps(manifest.to_json(), default=lambda number: number.item()))
 
-    def write_part(
-        self, manifest: Manifest, rows: pd.DataFrame, replacing: str | None = None
-    ) -> str:
-        """Store rows, and only then delete the part that they replace. Return the new name."""
+    def write_part(self, manifest: Manifest, rows: pd.DataFrame, old: str | None = None) -> str:
+        """Store rows, and only then delete the `old` part. Return the new name."""
         parts = self.path / _PARTS[manifest.kind]
         staged = parts / f".{uuid.uuid4().hex}"
         with atomic_path(staged) as scratch:
             rows.to_parquet(scratch, index=False)
         name = _part_name(manifest, staged.read_bytes())
         staged.replace(parts / name)
-        if replacing is not None and replacing != name:
-            (parts / replacing).unlink()
+        if old is not None and old != name:
+            (parts / old).unlink()
         return name
 
     def create(self, manifest: Manifest, rows: pd.DataFrame) -> None:
@@ -94,17 +91,11 @@ class Folder:
     def _read_manifest(self) -> Manifest:
         if not self._manifest.exists():
             raise FileError(f"{self.path} has no manifest.json. Give a folder written by out=.")
-        try:
-            # It grows with the run's conditions, as the parts do, so its size has no limit.
-            text = readable_file(self._manifest, max_bytes=None).read_bytes()
+        # It grows with the run's conditions, as the parts do, so its size has no limit.
+        text = readable_file(self._manifest, max_bytes=None).read_bytes()
+        remedy = "Restore it, or use another folder."
+        with reported_as_damage(self._manifest, "a sweep's manifest", remedy):
             return Manifest.from_json(json.loads(text))
-        except FileError:
-            raise
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise FileError(
-                f"{self._manifest} is damaged, or is not a sweep's manifest. "
-                "Restore it, or use another folder."
-            ) from error
 
 
 def _part_name(manifest: Manifest, data: bytes) -> str:
@@ -115,15 +106,10 @@ def _part_name(manifest: Manifest, data: bytes) -> str:
 class Parts:
     """Rows reach memory before the disk, so that a failed write loses none."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        folder: Folder | None = None,
-        stored: Mapping[str, pd.DataFrame] | None = None,
-    ) -> None:
+    def __init__(self, manifest: Manifest, folder: Folder | None, stored: Tables) -> None:
         self._manifest, self._folder = manifest, folder
-        self.tables = list((stored or {}).values())
-        self._file_names = dict(enumerate(stored or {}))
+        self.tables = list(stored.values())
+        self._file_names = dict(enumerate(stored))
 
     def add(self, rows: pd.DataFrame) -> int:
         """Keep a new part, and return its index in `tables`."""
@@ -150,6 +136,5 @@ class Parts:
 
     def _write(self, index: int) -> None:
         if self._folder is not None:
-            self._file_names[index] = self._folder.write_part(
-                self._manifest, self.tables[index], replacing=self._file_names.get(index)
-            )
+            rows, old = self.tables[index], self._file_names.get(index)
+            self._file_names[index] = self._folder.write_part(self._manifest, rows, old)

@@ -15,16 +15,10 @@ from steerlens.steering import Intervention
 from steerlens.steering.edit import Edit
 from steerlens.steering.operation import Operation
 from steerlens.steering.operations import Function
-from steerlens.storage.migrations import migrated_model
 
 _SHORTEST_TRIAL, _LONGEST_TRIAL = 4, 8192
 _FULL_PRECISION_TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 0.25
-_LABELS = {
-    "weights": "weights",
-    "dtype": "dtype",
-    "token_ids": "tokenizer",
-    "stop_ids": "stop tokens",
-}
+_LABELS = {"token_ids": "tokenizer", "stop_ids": "stop tokens"}
 FunctionRecord = list[list[float]]
 """A few numbers for each trial of an intervention's mode functions."""
 
@@ -51,7 +45,14 @@ class ModelRecord:
 
     @classmethod
     def from_dict(cls, record: dict[str, Any]) -> Self:
-        return cls(**migrated_model(record))
+        """Until version 4, a record had one trial, in the model's own dtype, beside its config."""
+        if "trials" in record:
+            return cls(**record)
+        kept: Any = map(record.get, ("name", "architecture", "dtype", "token_ids", "stop_ids"))
+        # Version 2's hash counted a tied head twice, and version 3's covered splices otherwise.
+        weights = record["weights"] if record.get("config") and not record.get("hooks") else None
+        trials = {"4": record["log_probs"]} if record.get("log_probs") else {}
+        return replace(cls(*kept), weights=weights, trials=trials, rough=True)
 
     @classmethod
     def outline(cls, adapter: Adapter) -> Self:
@@ -91,10 +92,10 @@ class ModelRecord:
     def differences(self, other: "ModelRecord") -> list[str]:
         """What differs, of what both record."""
         found = []
-        for name, label in _LABELS.items():
+        for name in ("weights", "dtype", *_LABELS):
             ours, theirs = getattr(self, name), getattr(other, name)
             if ours is not None and theirs is not None and ours != theirs:
-                found.append(label)
+                found.append(_LABELS.get(name, name))
         tolerance = self.tolerance if self.rough or other.rough else _FULL_PRECISION_TOLERANCE
         same_outputs = all(
             np.allclose(self.trials[length], other.trials[length], rtol=0, atol=tolerance)
@@ -127,22 +128,17 @@ def same_steering(a: Intervention, b: Intervention, half_precision: bool) -> boo
     """Whether two ready interventions are equal, but for how the model that made them rounds."""
     rounding = 0.03 if half_precision else 1e-3
     return len(a.edits) == len(b.edits) and all(
-        _manner(edit) == _manner(other) and _close(_numbers(edit), _numbers(other), rounding)
+        _manner(edit) == _manner(other) and close(_numbers(edit), _numbers(other), rounding)
         for edit, other in zip(a.edits, b.edits, strict=True)
     )
 
 
 def with_stored_numbers(steering: Intervention, stored: Intervention) -> Intervention:
     """`steering`, which holds the functions, with the very numbers of its stored twin."""
-    edits = [
-        replace(
-            edit,
-            operation=edit.operation.replace(**_numeric_fields(twin.operation)),
-            when=twin.when,
-            ceilings=twin.ceilings,
-        )
-        for edit, twin in zip(steering.edits, stored.edits, strict=True)
-    ]
+    edits = []
+    for edit, twin in zip(steering.edits, stored.edits, strict=True):
+        operation = edit.operation.replace(**_numeric_fields(twin.operation))
+        edits.append(replace(edit, operation=operation, when=twin.when, ceilings=twin.ceilings))
     return Intervention.of(edits, steering.band)
 
 
@@ -161,18 +157,12 @@ def function_record(steering: Intervention, device: torch.device) -> FunctionRec
     return record
 
 
-def same_functions(ours: FunctionRecord, theirs: FunctionRecord) -> bool:
-    return _close(ours, theirs, 1e-3)
-
-
 def _manner(edit: Edit) -> tuple[object, ...]:
     return edit.places, edit.manner, edit.tokens and edit.tokens.to_dict()
 
 
 def _numeric_fields(operation: Operation) -> dict[str, Any]:
-    return {
-        name: v for name, v in operation.fields.items() if not (callable(v) or isinstance(v, str))
-    }
+    return {n: v for n, v in operation.fields.items() if not (callable(v) or isinstance(v, str))}
 
 
 def _numbers(edit: Edit) -> list[Any]:
@@ -183,10 +173,10 @@ def _numbers(edit: Edit) -> list[Any]:
     return [*values, *norms, *(edit.when.numbers if edit.when else ())]
 
 
-def _close(first: Sequence[Any], second: Sequence[Any], rounding: float) -> bool:
-    def close(x: np.ndarray, y: np.ndarray) -> bool:
+def close(first: Sequence[Any], second: Sequence[Any], rounding: float = 1e-3) -> bool:
+    def near(x: np.ndarray, y: np.ndarray) -> bool:
         allowed = rounding * np.linalg.norm(x) + 1e-6
         return x.shape == y.shape and bool(np.linalg.norm(x - y) <= allowed)
 
     arrays = ([np.asarray(numbers, float) for numbers in each] for each in (first, second))
-    return len(first) == len(second) and all(map(close, *arrays))
+    return len(first) == len(second) and all(map(near, *arrays))

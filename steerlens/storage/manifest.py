@@ -1,29 +1,34 @@
-"""Everything that a run's numbers depend on, as it is stored beside them."""
+"""Everything that a run's numbers depend on, as it is stored beside them, in every version."""
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
 from itertools import islice
 from typing import Any, Literal, Self
 
+import pandas as pd
+
 from steerlens.errors import brief, check_version
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Condition, Grid
-from steerlens.storage.identity import FunctionRecord, ModelRecord, same_functions, same_steering
+from steerlens.storage.identity import FunctionRecord, ModelRecord, close, same_steering
 from steerlens.storage.interventions import intervention_from_dict
-from steerlens.storage.migrations import VERSION, migrated
+from steerlens.vectors import SteeringVector
 
 RunKind = Literal["sweep", "evaluation"]
 
-_KINDS = {"steerlens.sweep": "sweep", "steerlens.evaluation": "evaluation"}
+_KINDS: dict[str, RunKind] = {"steerlens.sweep": "sweep", "steerlens.evaluation": "evaluation"}
 _LIBRARIES = ("steerlens", "torch", "transformer-lens", "transformers", "vaderSentiment")
+_installed_versions = cache(lambda: {name: version(name) for name in _LIBRARIES})
+Fields = dict[str, Any]
 
-
-@cache
-def _installed_versions() -> Mapping[str, str]:
-    return {name: version(name) for name in _LIBRARIES}
+VERSION = 4
+_RENAMED_KL = "kl_score"  # A scorer could be named "kl" until sweeps had a column of that name.
+REVERSE_KL = "reverse_kl"
+"""KL(unsteered ‖ steered), which evaluations measured until version 4, under keys of this form:"""
+_OLD_NEUTRAL = "text "
 
 
 @dataclass(frozen=True)
@@ -58,10 +63,6 @@ class Manifest:
     adopted: Mapping[str, str] = field(default_factory=dict)
     """The checksums of the parts that version 1 wrote, by file name."""
 
-    def differences(self, other: "Manifest") -> list[str]:
-        """The first few reasons why the rows of `other` could not share a table with these."""
-        return list(islice(self._differences(other), 5))
-
     def joined(self, other: "Manifest") -> "Manifest":
         """This manifest, with what `other` adds. Its scorers come first."""
         new_grids = tuple(grid for grid in other.grids if grid not in self.grids)
@@ -88,9 +89,7 @@ class Manifest:
             "model": asdict(self.model),
             "fluency_model": self.fluency_model and asdict(self.fluency_model),
             "grids": [vars(grid) for grid in self.grids],
-            "interventions": {
-                name: steering.to_dict() for name, steering in self.interventions.items()
-            },
+            "interventions": {name: each.to_dict() for name, each in self.interventions.items()},
         }
         kind = fields.pop("kind")
         return {"format": f"steerlens.{kind}", "version": VERSION} | fields
@@ -100,23 +99,23 @@ class Manifest:
         fields = dict(data)
         kind, stored_version = _KINDS[fields.pop("format")], fields.pop("version")
         check_version(f"This {kind}", stored_version, VERSION)
-        fields = migrated(fields, stored_version)
-        fields |= {
-            "kind": kind,
-            "model": ModelRecord.from_dict(fields["model"]),
-            "fluency_model": fields["fluency_model"]
-            and ModelRecord.from_dict(fields["fluency_model"]),
-            "prefixes": fields["prefixes"] and tuple(fields["prefixes"]),
-            "interventions": {
-                name: intervention_from_dict(stored)
-                for name, stored in fields["interventions"].items()
-            },
-            "grids": tuple(
-                Grid(**grid | {"conditions": tuple(map(Condition._make, grid["conditions"]))})
-                for grid in fields["grids"]
-            ),
-        }
-        return cls(**fields)
+        for migrated in (_from_version_1, _from_version_2)[stored_version - 1 :]:
+            fields = migrated(fields)
+        if stored_version < 4:  # It tried mode functions on other activations.
+            fields["functions"] = {}
+        for name in ("model", "fluency_model"):
+            fields[name] = fields[name] and ModelRecord.from_dict(fields[name])
+        named = {name: intervention_from_dict(v) for name, v in fields.pop("interventions").items()}
+        grids = tuple(
+            Grid(**grid | {"conditions": tuple(map(Condition._make, grid["conditions"]))})
+            for grid in fields.pop("grids")
+        )
+        fields["prefixes"] = fields["prefixes"] and tuple(fields["prefixes"])
+        return cls(kind, interventions=named, grids=grids, **fields)
+
+    def differences(self, other: "Manifest") -> str:
+        """The first few reasons why the rows of `other` could not share a table with these."""
+        return "; ".join(islice(self._differences(other), 5))
 
     def _differences(self, other: "Manifest") -> Iterator[str]:
         if self.kind != other.kind:
@@ -133,13 +132,12 @@ class Manifest:
         if self.prefixes and other.prefixes and self.prefixes != other.prefixes:
             yield "other prefixes"
         for name, known in self.inputs.items():
-            if changed := [
-                p for p, now in other.inputs.get(name, {}).items() if known.get(p, now) != now
-            ]:
+            asked = other.inputs.get(name, {})
+            if changed := [text for text, now in asked.items() if known.get(text, now) != now]:
                 chosen = f" chosen by {name!r}" if name in self.interventions else ""
                 yield f"other tokens{chosen} in {brief(changed[0])}"
         for name, record in other.functions.items():
-            if not same_functions(self.functions.get(name, record), record):
+            if not close(self.functions.get(name, record), record):
                 yield f"another mode function under the name {name!r}"
         for name, ours in self.interventions.items():
             if (theirs := other.interventions.get(name)) is None:
@@ -153,3 +151,47 @@ class Manifest:
 def extended(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `first` as they are, followed by those that only `second` has."""
     return {**first, **{key: value for key, value in second.items() if key not in first}}
+
+
+def migrated_part(rows: pd.DataFrame, scorers: Collection[str]) -> pd.DataFrame:
+    if "margin" in rows and (older := rows["prompt"].str.startswith(_OLD_NEUTRAL)).any():
+        return rows.assign(**{"kl": rows["kl"].mask(older), REVERSE_KL: rows["kl"].where(older)})
+    # In a sweep, scorers' columns come after `repetition`, and its own `kl` before it.
+    if _RENAMED_KL in scorers and "kl" in rows.loc[:, "repetition":]:
+        return rows.rename(columns={"kl": _RENAMED_KL})
+    return rows
+
+
+def _from_version_1(fields: Fields) -> Fields:
+    """It had plain vectors, with one mode and one choice of positions for them all."""
+    settings = fields["settings"] | {"top_k": None, "repetition_penalty": 1.0}
+    mode, positions = settings.pop("mode"), settings.pop("positions")
+    if not isinstance(positions, str):
+        positions = list(dict.fromkeys(positions))
+    interventions = {}
+    for name, stored in fields.pop("vectors").items():
+        vec = SteeringVector.from_dict(stored)
+        (edit,) = Intervention(vec, mode=mode, positions=positions).edits
+        interventions[name] = Intervention.of([replace(edit, spares_massive=False)]).to_dict()
+    return fields | {
+        "settings": settings,
+        "interventions": interventions,
+        "scorers": {name: {} for name in fields["scorers"]},
+        "identity": None,
+    }
+
+
+def _from_version_2(fields: Fields) -> Fields:
+    """It kept hashes of each scorer's code beside its description."""
+    about = {name: record.get("about", "") for name, record in fields["scorers"].items()}
+    return fields | {"scorers": {_RENAMED_KL if n == "kl" else n: about[n] for n in about}}
+
+
+def migrated_facts(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    """In version 2, a pair had one `unit` for the factors, no question, and any text as answer."""
+    if "question_key" in record:
+        return record
+    answer = record["answer"] or ""
+    letter = answer if len(answer) == 1 and answer.isalpha() else None
+    question = record["digests"][0]  # the hash of the prompt and its right answer
+    return {**record, "question_key": question, "factors": [record["unit"]], "answer": letter}

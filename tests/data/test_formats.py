@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steerlens.data import Pairs, read_prompts
-from steerlens.data.table import MAX_ROWS
 from steerlens.data.table_files import MAX_BYTES
+from steerlens.data.tables import MAX_ROWS
 from steerlens.errors import FileError, InputError, SteerlensWarning
 
 pytestmark = pytest.mark.filterwarnings("error::steerlens.errors.SteerlensWarning")

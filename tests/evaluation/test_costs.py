@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import steerlens as sl
-from steerlens.evaluation.sweep_result import summary_at_mean_cost
+from steerlens.evaluation.sweep import summary_at_mean_cost
 from tests import made_up
 
 pytestmark = pytest.mark.filterwarnings("error::steerlens.SteerlensWarning")

@@ -53,7 +53,7 @@ def test_what_version_2_measured_without_the_template_is_measured_again(chat, se
     right, folder = chat(fluency_model=second, out=tmp_path), Folder(tmp_path)
     manifest, parts = folder.read()
     for name, rows in parts.items():
-        folder.write_part(manifest, rows.assign(second_nll=rows["second_nll"] + 1), replacing=name)
+        folder.write_part(manifest, rows.assign(second_nll=rows["second_nll"] + 1), old=name)
     old = manifest.to_json() | {"version": 2, "scorers": {"vowels": {}}}
     old["facts"] = {key: {"question": facts["question"]} for key, facts in old["facts"].items()}
     (tmp_path / "manifest.json").write_text(json.dumps(old))

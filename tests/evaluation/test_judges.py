@@ -120,7 +120,7 @@ def test_a_text_without_an_answer_is_missing_and_counted(hosted, run, tmp_path):
     hosted.answer = lambda question: by_length(question) if len(question) % 5 else {"Hm": 0.9}
     first = run(scorers=hosted.judge(), out=tmp_path)
     missing = first.rows["coherence"].isna().sum()
-    assert missing and f"no answer for {missing} texts" in first.note()
+    assert missing and f"no answer for {missing} texts" in first.note
     hosted.asked.clear()
     assert run(scorers=hosted.judge(), out=tmp_path).summary().equals(first.summary())
     assert all(len(question) % 5 for question in hosted.asked)

@@ -296,7 +296,7 @@ def test_few_maps_and_sweeps_of_noise_mark_anything(rng):
     views = [
         made_up.sweep(names(30), 24, score=lambda k: rng.normal(size=len(k))) for _ in range(20)
     ]
-    assert sum(view.note().startswith("No steering has") for view in views) >= 18
+    assert sum(view.note.startswith("No steering has") for view in views) >= 18
 
 
 def test_the_best_of_many_probes_of_noise_is_not_named(rng):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import steerlens as sl
-from steerlens.evaluation.sweep_result import summary_at_mean_cost
+from steerlens.evaluation.sweep import summary_at_mean_cost
 from tests import tiny
 
 V1 = Path(__file__).parent / "v1"

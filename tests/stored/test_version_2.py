@@ -97,7 +97,7 @@ def test_a_folder_resumes_and_grows(tiny_model, tmp_path, name):
     new_parts = parts(folder).items() ^ parts(V2 / name).items()
     assert len(new_parts) == (name == "evaluation")  # with the KL in today's direction
     fresh = function(model, **arguments).rows
-    shared = [column for column in fresh if resumed.rows[column].notna().any()]
+    shared = [column for column in fresh if resumed.rows.reindex(columns=[column]).count().item()]
     pd.testing.assert_frame_equal(resumed.rows[shared], fresh[shared], atol=1e-4)
     function(model, **arguments | {"strengths": [0.75]}, out=folder)
     assert len(type(resumed).load(folder).rows) > len(resumed.rows)
@@ -126,7 +126,7 @@ def test_a_scorer_that_was_named_kl_keeps_its_scores(tiny_model, tmp_path):
     model, folder = tiny_model("llama"), Folder(shutil.copytree(V2 / "sweep", tmp_path / "sweep"))
     manifest, tables = folder.read()
     for name, rows in tables.items():
-        folder.write_part(manifest, rows.rename(columns={"vowels": "kl"}), replacing=name)
+        folder.write_part(manifest, rows.rename(columns={"vowels": "kl"}), old=name)
     record = folder.path / "manifest.json"
     record.write_text(record.read_text().replace('"vowels"', '"kl"'))
     arguments = calls(model)["sweep"][1] | {"scorers": {"kl_score": tiny.vowels}}

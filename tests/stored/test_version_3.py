@@ -82,7 +82,7 @@ def test_a_folder_resumes_and_grows(tiny_model, tmp_path, folder):
     resumed = function(model, **arguments, out=copy)
     assert parts(STORED / folder).items() <= parts(copy).items()
     fresh = function(model, **arguments).rows
-    shared = [column for column in fresh if resumed.rows[column].notna().any()]
+    shared = [column for column in fresh if resumed.rows.reindex(columns=[column]).count().item()]
     pd.testing.assert_frame_equal(resumed.rows[shared], fresh[shared], atol=1e-4)
     function(model, **arguments | {"strengths": [0.75]}, out=copy)
     assert len(type(resumed).load(copy).rows) > len(resumed.rows)

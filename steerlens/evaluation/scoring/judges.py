@@ -76,10 +76,8 @@ def judge(
     least, given = _LEAST_YES_OR_NO if scale is None else _LEAST_GRADES, dict[str, float]()
 
     def expected(chances: Chances) -> float:
-        total = sum(chances.values())
-        return (
-            sum(values[a] * p for a, p in chances.items()) / total if total >= least else math.nan
-        )
+        total, weighted = sum(chances.values()), sum(values[a] * p for a, p in chances.items())
+        return weighted / total if total >= least else math.nan
 
     def score(prompts: list[str], texts: list[str]) -> Scores:
         quoted = ([_MARKUP.sub("‹", part).strip() for part in each] for each in (prompts, texts))
@@ -92,9 +90,7 @@ def judge(
             for index, chances in ask(new):
                 given[new[index]] = expected(chances)
         except BaseException as error:  # What was paid for goes with it.
-            vars(error)["scores"] = {
-                n: given[each] for n, each in enumerate(asked) if each in given
-            }
+            vars(error)["scores"] = {n: given[q] for n, q in enumerate(asked) if q in given}
             raise
         if len(given) >= _FEW and all(map(math.isnan, given.values())):
             raise ModelError(
@@ -108,15 +104,11 @@ def judge(
 
 
 def _grades(scale: Any) -> tuple[dict[str, int], str]:
-    low, high = scale if np.shape(scale) == (2,) else (None, None)
-    if not (
-        isinstance(low, int) and isinstance(high, int) and 0 <= low < high < low + _MOST_GRADES
-    ):
+    low, high = scale if np.shape(scale) == (2,) else (0, 0)
+    if not ({type(low), type(high)} == {int} and 0 <= low < high < low + _MOST_GRADES):
         raise InputError(f"scale must be two whole numbers, such as (0, 100), not {brief(scale)}.")
-    how = (
-        f"Answer with one whole number from {low} (not at all) to {high} (fully), and nothing else."
-    )
-    return {str(grade): grade for grade in range(low, high + 1)}, how
+    how = f"Answer with one whole number from {low} (not at all) to {high} (fully)"
+    return {str(grade): grade for grade in range(low, high + 1)}, f"{how}, and nothing else."
 
 
 def _local(model: Model, answers: Sequence[str]) -> Ask:
@@ -127,11 +119,8 @@ def _local(model: Model, answers: Sequence[str]) -> Ask:
     if len(set(spellings)) < len({answer.lower() for answer in answers}):
         raise ModelError("This model spells different answers alike. Use another as judge.")
     for answer in answers:  # SentencePiece has each word with a space before it, and without.
-        for piece in (answer, f"▁{answer}"):
-            if (token := tokenizer.convert_tokens_to_ids(piece)) not in (
-                None,
-                tokenizer.unk_token_id,
-            ):
+        for token in tokenizer.convert_tokens_to_ids([answer, f"▁{answer}"]):
+            if token not in (None, tokenizer.unk_token_id):
                 spellings[token,] = answer
     starts = sorted({ids[:count] for ids in spellings for count in range(len(ids))})
     tokens = sorted({token for ids in spellings for token in ids})
@@ -143,10 +132,7 @@ def _local(model: Model, answers: Sequence[str]) -> Ask:
         return logits.values().float().softmax(-1)[:, tokens].tolist()
 
     def chances(rows: Sequence[Sequence[float]]) -> Chances:
-        after = {
-            start: dict(zip(tokens, row, strict=True))
-            for start, row in zip(starts, rows, strict=True)
-        }
+        after = dict(zip(starts, (dict(zip(tokens, r, strict=True)) for r in rows), strict=True))
         begun = {ids: math.prod(after[ids[:n]][t] for n, t in enumerate(ids)) for ids in spellings}
         found = dict.fromkeys(answers, 0.0)
         for ids, chance in begun.items():
@@ -157,9 +143,7 @@ def _local(model: Model, answers: Sequence[str]) -> Ask:
 
     def ask(questions: list[str]) -> Iterator[tuple[int, Chances]]:
         for token in special:  # What is being judged must not end the turn.
-            questions = [
-                question.replace(token, f"{token[0]} {token[1:]}") for question in questions
-            ]
+            questions = [each.replace(token, f"{token[0]} {token[1:]}") for each in questions]
         chats = chat_prompts(model, questions, enable_thinking=False)
         rows: list[Ids] = encode(adapter, chats, room=max(map(len, spellings)))
         requests = [Request(ids + start) for ids in rows for start in starts]
@@ -176,9 +160,8 @@ def _hosted(client: Any, model: str, values: Mapping[str, int]) -> Ask:
 
     def chances(question: str) -> Chances:
         messages = [{"role": "user", "content": question}]
-        (choice,) = client.chat.completions.create(
-            model=model, messages=messages, **options
-        ).choices
+        reply = client.chat.completions.create(model=model, messages=messages, **options)
+        (choice,) = reply.choices
         if choice.message.content and not (choice.logprobs and choice.logprobs.content):
             raise ModelError(f"{model} gives no log-probabilities. Use a judge that does.")
         found: dict[str, float] = {}

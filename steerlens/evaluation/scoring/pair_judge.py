@@ -1,6 +1,7 @@
 """A judge that is learned from the user's own pairs, by a sentence encoder."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,9 +14,9 @@ from torch import Tensor
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
 from steerlens.engine.text_models import TextModel
-from steerlens.errors import FileError, InputError, ModelError
+from steerlens.errors import InputError, ModelError
 from steerlens.evaluation.scoring.scorer import Scorer, Scores
-from steerlens.files import PathLike, fetch
+from steerlens.files import PathLike, fetch, reported_as_damage
 from steerlens.stats.folds import make_folds
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -25,8 +26,7 @@ _MOST_LUCK = 0.1  # the chance that a coin would do as well
 Embeddings = Float[np.ndarray, "text feature"]
 States = Float[Tensor, "text token feature"]
 Mask = Int[Tensor, "text token"]  # The padding is on the right.
-Pooled = Float[Tensor, "text feature"]
-Pooler = Callable[[States, Mask], Pooled]
+Pooler = Callable[[States, Mask], Float[Tensor, "text feature"]]
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,7 @@ def pair_judge(
     if missing := [key for key in reader.missing if "pooler" not in key]:
         raise ModelError(f"{encoder} lacks weights, such as {missing[0]}. Name a sentence encoder.")
     pool = pooling_of(reader.name)
-    embedded = _embed(
-        reader, pool, [text.response.strip() or text.question for text in pairs.texts]
-    )
+    embedded = _embed(reader, pool, [t.response.strip() or t.question for t in pairs.texts])
     accuracy = _held_out_accuracy(embedded, pairs)
     origin, axis = _axis(embedded, np.arange(len(embedded)) < len(pairs.positive))
     examples = (embedded - origin) @ axis
@@ -116,7 +114,7 @@ def _held_out_accuracy(embedded: Embeddings, pairs: Pairs) -> float:
     return accuracy
 
 
-def _mean(states: States, weights: Mask) -> Pooled:
+def _mean(states: States, weights: Mask) -> Float[Tensor, "text feature"]:
     return (states * weights[..., None]).sum(1) / weights.sum(1, keepdim=True)
 
 
@@ -132,13 +130,9 @@ _POOLS: dict[str, Pooler] = {
 
 def pooling_of(encoder: str) -> Pooler:
     """The encoder's own pooling, or the mean if it records none."""
-    try:
+    remedy = "Check that its modules.json and its pooling's config.json are complete."
+    with reported_as_damage(encoder, "an encoder that says how it pools its tokens", remedy):
         modes = _recorded_modes(encoder)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise FileError(
-            f"Cannot read how {encoder} pools its tokens ({error}). Check that its modules.json "
-            "and its pooling's config.json are complete."
-        ) from error
     if not modes or not _POOLS.keys() >= set(modes):
         raise ModelError(
             f"{encoder} pools its tokens by {modes}. Name an encoder that uses one of "
@@ -159,7 +153,4 @@ def _recorded_modes(encoder: str) -> list[str]:
         modes = [named] if isinstance(named, str) else named
     else:  # Older files have a flag for each, such as pooling_mode_cls_token.
         modes = [key for key, used in config.items() if used and key.startswith("pooling_mode_")]
-    return [
-        mode.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
-        for mode in modes
-    ]
+    return [re.sub(r"^pooling_mode_|_tokens?$", "", mode) for mode in modes]

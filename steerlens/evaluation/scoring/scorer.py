@@ -85,12 +85,13 @@ def gives_again(score: Callable[[Picks], Scores], stored: Scores) -> bool:
 
     A quick scorer is checked on every text, and a slow one, which may cost money, on a few.
     """
-    order = _checking_order(stored, np.random.default_rng(0))
+    order = _checking_order(stored)
     first = _score_for_a_while(score, order)
     first = np.where(np.isnan(first), stored[order[: len(first)]], first)  # It abstained this time.
     gaps = np.abs(first - stored[order[: len(first)]])
     spread = max(stored.std(), 1e-4 * np.abs(stored).max())
-    if _typical(gaps) <= _SMALL_TYPICAL_GAP * spread and gaps.max() <= _SMALL_WORST_GAP * spread:
+    typical = np.sqrt(np.mean(gaps**2))
+    if typical <= _SMALL_TYPICAL_GAP * spread and gaps.max() <= _SMALL_WORST_GAP * spread:
         return True
     # A second try, a text at a time, tells a scorer that is noisy from one that has changed.
     again = np.union1d(np.arange(min(len(first), _MOST_TRIED_TWICE)), gaps.argmax())
@@ -107,13 +108,9 @@ def _within_noise(stored: Scores, first: Scores, second: Scores) -> bool:
     return not (leanings.pvalue < _FALSE_ALARMS).any()
 
 
-def _typical(gaps: Scores) -> float:
-    return float(np.sqrt(np.mean(gaps**2)))
-
-
-def _checking_order(stored: Scores, random: np.random.Generator) -> Picks:
+def _checking_order(stored: Scores) -> Picks:
     """Random, but led by a text from each part of the range, so that rare scores are seen."""
-    shuffled = random.permutation(len(stored))
+    shuffled = np.random.default_rng(0).permutation(len(stored))
     _, by_value = np.unique(stored[shuffled], return_index=True)
     leaders = np.unique(by_value[np.linspace(0, len(by_value) - 1, LEAST_TEXTS // 2).astype(int)])
     return np.concatenate([shuffled[leaders], np.delete(shuffled, leaders)])

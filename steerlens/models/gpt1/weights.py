@@ -1,7 +1,6 @@
 """Load GPT-1 from the Hub, a folder or a transformers model."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import OpenAIGPTTokenizer, PreTrainedTokenizerBase
 
-from steerlens.errors import FileError, InputError, ModelError, SteerlensWarning, check_count
+from steerlens.errors import FileError, InputError, ModelError, check_count, warn
 from steerlens.files import PathLike, fetch, readable_file
 from steerlens.models.gpt1.blocks import GPT1Config
 from steerlens.models.gpt1.model import GPT1
@@ -63,11 +62,9 @@ def load_gpt1(
 def from_transformers(hf_model: Any, tokenizer: PreTrainedTokenizerBase | None = None) -> GPT1:
     """Copy an `OpenAIGPTLMHeadModel` of any size, keeping its device and dtype."""
     if isinstance(tokenizer, OpenAIGPTTokenizer):
-        warnings.warn(
+        warn(
             "transformers' tokenizer for GPT-1 is not the one it was trained with: it splits "
-            '"don\'t" in three and drops line breaks. Use load_gpt1, which has the original.',
-            SteerlensWarning,
-            stacklevel=2,
+            '"don\'t" in three and drops line breaks. Use load_gpt1, which has the original.'
         )
     settings = hf_model.config.to_dict()
     cfg = _config(settings, hf_model.device, hf_model.dtype)

@@ -47,27 +47,24 @@ class Table:
     @classmethod
     def of(cls, data: Any) -> "Table":
         """A DataFrame, a `datasets.Dataset`, a dict of columns or a list of dicts."""
-        table = cls._of(data)
-        if not table.rows:
-            raise InputError("The table has no rows. Give at least one.")
-        check_rows(table.source, len(table.rows))
-        return table
-
-    @staticmethod
-    def _of(data: Any) -> "Table":
         if hasattr(data, "features") and hasattr(data, "to_pandas"):
             data = with_class_names(data.to_pandas(), data.features.to_dict())
         elif isinstance(data, Mapping) and all(isinstance(c, list | tuple) for c in data.values()):
             data = pd.DataFrame({name: pd.Series(c, dtype=object) for name, c in data.items()})
         if isinstance(data, pd.DataFrame):
             rows = zip(data.index, data.itertuples(index=False), strict=True)
-            return tabulate("The table", data.columns, ((f"index {i}", r) for i, r in rows))
-        if isinstance(data, str | Mapping) or not isinstance(data, Iterable):
+            data = tabulate("The table", data.columns, ((f"index {i}", r) for i, r in rows))
+        elif isinstance(data, Iterable) and not isinstance(data, str | Mapping):
+            data = from_records("The table", [(f"index {i}", item) for i, item in enumerate(data)])
+        if not isinstance(data, Table):
             raise InputError(
                 f"Give a DataFrame, one split of a Dataset, or a list of dicts, not {brief(data)}. "
                 "Open a file with Pairs.read or Labelled.read."
             )
-        return from_records("The table", [(f"index {i}", item) for i, item in enumerate(data)])
+        if not data.rows:
+            raise InputError("The table has no rows. Give at least one.")
+        check_rows(data.source, len(data.rows))
+        return data
 
     def with_templates(self, *names: object) -> "Table":
         """With a column for each of `names` that is a template, such as "{premise} {question}"."""
@@ -92,6 +89,8 @@ class Table:
             each = zip(self.columns, row.cells, strict=True)
             return ChainMap(*(c if isinstance(c, dict) else {name: c} for name, c in each))
 
+        if not any(isinstance(cell, dict) for row in self.rows for cell in row.cells):
+            return self
         return from_records(self.source, [(row.place, fields(row)) for row in self.rows])
 
     def find(self, names: Iterable[str], remedy: str) -> int | None:
