@@ -12,9 +12,11 @@ from pathlib import Path
 import pandas as pd
 from equal_kl import compared, entailment, kept, remembered, sentiment, shifts, written, written_at
 from measuring import MODELS
+from numpy.polynomial import Polynomial
 
 import steerlens as sl
 from steerlens.evaluation.scoring import as_scorers
+from steerlens.stats.intervals import Interval, Resampler
 
 KL, TOKENS, K = 0.05, 16, 12
 HYPOTHESES = {"formality": "This text is formal.", "food": "This text is about food."}
@@ -80,14 +82,33 @@ class Cell:
         named = {best: self.means[best]} | {method: self.vectors(method) for method in methods}
         for scorer in self.scorers:
             reference = self.effects(best, named[best], scorer)
+            prompts = Resampler.independent(len(reference))
+            about = prompts.interval(prompts.means(reference)).columns("reference")
             for method, steering in named.items():
-                figures = compared(self.effects(method, steering, scorer), reference)
+                figures = compared(self.effects(method, steering, scorer), reference) | about
                 yield {"scorer": scorer, "method": method} | figures
             if {SIGNS, LARGEST} <= named.keys():
                 ours, theirs = (
                     self.effects(each, named[each], scorer) for each in (SIGNS, LARGEST)
                 )
                 yield {"scorer": scorer, "method": "signs against largest"} | compared(ours, theirs)
+
+
+def pooled(cells):
+    """The cells' summed effect as a share of their summed `reference`, with Fieller's interval.
+
+    Each cell's own intervals give its variance back, so a published table is enough. The cells
+    count as independent, and the interval is for new prompts in these very cells.
+    """
+    share, total_gap, squared_reach = Polynomial([0, 1]), 0, 0
+    for cell in cells.itertuples():
+        gap = (cell.share - share) * cell.reference
+        curvature = cell.reference**2 - ((cell.reference_high - cell.reference_low) / 2) ** 2
+        # A cell's bounds are the shares at which its gap is exactly as large as its reach.
+        squared_reach += gap**2 - curvature * (share - cell.share_low) * (share - cell.share_high)
+        total_gap += gap
+    low, high = (total_gap**2 - squared_reach).roots()
+    return Interval(total_gap.roots()[0], low, high)
 
 
 def main():
@@ -103,7 +124,10 @@ def main():
             tables.append(pd.DataFrame(Cell(name, concept, args.out).rows(args.methods)))
             print(name, concept, tables[-1].round(2).to_string(index=False), sep="\n", flush=True)
     searched = pd.concat(tables).query("method in @args.methods")
-    print("Median share", searched.groupby(["scorer", "method"])["share"].median(), sep="\n")
+    for (scorer, method), cells in searched.groupby(["scorer", "method"]):
+        bounded = cells.dropna(subset="share_low")  # A reference that may be zero gives no bounds.
+        if len(bounded):
+            print(f"{method} under {scorer}, over {len(bounded)} cells: {pooled(bounded):.0%}")
 
 
 if __name__ == "__main__":
