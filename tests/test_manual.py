@@ -8,15 +8,20 @@ import inspect
 import json
 import re
 from functools import cache, reduce
+from importlib import import_module
 from urllib.parse import urlsplit
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import steerlens as sl
 from steerlens.cli.arguments import parser
+from steerlens.stats.intervals import Resampler
 from tests import manual
 
 NOTEBOOKS = sorted((manual.ROOT / "examples").glob("*.ipynb"))
+MOST_WORDS = 19_000
 
 
 def each(paths):
@@ -102,13 +107,49 @@ def test_the_readme_lists_every_page():
     assert set(manual.PAGES[1:]) - listed == set()
 
 
-def test_the_reference_lists_every_function_and_command():
+def test_the_reference_lists_every_public_name_and_command():
     reference = markdown(manual.ROOT / "docs/reference/api.md")
-    functions = [name for name in sl.__all__ if name.islower()]
     commands = re.findall(r"^ {4}(\w+)", parser().format_help(), re.MULTILINE)
-    assert "sweep" in functions and "sweep" in commands
-    names = [*functions, *(f"steerlens {command}" for command in commands)]
+    assert "sweep" in sl.__all__ and "sweep" in commands
+    names = [*sl.__all__, *(f"steerlens {command}" for command in commands)]
     assert [name for name in names if not re.search(rf"`{name}\b", reference)] == []
+
+
+def test_the_manual_stays_short():
+    assert sum(len(markdown(page).split()) for page in manual.PAGES) < MOST_WORDS
+
+
+@pytest.fixture
+def panel(monkeypatch):
+    monkeypatch.syspath_prepend(manual.ROOT / "benchmarks")
+    return import_module("panel")
+
+
+def test_pooling_from_intervals_agrees_with_pooling_the_data(panel):
+    """The prompts of different cells are made exactly uncorrelated, as pooling takes them to be."""
+    noise = np.random.default_rng(0).normal(size=(96, 6))
+    shared, own = np.linalg.qr(noise - noise.mean(0)).Q.T.reshape(2, 3, 96)
+    references = np.array([[0.5], [0.15], [0.3]]) + 3 * shared
+    effects = np.array([[0.4], [0.2], [0.1]]) + 2 * shared + 4 * own
+    prompts = Resampler.independent(96)
+    cells = [
+        panel.compared(effect, reference)
+        | prompts.interval(prompts.means(reference)).columns("reference")
+        for effect, reference in zip(effects, references, strict=True)
+    ]
+    expected = prompts.ratio_interval(*(prompts.means(x.sum(0)) for x in (effects, references)))
+    assert panel.pooled(pd.DataFrame(cells)) == pytest.approx(expected, abs=0.005)
+
+
+def test_the_pooled_shares_follow_from_the_panels_table(panel):
+    page = markdown(manual.ROOT / "docs/findings.md").replace("−", "-")
+    table = page.partition("## Methods at equal KL")[2].partition("- **Pooling")[0]
+    found = re.findall(r"(-?[\d.]+)(?: %)? \[(-?[\d.]+), (-?[\d.]+)\]", table)
+    cells, shown = np.array(found[:-3], float).reshape(9, 4, 3), np.array(found[-3:], float)
+    columns = [name + end for name in ("reference", "share") for end in ("", "_low", "_high")]
+    for method, percentages in enumerate(shown, 1):
+        rows = pd.DataFrame(np.hstack([cells[:, 0], cells[:, method] / 100]), columns=columns)
+        assert panel.pooled(rows) == pytest.approx(percentages / 100, abs=0.005)
 
 
 @pytest.mark.parametrize(

@@ -158,7 +158,8 @@ def check_directional_ablation(ran, plain):
     row = ran.ablated.summary().iloc[1]
     assert row["shift"] == pytest.approx(after - before, abs=1e-3)
     assert row["kl"] == pytest.approx(np.mean(divergences), rel=1e-3)
-    assert ran.usual[18] < 0 < row["shift"]
+    usual = sl.project(ran.model, ran.refusal[0], ran.requests.negative).mean()
+    assert usual[18] < 0 < row["shift"]
 
 
 def check_editing_the_first_token_too_would_measure_damage(ran, plain):
@@ -188,18 +189,17 @@ def check_persona_vectors(ran, plain):
 
     expected = mean(ran.happy, ran.answers.positive) - mean(ran.sad, ran.answers.negative)
     torch.testing.assert_close(ran.persona[18].values, expected, atol=1e-3, rtol=0)
-    table = ran.monitor.table
+    table = ran.projected.table
     tokens = naive.activations(plain, ids(ran, table["text"][0]), 18)
     found = torch.tensor(table["projection"].to_numpy(np.float32))
     torch.testing.assert_close(found, tokens @ expected / expected.norm(), atol=0.01, rtol=1e-4)
 
 
 def check_capping(ran, plain):
+    limits = sl.project(ran.model, ran.persona, ran.answers.negative).quantile(0.25)
     with ExitStack() as hooks:
         for layer, vec in ran.persona.items():
-            hooks.enter_context(
-                naive.torch_hook(plain, vec, 1, mode="cap", limit=ran.limits[layer])
-            )
+            hooks.enter_context(naive.torch_hook(plain, vec, 1, mode="cap", limit=limits[layer]))
         assert ran.capped == [greedy(ran, plain, ran.asked[0], guess=ran.capped[0])]
     assert ran.capped != [greedy(ran, plain, ran.asked[0])]
 
