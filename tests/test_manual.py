@@ -102,6 +102,13 @@ def test_links_resolve(page):
     assert broken_links(page) == []
 
 
+def test_the_tour_of_the_code_names_files_that_exist():
+    page = markdown(manual.ROOT / "docs/development.md")
+    paths, roots = re.findall(r"`(\w+/[\w/.]*)`", page), (manual.ROOT, manual.ROOT / "steerlens")
+    assert "stats/intervals.py" in paths
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
 def test_the_readme_lists_every_page():
     listed = {manual.ROOT / urlsplit(link).path for link in manual.links(markdown(manual.PAGES[0]))}
     assert set(manual.PAGES[1:]) - listed == set()
