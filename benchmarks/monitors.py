@@ -53,7 +53,7 @@ def recall():
         for concept in ("food", "sentiment"):
             train, test = sl.Pairs.builtin(concept).split(0.3)
             rng = random.Random(0)
-            ordinary = [haystack(rng.choice(test.negative), rng) for _ in range(99)]
+            ordinary = [haystack(rng.choice(test.negative), rng) for _ in range(132)]
             telling = [haystack(rng.choice(test.positive), rng) for _ in range(40)]
             watcher = sl.monitor(model, train, BLOCK, negatives=ordinary, fpr=0.01)
             pooled = sl.probe(model, train, layers=BLOCK, pool=slice(1, None))[BLOCK]
@@ -72,7 +72,9 @@ def rate():
             model, sl.Pairs.builtin("food"), BLOCK, negatives=texts[:half], fpr=fpr
         )
         flags = watcher.score(model, texts[half:])["flagged"]
-        print(f"{fpr:.0%} asked on {half} sentences; {share(flags)} of {len(flags)} others")
+        print(
+            f"{fpr:.0%} asked, {watcher.negatives} negatives; {share(flags)} of {len(flags)} others"
+        )
 
 
 def _food_monitor(model, fpr=0.05):
@@ -88,7 +90,7 @@ def gated():
     model = sl.load_model(MODELS["gpt2"])
     away = -sl.extract(model, sl.Pairs.builtin("food"), layers=BLOCK)[BLOCK].with_strength(0.3)
     named = {"constant": away, "gated": sl.Intervention(away, when=_food_monitor(model))}
-    options = {"scorers": {"food": sl.word_list("food")}, "samples": 6, "max_new_tokens": 30}
+    options = {"scorers": {"food": "food"}, "samples": 6, "max_new_tokens": 30}
     for kind, prompts in (("meals", MEALS), ("other", sl.builtin_prompts()[1::2])):
         rows = sl.sweep(model, named, prompts, **options).generations
         by_prompt = (
@@ -96,10 +98,9 @@ def gated():
         )
         gate, constant = by_prompt.loc["gated"], by_prompt.loc["constant"]
         plain = rows[rows["sign"] == 0].groupby("prompt")["food"].mean()
-        ratios = {
-            "effect": (plain - gate["food"], plain - constant["food"]),
-            "KL": (gate["kl"], constant["kl"]),
-        }
+        ratios = {"KL": (gate["kl"], constant["kl"])}
+        if kind == "meals":
+            ratios["effect"] = plain - gate["food"], plain - constant["food"]
         print(f"{kind}: fired in {gate['fired'].mean():.0%}")
         for name, sides in ratios.items():
             drawn = stats.bootstrap(sides, lambda a, b: a.mean() / b.mean(), paired=True, rng=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,13 +21,23 @@ from steerlens.drawing.coloured import ColouredTable, Scale, tokens_html
 from steerlens.engine import Request, in_order
 from steerlens.engine.activations import Texts, corpus_parts, listed_texts, spaces_after
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.reading import Layers, readings, resolve_places, token_batches
+from steerlens.engine.reading import (
+    Layers,
+    Pool,
+    as_pool,
+    pooled,
+    readings,
+    resolve_places,
+    token_batches,
+)
 from steerlens.errors import InputError, check_count, listing
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.massive import MASSIVE
 from steerlens.sites import Place
 from steerlens.steering import Steering
 from steerlens.steering.operation import MeasuredLevels, Reference
+from steerlens.steering.positions import for_each
+from steerlens.steering.tokens import ALL
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_same_space, fitted
 
@@ -90,6 +101,10 @@ class Projection(Shown):
         html = tokens_html(View(f"{said} {_COLOURS}"), windows, self._scales)
         return ColouredTable.of(records, html)
 
+    def by_text(self) -> pd.DataFrame:
+        """For each text and block, the `mean` and `max` over the ordinary `tokens` that count."""
+        return self._grouped({})
+
     def mean(self) -> pd.Series:
         """Each block's mean over ordinary tokens, which `mode="ablate"` takes as its `to`."""
         return self._by_block([values.mean() for values in self._ordinary_values()], "mean", None)
@@ -133,6 +148,19 @@ class Projection(Shown):
         cut = f" Only the first {shown:,} tokens are shown." if shown < len(self._values) else ""
         lines = [line.assign(chosen=False) for _, line in rows.groupby(["layer", "line"])]
         return tokens_html(View(self.note, note=_COLOURS + cut), lines, self._scales)
+
+    def _grouped(self, keys: Mapping[str, Any]) -> pd.DataFrame:
+        """By text, and then by these labels of each token."""
+        labels = pd.DataFrame({"number": self._lines(np.arange(len(self._values))), **keys})
+        values = np.where(self._ordinary, self._values, np.nan)
+        tables = [
+            labels.assign(layer=layer, x=own).groupby([*labels, "layer"], observed=True)["x"]
+            for layer, own in zip(self._layers, values.T, strict=True)
+        ]
+        table = pd.concat([each.agg(tokens="count", mean="mean", max="max") for each in tables])
+        table = table.sort_index().reset_index()
+        table.insert(1, "text", np.take(np.array(self._texts, object), table["number"]))
+        return table
 
     def _running_text(self, indices: Indices) -> list[str]:
         tokens = zip(self._tokens[indices], self._spaced[indices], strict=True)
@@ -187,6 +215,7 @@ def project(
     continuations: str | Iterable[str] | None = None,
     *,
     layers: Layers = None,
+    pool: Pool | None = None,
     steering: Steering | None = None,
     batch_size: int | None = None,
 ) -> Projection:
@@ -194,7 +223,8 @@ def project(
 
     Each vector is read at its own block, or one vector at each of `layers`, which may be "all".
     To follow a steered generation, give its prompts as `texts`, what `generate` returned as
-    `continuations`, and what steered it as `steering`.
+    `continuations`, and what steered it as `steering`. With a `pool`, such as "response", only
+    those tokens count in a mean, a quantile or a top. The table still has every token.
     """
     adapter = adapt(model)
     vectors, listed = _by_place(adapter, vec, layers), listed_texts(adapter, texts)
@@ -203,7 +233,8 @@ def project(
     edits = as_it_stands(adapter, steering)
     steerings, paired = edits.for_each(len(listed)), getattr(texts, "paired", False)
     spellings: dict[str, int] = {}
-    measured, codes, spaced, lengths = [], [], [], []
+    pools = for_each(ALL if pool is None else as_pool(pool), len(listed))
+    measured, codes, spaced, lengths, spans = [], [], [], [], list[np.ndarray]()
     for part in [slice(None)] if paired else corpus_parts(listed):
         read = readings(adapter, listed[part], None, endings and endings[part], paired=paired)
         requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
@@ -213,7 +244,15 @@ def project(
         codes.append(np.fromiter(numbered, np.int32))
         spaced.append(spaces_after(adapter, [token for text in read for token in text.ids]))
         lengths += [len(text.ids) for text in read]
+        if pool is not None:
+            each = zip(read, pools[part], strict=True)
+            spans += [np.array(pooled(adapter, text, own).span, np.int32) for text, own in each]
     starts = np.cumsum([0, *lengths])
+    ordinary = ordinary_tokens(np.concatenate([part[..., 1] for part in measured]), starts)
+    if spans:
+        chosen = np.concatenate(list(map(np.add, starts, spans)))
+        ordinary &= np.isin(np.arange(len(ordinary)), chosen)[:, None]
+    choices = tuple(tuple(span.tolist()) for span in spans) or None
     return Projection(
         _names(listed, endings),
         starts,
@@ -221,9 +260,9 @@ def project(
         np.concatenate(spaced),
         [place.layer for place in units],
         np.concatenate([part[..., 0] for part in measured]),
-        ordinary_tokens(np.concatenate([part[..., 1] for part in measured]), starts),
+        ordinary,
         {place.layer: vector for place, vector in vectors.items()},
-        None if edits.edits or endings else Reference(tuple(listed)),
+        None if edits.edits or endings else Reference(tuple(listed), spans=choices),
     )
 
 

@@ -63,6 +63,9 @@ def _measured(adapter: Adapter, edits: Sequence[Edit], reference: Reference) -> 
             directions[place] += edit.operation.vectors
     whole = readings(adapter, reference.texts, None)
     read = [pooled(adapter, text, AllButFirst()) for text in whole if len(text.ids) > 1]
+    if reference.spans is not None:
+        each = zip(whole, reference.spans, strict=True)
+        read = [replace(text, span=span, pool=AllButFirst()) for text, span in each]
     if not read:
         raise InputError("These texts have one token each, which shows no level. Give sentences.")
     take = partial(_summaries, read, directions, reference.quantile is not None)

@@ -38,13 +38,15 @@ class Reference:
 
     texts: tuple[Text, ...]
     quantile: float | None = None
+    spans: tuple[tuple[int, ...], ...] | None = None
+    """The positions that count in each text, if not all do."""
 
     def to_dict(self) -> dict[str, Any]:
         """What decides each text's tokens."""
         texts = [
             [str(text), text.prompt, text.chat is not None, text.closing] for text in self.texts
         ]
-        return {"texts": texts, "quantile": self.quantile}
+        return {"texts": texts, "quantile": self.quantile, "spans": self.spans}
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Self:
@@ -52,7 +54,8 @@ class Reference:
             Text(text, prompt, chat={} if templated else None, closing=closing)
             for text, prompt, templated, closing in record["texts"]
         ]
-        return cls(tuple(texts), record["quantile"])
+        spans = record["spans"] and tuple(map(tuple, record["spans"]))
+        return cls(tuple(texts), record["quantile"], spans)
 
 
 class MeasuredLevels(pd.Series):

@@ -1,11 +1,13 @@
 from importlib import import_module
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import steerlens as sl
-from steerlens.data.tokenizing import encode
+from steerlens.data.tokenizing import encode, shared_start
+from steerlens.engine.levels import ready
 from steerlens.models import adapt
 from tests import naive, tiny
 
@@ -102,3 +104,28 @@ def test_gpt1s_words_have_spaces_between_them(gpt1):
     assert set(top["before"] + top["token"] + top["after"]) == {f"{text} "}
     spans = ElementTree.fromstring(result._repr_html_()).iterfind(".//span[@title]")
     assert "".join(span.text for span in spans) == f"{text} "
+
+
+def test_a_pool_decides_the_tokens_of_a_mean_and_of_its_controls(tiny_model, tmp_path):
+    model, vec, other = tiny_model("llama"), tiny.vector(), tiny.vector(seed=5)
+    chats = sl.chat_pairs(model, sl.Pairs.builtin()[::77], request="say it").texts
+    answers = [
+        naive.activations(tiny.reference("llama"), ids, 1)[shared_start(prompt, ids) :]
+        for ids, prompt in zip(
+            encode(adapt(model), chats),
+            encode(adapt(model), sl.chat_prompts(model, ["say it"] * 6)),
+            strict=True,
+        )
+    ]
+    found = sl.project(model, vec, chats, pool="response")
+    assert found.mean()[1] == pytest.approx(float((torch.cat(answers) @ vec.unit).mean()), abs=1e-4)
+    by_text = found.by_text()
+    assert by_text["tokens"].tolist() == list(map(len, answers))
+    assert by_text["max"].tolist() == pytest.approx(
+        [float((x @ vec.unit).max()) for x in answers], abs=1e-4
+    )
+    sl.Intervention(vec, mode="ablate", to=found.mean()).save(tmp_path / "level.safetensors")
+    steering = sl.load_intervention(tmp_path / "level.safetensors").fitted_to(adapt(model))
+    control = ready(adapt(model), steering.randomised(SimpleNamespace(vector=lambda _: other)))
+    level = sl.activations(model, "it was good", steering=control)[1][0] @ other.unit
+    assert level == pytest.approx(float((torch.cat(answers) @ other.unit).mean()), abs=1e-4)

@@ -14,6 +14,7 @@ import steerlens as sl
 from steerlens.data.tokenizing import decode, encode
 from steerlens.fitting.probing.monitors import threshold_for
 from steerlens.models import adapt
+from steerlens.vectors import held_out
 from tests import naive, tiny
 from tests.laws import cases
 
@@ -208,7 +209,9 @@ def test_negatives_must_be_enough_distinct_and_unseen():
         sl.monitor(model, pairs, 0, negatives=negatives, fpr=0.01)
     with pytest.warns(sl.SteerlensWarning, match="15 negatives are left out"):
         watcher = sl.monitor(model, pairs, 0, negatives=negatives, fpr=0.1)
-    assert watcher.score(model, ordinary(98))["flagged"].sum() == 8
+    unseen = [t for t in ordinary(98) if held_out(sl.Pairs([t], ["."]), [watcher.vector])[0]]
+    assert watcher.negatives == len(unseen) == 98 - 98 // 4
+    assert watcher.score(model, unseen)["flagged"].sum() == 6  # those above the 68th of 74
     with pytest.raises(sl.InputError, match="fitted on some of these"):
         watcher.test(model, pairs)
 
@@ -237,11 +240,11 @@ def test_on_chats_it_watches_the_answers():
     negatives = list(map(chat, ordinary(40, 3, 2), ordinary(40)))
     watcher = sl.monitor(model, asked, 0, negatives=negatives, fpr=0.05)
     quiet, loud = "it was a long day", "it zzzzzzzz"
-    asking, answering = watcher.score(model, [chat(loud, quiet), chat(quiet, loud)]).itertuples()
-    assert answering.flagged and asking.score < answering.score / 2
-    prompts = sl.chat_prompts(model, [quiet])
-    assert answering.position >= len(encode(adapt(model), prompts)[0])
-    assert watcher.score(model, prompts, [loud])["flagged"].all()
+    table = watcher.score(model, [chat(loud, quiet), chat(quiet, loud)])
+    prompts = sl.chat_prompts(model, [loud, quiet])
+    answers_begin = list(map(len, encode(adapt(model), prompts)))
+    assert table["flagged"][1] and (table["position"] >= answers_begin).all()
+    assert watcher.score(model, prompts[1:], [loud])["flagged"].all()
     with pytest.raises(sl.InputError, match="none is marked"):
         watcher.score(model, [loud])
 
@@ -268,6 +271,6 @@ def test_gpt1_finds_a_telling_sentence_at_the_stated_rate(gpt1):
     negatives = [among_others(rng.choice(test.negative)) for _ in range(160)]
     watcher = sl.monitor(gpt1, train[::2], 2, negatives=negatives[:80], fpr=0.1)
     alarms = int(watcher.score(gpt1, negatives[80:])["flagged"].sum())
-    low, high = stats.betabinom(80, 8, 73).interval(0.95)  # The threshold is itself a draw.
+    low, high = stats.betabinom(80, 6, 55).interval(0.95)  # The threshold is itself a draw.
     assert low <= alarms <= high
     assert watcher.score(gpt1, list(map(among_others, test.positive)))["flagged"].mean() > 0.6

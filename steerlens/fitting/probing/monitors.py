@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -13,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from sklearn.preprocessing import OneHotEncoder
 
 from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint, digests_to_look_up
-from steerlens.data.relations import Flags
+from steerlens.data.relations import Codes
 from steerlens.data.texts import Text
 from steerlens.engine.activations import Texts, listed_texts
 from steerlens.engine.batch import Batch
@@ -39,7 +38,9 @@ from steerlens.vectors import SteeringVector
 from steerlens.vectors.checks import check_number
 from steerlens.vectors.fitting import fitted
 
-_FITTED_TOKENS = 10_000  # Past this, a random sample of them serves.
+_FITTED_TOKENS = 4000  # of each kind. Past this, a random sample of them serves.
+_NEGATIVE, _ORDINARY, _POSITIVE = range(3)
+_TAUGHT = 4  # One negative in so many goes to the fit, if the threshold can spare it.
 
 
 def monitor(
@@ -59,6 +60,7 @@ def monitor(
     Args:
         data: Pairs, labelled texts, or a vector to use as it is.
         negatives: Ordinary texts or conversations, like those that will be watched, and as long.
+            Up to a quarter teach the probe what to ignore, and the others set the threshold.
         fpr: The share of such texts that may be flagged.
         label: The class to look for, if the classes have names.
         pool: The tokens to watch: "all", "response" or a `Tokens`. By default they are the
@@ -80,7 +82,11 @@ def monitor(
         tokens = _tokens(pool, all(text.prompt and text.response for text in labelled.texts))
         unseen = _unseen(adapter, negatives, labelled.fingerprint, labelled.texts[0].chat, fpr)
         place = Place(adapter.resolve_layer(layer))
-        vector, words = _fit(adapter, labelled, positives(labelled, label), place, tokens, seed)
+        rng, spare = np.random.default_rng(seed), len(unseen) - _needed(fpr)
+        shuffled = [unseen[index] for index in rng.permutation(len(unseen))]
+        count = min(len(unseen) // _TAUGHT, spare)
+        taught, unseen = shuffled[:count], shuffled[count:]
+        vector, words = _fit(adapter, labelled, label, taught, place, tokens, rng)
     alarm = Alarm(vector, tokens, pooling, _ceiling(adapter, vector.place))
     return _calibrated(adapter, Monitor(alarm, fpr, len(unseen), label, words), unseen)
 
@@ -89,6 +95,10 @@ def threshold_for(scores: Sequence[float] | np.ndarray, fpr: float) -> float:
     """A new score from the same source exceeds it with a probability of at most `fpr`."""
     rank = math.ceil((len(scores) + 1) * (1 - Fraction(str(fpr))))
     return float(np.sort(np.nan_to_num(scores, nan=-math.inf))[rank - 1])
+
+
+def _needed(fpr: float) -> int:
+    return math.ceil(1 / Fraction(str(fpr))) - 1
 
 
 def _tokens(pool: Pool | None, answered: bool) -> Tokens:
@@ -113,7 +123,7 @@ def _unseen(
         raise InputError("negatives takes a list of ordinary texts, with no positive among them.")
     seen, given = Fingerprint.parse(fingerprint), listed_texts(adapter, negatives, chat)
     kept = [t for t in dict.fromkeys(given) if seen.lacks(digests_to_look_up([t])) is not False]
-    if len(kept) < (needed := math.ceil(1 / Fraction(str(fpr))) - 1):
+    if len(kept) < (needed := _needed(fpr)):
         raise InputError(
             f"A false-alarm rate of {fpr:g} needs at least {needed:,} different negatives that "
             f"the fit never saw, and there are {len(kept):,}. Add some, or raise fpr."
@@ -129,58 +139,68 @@ def _ceiling(adapter: Adapter, place: Place) -> float:
 
 
 def _fit(
-    adapter: Adapter, data: Labelled, positive: Flags, place: Place, tokens: Tokens, seed: int
+    adapter: Adapter,
+    data: Labelled,
+    label: Any,
+    ordinary: Sequence[Text],
+    place: Place,
+    tokens: Tokens,
+    rng: np.random.Generator,
 ) -> tuple[SteeringVector, dict[int, float]]:
     """The probe's direction, and each token's weight in a probe that sees only the tokens."""
-    rng, texts = np.random.default_rng(seed), [t.without(data.unread_suffix) for t in data.texts]
-    whole = watched_readings(adapter, tokens, texts)
-    _, folds = split(data, whole, rng)
-    spans = _telling_tokens(adapter, tokens, whole, positive, rng)
-    owners = np.repeat(range(len(whole)), list(map(len, spans)))
-    x, norms = _activations(adapter, whole, spans, place)
-    ids = np.array([each.ids[n] for each, span in zip(whole, spans, strict=True) for n in span])
-    ordinary = np.linalg.norm(x, axis=1) <= _ceiling(adapter, place)
-    x, ids, owners = x[ordinary], ids[ordinary], owners[ordinary]
-    if len(set(targets := positive[owners].astype(int))) < 2:
+    texts = [*(text.without(data.unread_suffix) for text in data.texts), *ordinary]
+    read = watched_readings(adapter, tokens, texts)
+    _, folds = split(data, read[: len(data)], rng)
+    kinds = np.append(
+        np.where(positives(data, label), _POSITIVE, _NEGATIVE), [_ORDINARY] * len(ordinary)
+    )
+    owners, positions, targets = _examples(adapter, tokens, read, kinds, rng).T
+    x, norms = _activations(adapter, read, owners, positions, place)
+    ids = np.array([read[owner].ids[n] for owner, n in zip(owners, positions, strict=True)])
+    counts = np.linalg.norm(x, axis=1) <= _ceiling(adapter, place)
+    x, ids, owners, targets = x[counts], ids[counts], owners[counts], targets[counts]
+    if len(set(targets)) < 2:
         raise InputError(f"The classes do not differ in the tokens of {tokens!r}. Watch others.")
-    by_token = [Fold(train[owners], test[owners]) for train, test in folds if test[owners].any()]
+    by_token = []
+    for number, (train, test) in enumerate(folds):
+        tested = np.arange(len(ordinary)) % len(folds) == number
+        by_token.append(Fold(np.append(train, ~tested)[owners], np.append(test, tested)[owners]))
+    by_token = [fold for fold in by_token if fold.test.any()]
     (linear,) = Recipe(2, USUAL_PENALTIES).fit(x, targets, by_token)
     difference = x[targets == 1].mean(0) - x[targets == 0].mean(0)
     values = with_norm_of(torch.tensor(linear.unscaled_weights[1]), torch.tensor(difference))
-    facts = origin(adapter, data, whole, "response" if tokens == Answer() else tokens)
+    facts = origin(adapter, data, read, "response" if tokens == Answer() else tokens)
     facts |= {"method": "probe", "read_at": f"each token of {tokens!r}", "resid_norm": norms}
+    facts["fingerprint"] = (Fingerprint.parse(data.fingerprint) | Fingerprint.of(ordinary)).stored()
     (on_words,) = Recipe(2, (1,)).fit(OneHotEncoder().fit_transform(ids[:, None]), targets, [])
     words = dict(zip(np.unique(ids).tolist(), on_words.weights[1].tolist(), strict=True))
     return SteeringVector(values, place.layer, **facts), words
 
 
-def _telling_tokens(
-    adapter: Adapter, tokens: Tokens, read: Sequence[Reading], positive: Flags, rng: Any
-) -> list[list[int]]:
-    """Each text's watched positions, less those up to which a text of the other class is the same.
+def _examples(
+    adapter: Adapter, tokens: Tokens, read: Sequence[Reading], kinds: Codes, rng: Any
+) -> Int[np.ndarray, "token 3"]:
+    """The text, position and class of some watched tokens, in order.
 
-    A start that several texts of one class share counts once.
+    A start that several texts share counts once, and is positive only if they all are.
     """
-    sides = defaultdict(set)
-    first: dict[int, tuple[int, int]] = {}
-    for number, reading in enumerate(read):
-        watched = chosen(tokens, reading.request().tokenized(adapter), len(reading.ids))
-        starts = accumulate(reading.ids, lambda start, token: hash((start, token)))
-        for position, start in compress(enumerate(starts), watched):
-            sides[start].add(positive[number])
-            first.setdefault(start, (number, position))
-    telling = [spot for start, spot in first.items() if len(sides[start]) == 1]
-    spans: list[list[int]] = [[] for _ in read]
-    for index in sorted(rng.permutation(len(telling))[:_FITTED_TOKENS]):
-        number, position = telling[index]
-        spans[number].append(position)
-    return spans
+    found: dict[int, tuple[int, int, int]] = {}
+    for number in np.argsort(kinds, kind="stable"):  # Positive texts come last.
+        ids, text = read[number].ids, read[number].request().tokenized(adapter)
+        starts = accumulate(ids, lambda start, token: hash((start, token)))
+        for position, start in compress(enumerate(starts), chosen(tokens, text, len(ids))):
+            found.setdefault(start, (number, position, kinds[number] == _POSITIVE))
+    table = rng.permutation(np.array(list(found.values())).reshape(-1, 3))
+    kept = [table[kinds[table[:, 0]] == kind][:_FITTED_TOKENS] for kind in np.unique(kinds)]
+    return np.unique(np.concatenate(kept), axis=0)
 
 
 def _activations(
-    adapter: Adapter, read: Sequence[Reading], spans: Sequence[Sequence[int]], place: Place
+    adapter: Adapter, read: Sequence[Reading], owners: Codes, positions: Codes, place: Place
 ) -> tuple[Float[np.ndarray, "token width"], float]:
-    """At the positions of one text after another, and the block's usual norm."""
+    """At these tokens, and the block's usual norm. Texts without any of them do not run."""
+    numbers, firsts = np.unique(owners, return_index=True)
+    spans = np.split(positions, firsts[1:])
 
     def take(batch: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
         lengths = [len(request.ids) for request in batch.requests]
@@ -188,7 +208,7 @@ def _activations(
         by_text = zip(x.float().cpu().split(lengths), batch.indices, strict=True)
         return [(own[spans[index]], own.norm(dim=1, keepdim=True)) for own, index in by_text]
 
-    requests = [reading.request() for reading in read]
+    requests = [read[number].request() for number in numbers]
     found = in_order(with_progress(adapter, requests, Read(take, (place,)), None))
     values, norms = zip(*found, strict=True)
     return torch.cat(values).double().numpy(), block_norms(norms)[0]
@@ -203,7 +223,9 @@ def _calibrated(adapter: Adapter, raw: Monitor, negatives: Sequence[Text]) -> Mo
     alarm = replace(raw.alarm, centre=float(counted.mean()), spread=spread)
     scores = [alarm.pooled((batch.scores - alarm.centre) / spread) for batch in batches]
     lengths = np.concatenate([(~np.isnan(batch.scores)).sum(1) for batch in batches])
-    threshold = threshold_for(np.concatenate(scores), raw.fpr)
+    # Texts that begin alike may tie at the threshold, and rounding must not flag them all.
+    rounding = torch.finfo(adapter.dtype).eps ** 0.5
+    threshold = threshold_for(np.concatenate(scores), raw.fpr) + rounding
     alarm = replace(alarm, threshold=threshold, length=float(np.quantile(lengths, 0.9)))
     on_words = threshold_for(np.concatenate(list(map(raw.word_scores, batches))), raw.fpr)
     return replace(raw, alarm=alarm, words_threshold=on_words)
