@@ -1,4 +1,4 @@
-"""`readers`: which heads and MLPs turn steering into a change of output, by exact patching."""
+"""`readers`: which heads and MLPs turn steering into a change of output, by patching."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+import pandas as pd
 
 from steerlens.analysis.components import SEEN, ComponentsResult, component_table, doubts_about
 from steerlens.data import Pairs, check_pairs
 from steerlens.drawing import View
-from steerlens.engine.reading import Layers, resolve_places
-from steerlens.errors import InputError, ModelError, SteerlensWarning
+from steerlens.engine.engine import in_order
+from steerlens.engine.likelihoods import holding_slopes
+from steerlens.engine.reading import Layers, Reading, readings, resolve_places, with_progress
+from steerlens.errors import InputError, ModelError, SteerlensWarning, check_count
 from steerlens.evaluation import Evaluation
 from steerlens.evaluation.evaluate import evaluate_as_given
 from steerlens.evaluation.evaluate_result import fitted_vectors
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _STEERED, _DIRECT = "steered", Component("direct")
+_FEW_PARTS, _LARGEST = 200, 20  # By default, past the first number only the second are patched.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,7 +47,8 @@ class ReadersResult(ComponentsResult):
     """`.table` has each part's `effect`: how much of the shift is lost when that part is held.
 
     The row `direct` is the shift that remains when all are held. `share` is the part of the
-    `shift`. Parts act through one another, so the rows need not add up.
+    `shift`. Parts act through one another, so the rows need not add up. A row that is not `exact`
+    is an estimate from a gradient, whose interval leaves that error out. It is never `clear`.
 
     Attributes:
         shift: The steered margin less the unsteered one, in nats.
@@ -75,6 +80,7 @@ def readers(
     pairs: Pairs,
     *,
     layers: Layers = None,
+    exact: int | Literal["all"] | None = None,
     strength: float | None = None,
     positions: Positions | None = None,
     mode: Mode = "add",
@@ -89,19 +95,50 @@ def readers(
 
     Args:
         layers: Patch only the parts of these blocks. `[]` leaves the direct path alone to measure.
+        exact: A gradient estimates every part, and this many of the largest are patched. By default
+            "all" are if there are at most 200, and otherwise 20.
     """
     adapter, where = adapt(model), Resources(batch_size, out, client)
     check_pairs(pairs)
     given = {_STEERED: as_intervention(steering, strength, positions, mode)}
     steered = fitted_all(adapter, given, pairs.positive)[_STEERED]
     holds = _holds(adapter, steered.places, layers)
+    parts = [part for part in holds if part != _DIRECT]
+    if exact is None:
+        exact = "all" if len(parts) <= _FEW_PARTS else _LARGEST
+    estimates = pd.DataFrame()
+    if exact != "all" and check_count("exact", exact, 0) < len(parts):
+        places = {part: holds[part][0].places[0] for part in parts}
+        estimates = _estimates(adapter, steered, pairs, places, batch_size)
+        estimates = estimates.drop(columns=estimates.mean().abs().nlargest(exact).index)
+    patched = {str(part): edits for part, edits in holds.items() if str(part) not in estimates}
     # A hold comes first, so that a part which is itself steered still gets its vector.
-    named = {str(part): Intervention.of(edits) + steered for part, edits in holds.items()}
+    named = {name: Intervention.of(edits) + steered for name, edits in patched.items()}
     evaluation = evaluate_as_given(adapter, {_STEERED: steered} | named, pairs, where)
-    result = _result(evaluation, list(holds), pairs, steered)
+    result = _result(evaluation, estimates, list(holds), pairs, steered)
     if SEEN in result.cautions:
         warnings.warn(SEEN, SteerlensWarning, stacklevel=2)
     return result
+
+
+def _estimates(
+    adapter: Adapter,
+    steering: Intervention,
+    pairs: Pairs,
+    places: dict[Component, Place],
+    batch_size: int | None,
+) -> pd.DataFrame:
+    """Each part's effect on each pair: (steered − unsteered output) · the margin's gradient."""
+    texts = [text.without(pairs.unread_suffix) for text in pairs.texts]
+    read = readings(adapter, texts, None, paired=True)
+    requests = list(map(Reading.request, read, [*steering.for_each(len(pairs))] * 2))
+    slopes = holding_slopes(list(dict.fromkeys(places.values())))
+    by_text, effects = in_order(with_progress(adapter, requests, slopes, batch_size)), {}
+    for part, place in places.items():
+        channels = part.channels(adapter.width(place), adapter.n_heads)
+        positive, negative = np.reshape([own[place][channels].sum() for own in by_text], (2, -1))
+        effects[str(part)] = positive - negative
+    return pd.DataFrame(effects)
 
 
 def _holds(
@@ -176,12 +213,17 @@ def _hold(adapter: Adapter, place: Place, part: Component) -> Edit:
 
 
 def _result(
-    evaluation: Evaluation, parts: list[Component], pairs: Pairs, steering: Intervention
+    evaluation: Evaluation,
+    estimates: pd.DataFrame,
+    parts: list[Component],
+    pairs: Pairs,
+    steering: Intervention,
 ) -> ReadersResult:
     margins = evaluation.table.pivot(index="pair", columns="vector", values="margin")
     factors = sampled_factors(pairs.with_template_groups().relations())
     resampler = Resampler(*(labels[margins.index] for labels in factors))
     steered, unsteered = margins[_STEERED], margins[BASELINE_NAME]
+    margins = margins.join(estimates.rsub(steered, axis=0))
     effects = [
         margins[str(part)] - unsteered if part == _DIRECT else steered - margins[str(part)]
         for part in parts
@@ -191,5 +233,7 @@ def _result(
     if _DIRECT in parts:
         direct_share = resampler.ratio_interval(means[:, parts.index(_DIRECT)], shifts)
     table = component_table(parts, "effect", resampler, means, shift)
+    table["exact"] = ~table.index.isin(estimates.columns)
+    table["clear"] &= table["exact"]
     doubts = doubts_about(pairs, fitted_vectors(steering), resampler)
     return ReadersResult(table, steering.description, doubts, shift, direct_share, evaluation)

@@ -106,12 +106,14 @@ class Batch:
     ) -> Picked:
         return self._running.activations(place, self._in_lanes(spots, unsteered))
 
-    def logits(self, spots: Spots, *, precise: bool = False) -> list[Picked]:
+    def logits(
+        self, spots: Spots, *, precise: bool = False, unsteered: bool = True
+    ) -> list[Picked]:
         """The requests' own and, if the read asked for them, the unsteered ones.
 
         `precise` halves their rounding error, which shows in logits near 800, at a cost in time.
         """
-        wanted = [False, True] if self.read.unsteered else [False]
+        wanted = [False, True] if unsteered and self.read.unsteered else [False]
         return self._running.logits([self._in_lanes(spots, plain) for plain in wanted], precise)
 
     def slopes(self, spots: Spots, direction: Direction) -> Logits:
@@ -120,11 +122,14 @@ class Batch:
 
     def gradients(self, total: Tensor, spots: Spots) -> Float[Tensor, "token place width"]:
         """The gradient of `total` with respect to the activations at these tokens."""
+        return torch.stack(self.gradients_by_place(total, spots), 1)
+
+    def gradients_by_place(self, total: Tensor, spots: Spots) -> list[Float[Tensor, "token width"]]:
         places = self.read.places
         probes = [self._running.probes[place] for place in places]
         tables = torch.autograd.grad(total, probes, retain_graph=True)
         rows = self.activations(places[0], spots).rows.to(total.device)
-        return torch.stack([table.to(total.device)[rows] for table in tables], 1)
+        return [table.to(total.device)[rows] for table in tables]
 
     def append(self, rows: Indices, tokens: Indices) -> None:
         """Add a token to each of these requests. The others have ended."""

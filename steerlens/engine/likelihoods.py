@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,14 +10,15 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
+from torch import Tensor
 
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
-from steerlens.engine.batch import Batch
+from steerlens.engine.batch import Batch, Spots
 from steerlens.engine.completions import Completion
 from steerlens.engine.engine import in_order, run
 from steerlens.engine.reading import Features
-from steerlens.engine.requests import Read, Request, Workspace
+from steerlens.engine.requests import Read, Request, Unedited, Workspace
 from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
 from steerlens.models import Adapter, abilities
 from steerlens.sites import Place
@@ -94,27 +96,48 @@ def likelihood_slopes(
 
     Where the workspace narrows the vocabulary, only the tokens in it count.
     """
-    vocabulary = None if workspace is None else workspace.vocabulary
-    columns = None if vocabulary is None else {t: n for n, t in enumerate(vocabulary.tolist())}
 
     def take(batch: Batch) -> Features:
-        requests, device = batch.requests, batch.adapter.device
-        # A text of one token predicts nothing, and its only position stands in with no target.
-        targets = [token for request in requests for token in request.continuation or [_IGNORED]]
-        if columns is not None:
-            targets = [columns.get(token, _IGNORED) for token in targets]
-        runs = [range(len(read.given(request))) for request in requests]
-        drawing = [run[len(r.prompt) - 1 :] for run, r in zip(runs, requests, strict=True)]
-        (logits,) = batch.logits(batch.spots(drawing))
-        wanted = to_device(np.array(targets), device)
-        # With gradients no tokens share a row, so the targets can go to the rows.
-        by_row = wanted.new_full((len(logits.table),), _IGNORED).index_copy(0, logits.rows, wanted)
-        loss = F.cross_entropy(logits.table.float(), by_row, reduction="sum")
-        by_token = batch.gradients(-loss, batch.spots(runs)).float().cpu()
-        return torch.stack([text.sum(0) for text in by_token.split([*map(len, runs)])])
+        spots, by_place = _gradients(batch)
+        return _by_request(spots, torch.stack(by_place, 1))
 
-    read = Read(take, tuple(places), True, last_token=False, gradients=True, workspace=workspace)
-    return read
+    return Read(take, tuple(places), True, last_token=False, gradients=True, workspace=workspace)
+
+
+def holding_slopes(places: Sequence[Place]) -> Read[list[dict[Place, Tensor]]]:
+    """To first order, the log p(continuation) lost if a channel kept its unsteered value."""
+
+    def take(batch: Batch) -> list[dict[Place, Tensor]]:
+        (spots, by_place), sums = _gradients(batch), []
+        for place, gradient in zip(places, by_place, strict=True):
+            steered = batch.activations(Unedited(place), spots).values()
+            moved = steered.float() - batch.activations(place, spots, unsteered=True).values()
+            sums.append(_by_request(spots, moved.detach().to(gradient.device) * gradient))
+        return [dict(zip(places, own, strict=True)) for own in zip(*sums, strict=True)]
+
+    read = Read(take, tuple(places), True, unsteered=True, last_token=False, gradients=True)
+    return replace(read, unedited=read.places)
+
+
+def _gradients(batch: Batch) -> tuple[Spots, list[Float[Tensor, "token width"]]]:
+    """Every token that runs, and the gradient of its continuation's log p at each place."""
+    requests, workspace = batch.requests, batch.read.workspace
+    # A text of one token predicts nothing, and its only position stands in with no target.
+    targets = [token for request in requests for token in request.continuation or [_IGNORED]]
+    if workspace is not None and workspace.vocabulary is not None:
+        columns = {token: n for n, token in enumerate(workspace.vocabulary.tolist())}
+        targets = [columns.get(token, _IGNORED) for token in targets]
+    runs = [range(len(batch.read.given(request))) for request in requests]
+    drawing = [run[len(r.prompt) - 1 :] for run, r in zip(runs, requests, strict=True)]
+    logits = batch.logits(batch.spots(drawing), unsteered=False)[0].values()
+    wanted = to_device(np.array(targets), logits.device)
+    loss = F.cross_entropy(logits.float(), wanted, reduction="sum")
+    return (spots := batch.spots(runs)), batch.gradients_by_place(-loss, spots)
+
+
+def _by_request(spots: Spots, by_token: Tensor) -> Tensor:
+    each = by_token.float().split(np.bincount(spots[0]).tolist())
+    return torch.stack([tokens.sum(0) for tokens in each]).cpu()
 
 
 def scale_for(kl: float, kl_at: Callable[[float], float]) -> float:

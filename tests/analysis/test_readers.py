@@ -12,6 +12,7 @@ from steerlens.data.tokenizing import encode
 from steerlens.engine.packed.network import Network
 from steerlens.models import adapt
 from tests import naive, tiny
+from tests.laws.cases import with_a_hook
 
 PAIRS = sl.Pairs(
     ["the room was lovely and warm", "we had a great time", "the room was good"],
@@ -189,3 +190,30 @@ def test_a_hybrid_gets_the_rows_that_it_has_and_no_direct_one(monkeypatch):
 def test_a_model_without_heads_or_mlps_says_so(tiny_model):
     with pytest.raises(sl.ModelError, match="no attention or MLP"):
         sl.readers(tiny_model("mamba"), tiny.vector(0), PAIRS)
+
+
+@pytest.mark.parametrize("family", ["gpt1", "llama", "wide_heads", "plain-qwen2"])
+@pytest.mark.parametrize("path", [lambda model: model, with_a_hook], ids=["fast", "general"])
+@pytest.mark.parametrize("site", ["resid_post", "mlp_out"])
+def test_a_gradient_estimates_a_weak_steering_to_first_order(family, path, site):
+    model = path(tiny.build(family))
+    norm = 0.1 if family == "gpt1" else 0.01  # Less would be lost in its rounding.
+    weak = [tiny.vector(0, norm=norm), tiny.vector(1, seed=1, norm=norm, site=site)]
+    steering = sum(map(sl.Intervention, weak))
+    exact = sl.readers(model, steering, PAIRS).table
+    screened = sl.readers(model, steering, PAIRS, exact=3).table
+    assert exact["exact"].all()
+    reach = exact["effect"].drop("direct").abs()
+    assert set(screened.index[screened["exact"]]) == {*reach.nlargest(3).index, "direct"}
+    assert screened["effect"].tolist() == pytest.approx(exact["effect"], abs=0.02 * reach.max())
+    assert not screened["clear"][~screened["exact"]].any()
+
+
+def test_many_parts_are_screened_by_default(tiny_model, monkeypatch):
+    monkeypatch.setattr("steerlens.analysis.patching._FEW_PARTS", 9)
+    monkeypatch.setattr("steerlens.analysis.patching._LARGEST", 4)
+    patched = partial(sl.readers, tiny_model("llama"), tiny.vector(0), PAIRS)
+    assert patched().table["exact"].sum() == 5
+    assert patched(exact="all").table["exact"].all()
+    with pytest.raises(sl.InputError, match="exact"):
+        patched(exact="some")
