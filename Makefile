@@ -4,7 +4,7 @@ PYTEST_ARGS ?=
 WORKERS ?= -n 2 --dist worksteal
 ONE_THREAD = OMP_NUM_THREADS=1
 
-.PHONY: demo test test-tl4 test-exhaustive newest-transformers lint
+.PHONY: demo test test-tl4 test-exhaustive gpu newest-transformers lint
 
 demo: .venv/installed
 	.venv/bin/steerlens sweep
@@ -19,6 +19,9 @@ test-exhaustive: .venv/tools newest-transformers
 	.venv/bin/pip install -q -c constraints.txt jupyterlab
 	$(ONE_THREAD) .venv/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
 	$(ONE_THREAD) .venv-tl4/bin/pytest $(WORKERS) -m exhaustive $(PYTEST_ARGS)
+
+gpu: .venv/tools
+	.venv/bin/python benchmarks/gpu.py
 
 lint: .venv/tools
 	.venv/bin/ruff check .

@@ -45,8 +45,8 @@ def apart(work, *args):
         return pool.submit(work, *args).result()
 
 
-def machine(device):
+def machine(device, dtype="float32"):
     cpu = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     libraries = (f"{own} {version(own)}" for own in ("torch", "transformer-lens", "transformers"))
-    return f"float32 on {name}, {torch.get_num_threads()} threads; {', '.join(libraries)}"
+    return f"{dtype} on {name}, {torch.get_num_threads()} threads; {', '.join(libraries)}"

@@ -25,6 +25,7 @@ def shape(blocks, width, mlp, heads, kv_heads, vocabulary):
 
 SHAPES = {
     "tiny": shape(32, 64, 128, 4, 2, 1000),
+    "small": shape(2, 64, 128, 4, 2, 1000),
     "1B": shape(16, 2048, 8192, 32, 8, 128_256),
     "8B": shape(32, 4096, 14_336, 32, 8, 128_256),
 }

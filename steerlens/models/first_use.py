@@ -44,6 +44,11 @@ _tried: WeakKeyDictionary[Model, tuple[object, Abilities]] = WeakKeyDictionary()
 def adapt(model: Model) -> Adapter:
     """Return the adapter for `model`, or raise if steering it would give wrong answers."""
     adapter = _adapter_for(model)
+    if adapter.device.type == "mps" and torch.__version__ < "2.10":
+        raise ModelError(
+            "On Apple's GPUs, torch before 2.10 gets some products wrong and lacks others. "
+            "Upgrade torch, or move the model to the CPU."
+        )
     shape = adapter.n_layers, adapter.dtype, [weight.shape for weight in adapter.head.parameters()]
     if model not in _tried or _tried[model][0] != shape:
         # A torch hook on a layer counts as a part of the model here, since it could break it.

@@ -39,6 +39,7 @@ from steerlens.fitting.probing.validation import (
     USUAL_PENALTIES,
     Inputs,
     Linear,
+    Mapper,
     Recipe,
     Validated,
     Validation,
@@ -199,38 +200,50 @@ def probe_activations(
     validation = Validation(data, read.readings, recipe, seed)
     scoring = Scoring(data, validation, read.readings, recipe)
     sides, parts = _sides(data), list(_parts(len(read.places), width, heads))
-    rows, probes, confusions = [], {}, {}
+    finished: dict[ProbeKey, tuple[dict[str, float], Probe]] = {}
+    confusions = {}
+
+    def add(part: _Part, mapper: Mapper) -> None:
+        features = read.values[:, part.index_of_place, part.columns].double().numpy()
+        differences = np.stack([features[s].mean(0) - features[~s].mean(0) for s in sides])
+        contrast = scoring.contrast(features)
+        where = {"layer": read.layers[part.index_of_place]}
+        if part.head is not None:
+            where["head"] = part.head
+        by_size = validation.run(recipe, features, mapper)
+        for size, validated in zip(recipe.sizes, by_size, strict=True):
+            names = where if size is None else where | {"k": size}
+            key = _key(names if len(by_size) > 1 else where)
+            row = names | scoring.columns(validated) | contrast
+            finished[key] = row, _kept(read, part, validated.linear, differences)
+            confusions[key] = scoring.confusion(validated)
+
+    def so_far() -> ProbeResult:
+        table = pd.DataFrame([row for row, _ in finished.values()])
+        table["clear"] = discoveries(table.pop("p_value"))
+        return ProbeResult(
+            table,
+            scoring.words,
+            _held_out(data, validation.related),
+            _token_gap(read.readings, sides) if _reads_one_token(read.readings) else 0.0,
+            {key: kept for key, (_, kept) in finished.items()},
+            confusions,
+            read.n_layers,
+            erased,
+            scoring.limits(validation.folds),
+        )
+
     sharing = side_by_side(validation.fit_count, len(data) * width // (heads or 1))
-    with sharing as mapper, progress(len(parts), "Probing") as bar:
-        for part in parts:
-            features = read.values[:, part.index_of_place, part.columns].double().numpy()
-            differences = np.stack([features[s].mean(0) - features[~s].mean(0) for s in sides])
-            contrast = scoring.contrast(features)
-            where = {"layer": read.layers[part.index_of_place]}
-            if part.head is not None:
-                where["head"] = part.head
-            by_size = validation.run(recipe, features, mapper)
-            for size, validated in zip(recipe.sizes, by_size, strict=True):
-                names = where if size is None else where | {"k": size}
-                rows.append(names | scoring.columns(validated) | contrast)
-                key = _key(names if len(by_size) > 1 else where)
-                probes[key] = _kept(read, part, validated.linear, differences)
-                confusions[key] = scoring.confusion(validated)
-            bar.update()
-    table = pd.DataFrame(rows)
-    table["clear"] = discoveries(table.pop("p_value"))
-    result = ProbeResult(
-        table,
-        scoring.words,
-        _held_out(data, validation.related),
-        _token_gap(read.readings, sides) if _reads_one_token(read.readings) else 0.0,
-        probes,
-        confusions,
-        read.n_layers,
-        erased,
-        scoring.limits(validation.folds),
-    )
-    for caution in result.cautions:
+    try:
+        with sharing as mapper, progress(len(parts), "Probing") as bar:
+            for part in parts:
+                add(part, mapper)
+                bar.update()
+    except KeyboardInterrupt as stop:
+        vars(stop)["result"] = so_far() if finished else None
+        stop.add_note("The finished blocks are in its .result: see sys.last_value.result.")
+        raise
+    for caution in (result := so_far()).cautions:
         warnings.warn(caution, SteerlensWarning, stacklevel=3)
     return result
 
