@@ -18,6 +18,9 @@ MAX_WIDTH = 2**20
 MAX_BLOCKS = 10_000
 FULL_WIDTH_KINDS = ("dense", "random", "shuffled", "unrelated")
 KINDS = (*FULL_WIDTH_KINDS, "top_k", "one_bit", "random_k", "compressed", "trained", "mixed")
+MODULE_OUTPUT = "module output"
+"""In a vector's `method`: it is from what the MLP or attention module itself returns. Some models
+norm or scale that before it joins the stream, which is where `mlp_out` and `attn_out` lie."""
 
 
 def check_coordinates(name: str, data: Any) -> Float[Tensor, "d_model"]:

@@ -11,7 +11,7 @@ import torch
 from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.errors import InputError
-from steerlens.vectors.hook_names import MODULE_OUTPUT
+from steerlens.vectors.checks import MODULE_OUTPUT
 
 if TYPE_CHECKING:
     from steerlens.vectors.vector import SteeringVector
@@ -52,11 +52,9 @@ def check_comparable(vectors: Sequence["SteeringVector"], action: str) -> None:
 
 def sum_fields(a: "SteeringVector", b: "SteeringVector") -> dict[str, Any]:
     """The fields of a + b."""
-    check_shared([a, b], "d_model", "add or subtract")
-    fields = {
-        name: check_shared([a, b], name, "add or subtract")
-        for name in ("architecture", "layer", "site", "model", "n_heads")
-    }
+    shared = ("d_model", "architecture", "layer", "site", "model", "n_heads")
+    fields = {name: check_shared([a, b], name, "add or subtract") for name in shared}
+    del fields["d_model"]
     for name in ("method", "concept", "read_at", "pool", "chat"):
         if getattr(a, name) == getattr(b, name):
             fields[name] = getattr(a, name)
@@ -64,9 +62,11 @@ def sum_fields(a: "SteeringVector", b: "SteeringVector") -> dict[str, Any]:
         fields["method"] = MODULE_OUTPUT
     if a.std is not None and b.std is not None and torch.equal(a.std, b.std):
         fields["std"] = a.std
+    norms = [vec.resid_norm for vec in (a, b) if vec.resid_norm]
+    if norms and math.isclose(min(norms), max(norms), rel_tol=_RESID_NORM_TOLERANCE):
+        fields["resid_norm"] = sum(norms) / len(norms)
     return fields | {
         "values": a.values + b.values,
-        "resid_norm": _common_resid_norm(a, b),
         "kind": "dense" if a.kind == b.kind == "dense" else "mixed",
         "fingerprint": joint_record([a, b]).stored(),
     }
@@ -92,13 +92,6 @@ def orthogonal_fields(vec: "SteeringVector", others: Sequence["SteeringVector"])
         "split_half": None,
         "fingerprint": joint_record([vec, *others]).stored(),
     }
-
-
-def _common_resid_norm(a: "SteeringVector", b: "SteeringVector") -> float | None:
-    if a.resid_norm is None or b.resid_norm is None:
-        return a.resid_norm or b.resid_norm
-    close = math.isclose(a.resid_norm, b.resid_norm, rel_tol=_RESID_NORM_TOLERANCE)
-    return (a.resid_norm + b.resid_norm) / 2 if close else None
 
 
 def held_out(

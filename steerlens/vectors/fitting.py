@@ -8,7 +8,7 @@ from steerlens.errors import InputError, ModelError
 from steerlens.models import Adapter, check_place
 from steerlens.models.adapter import short_name
 from steerlens.sites import DEFAULT_SITE, Place
-from steerlens.vectors.hook_names import MODULE_OUTPUT
+from steerlens.vectors.checks import MODULE_OUTPUT
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import VectorSet
 
@@ -71,7 +71,7 @@ def check_belongs(adapter: Adapter, vec: SteeringVector) -> None:
             "this model, or transfer it on purpose with steerlens.calibrate(model, vec)."
         )
     from_module = MODULE_OUTPUT in (vec.method or "") and vec.site in ("mlp_out", "attn_out")
-    if from_module and _rescales_outputs(adapter):
+    if from_module and any(map(_rescales_output, adapter.modules)):
         raise ModelError(
             "This vector is from the output of an MLP or attention module. This model norms or "
             f"scales that output before {vec.site}, so the vector would act in another space. Use "
@@ -110,10 +110,6 @@ def check_in_stream(vec: SteeringVector, user: str) -> None:
         )
 
 
-def _rescales_outputs(adapter: Adapter) -> bool:
-    for module in adapter.modules:
-        if getattr(module, "residual_multiplier", 1) != 1:
-            return True
-        if any(hasattr(module, name) for name in _OUTPUT_NORMS):
-            return True
-    return False
+def _rescales_output(module: object) -> bool:
+    scaled = getattr(module, "residual_multiplier", 1) != 1
+    return scaled or any(hasattr(module, name) for name in _OUTPUT_NORMS)

@@ -3,19 +3,20 @@
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from steerlens.errors import FileError, InputError, check_count, listing
+import huggingface_hub as hub
+
+from steerlens.errors import FileError, InputError, SteerlensError, check_count, listing
 from steerlens.files import PathLike, check_size, fetch
 from steerlens.sites import Site
-from steerlens.vectors import checks, formats
+from steerlens.vectors import checks, formats, tensor_files
 from steerlens.vectors.vector import SteeringVector
 from steerlens.vectors.vector_set import VectorSet
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_NAMES_SHOWN = 10
 
 
 class Wanted(NamedTuple):
@@ -47,31 +48,33 @@ def locate(source: PathLike, revision: str | None, filename: str | None, wanted:
     return path
 
 
-def uncached_name(
-    source: PathLike, revision: str | None, filename: str | None, wanted: Wanted
-) -> str | None:
-    """The file that `locate` would have to download, if the Hub answers."""
-    from huggingface_hub import try_to_load_from_cache
+def read_in_place(
+    source: PathLike, revision: str | None, filename: str | None, wanted: Wanted, read: Callable
+) -> tuple[Path, Any] | None:
+    """What `read` takes from a safetensors file on the Hub, and its path among the files beside it.
 
-    if not _is_repository(source, revision, filename, wanted):
-        return None
-    if not (sizes := _list_repository(str(source), revision)):
+    None means that the whole file is the way: it is local, cached, or served without ranges.
+    """
+    remote = _is_repository(source, revision, filename, wanted)
+    if not (remote and (sizes := _list_repository(repository := str(source), revision))):
         return None
     name = _choose(sizes, filename, source, wanted)
-    cached = try_to_load_from_cache(str(source), name, revision=revision)
-    return None if isinstance(cached, str) else name
+    cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+    if isinstance(cached, str) or not name.endswith(".safetensors"):
+        return None
+    try:
+        with open_remote(repository, name, revision) as stream:
+            found = read(stream)
+    except SteerlensError:
+        raise
+    except Exception:  # The download then works, or says why not.
+        return None
+    return fetch(repository, _patterns_beside(name, wanted), revision) / name, found
 
 
 def open_remote(repository: str, name: str, revision: str | None) -> IO[bytes]:
     """A repository's file, of which only the bytes that are read are downloaded."""
-    from huggingface_hub import HfFileSystem
-
-    return HfFileSystem().open(f"{repository}/{name}", "rb", revision=revision, cache_type="none")
-
-
-def fetch_beside(repository: str, name: str, revision: str | None, wanted: Wanted) -> Path:
-    """Download only the files that go with `name`, and return the path that it has among them."""
-    return fetch(repository, _patterns_beside(name, wanted), revision) / name
+    return hub.HfFileSystem().open(f"{repository}/{name}", revision=revision, cache_type="none")
 
 
 def _is_repository(
@@ -100,13 +103,11 @@ def _download(repository: str, revision: str | None, filename: str | None, wante
 
 def _list_repository(repository: str, revision: str | None) -> dict[str, int]:
     """Each file's size, or nothing if the Hub does not answer."""
-    from huggingface_hub import model_info
-
     try:
-        files = model_info(repository, revision=revision, files_metadata=True, timeout=10).siblings
+        info = hub.model_info(repository, revision=revision, files_metadata=True, timeout=10)
     except Exception:  # `fetch` goes on to use the cache, or to say what failed.
         return {}
-    return {file.rfilename: file.size or 0 for file in files or []}
+    return {file.rfilename: file.size or 0 for file in info.siblings or []}
 
 
 def _file_in(folder: Path, filename: str | None, source: PathLike, wanted: Wanted) -> Path:
@@ -122,9 +123,7 @@ def _choose(names: Collection[str], filename: str | None, source: PathLike, want
     found = sorted(name for name in visible if name.lower().endswith(wanted.endings))
     if filename and len(inside := [n for n in found if n.startswith(f"{filename}/")]) == 1:
         return inside[0]
-    shown = ", ".join(map(repr, found[:_NAMES_SHOWN]))
-    if len(found) > _NAMES_SHOWN:
-        shown += ", …"
+    shown = listing(found, width=200)
     if filename is not None:
         others = f" Its vector files are {shown}." if found else ""
         raise FileError(f"{source} has no file {filename!r}. Check the name.{others}")
@@ -134,9 +133,7 @@ def _choose(names: Collection[str], filename: str | None, source: PathLike, want
             "or give filename=."
         )
     if len(found) > 1:
-        raise FileError(
-            f"{source} has {len(found)} vector files: {shown}. Pick one with filename=."
-        )
+        raise FileError(f"{source} has {len(found)} vector files: {shown}. Choose with filename=.")
     return found[0]
 
 
@@ -146,8 +143,8 @@ def load_vectors(
     layer: int | None = None,
     first_layer: int | None = None,
     site: Site | None = None,
-    key: formats.EntryKey = None,
-    row: formats.StackRow = None,
+    key: tensor_files.EntryKey = None,
+    row: tensor_files.StackRow = None,
     revision: str | None = None,
     filename: str | None = None,
 ) -> VectorSet:
@@ -166,7 +163,7 @@ def load_vectors(
     if first_layer is not None:
         first_layer = check_count("first_layer", first_layer, -1, checks.MAX_BLOCKS)
     file = locate(path_or_hub_repo, revision, filename, Wanted(formats.SUFFIXES, formats.MAX_BYTES))
-    contents = formats.read(file, formats.Selection(key, row, first_layer))
+    contents = tensor_files.read(file, tensor_files.Selection(key, row, first_layer))
     if not contents.vectors:
         raise FileError(f"{file} holds no vectors. Check that it is the right file.")
     if site is not None:
@@ -186,11 +183,8 @@ def load_vectors(
             )
         contents.vectors[0]["layer"] = layer
     try:
-        members = [
-            SteeringVector.from_dict({"version": formats.VERSION, **fields})
-            for fields in contents.vectors
-        ]
-        vectors = VectorSet(members, contents.n_layers)
+        records = [{"version": formats.VERSION} | fields for fields in contents.vectors]
+        vectors = VectorSet(map(SteeringVector.from_dict, records), contents.n_layers)
     except InputError as error:
         raise FileError(f"Cannot load {file}. {error}") from error
     return vectors if layer is None else VectorSet([vectors[layer]], vectors.n_layers)

@@ -4,6 +4,7 @@ import json
 import re
 import zipfile
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,23 +12,18 @@ import numpy as np
 import safetensors.torch
 from torch import Tensor
 
-from steerlens.errors import FileError, InputError, SteerlensError, check_count, listing
+from steerlens.errors import FileError, InputError, check_count, listing
 from steerlens.files import PathLike, readable_file, reported_as_damage
 from steerlens.sites import SITES, Site
 from steerlens.vectors import loading
-from steerlens.vectors.formats.tensor_files import load_torch
-from steerlens.vectors.hook_names import MODULE_OUTPUT, NamedPlace, place_named
+from steerlens.vectors.checks import MODULE_OUTPUT
+from steerlens.vectors.tensor_files import NamedPlace, load_torch, place_named
 from steerlens.vectors.vector import SteeringVector
 
 MAX_BYTES = 2**38
-_WEIGHTS = (
-    "sae_weights.safetensors",
-    "sae.safetensors",
-    "params.safetensors",
-    "params.npz",
-    "ae.pt",
-)
-_FILES = loading.Wanted(_WEIGHTS, MAX_BYTES, ("cfg.json", "config.json"))
+_SETTINGS = ("cfg.json", "config.json")
+_SAFETENSORS = ("sae_weights.safetensors", "sae.safetensors", "params.safetensors")
+_FILES = loading.Wanted((*_SAFETENSORS, "params.npz", "ae.pt"), MAX_BYTES, _SETTINGS)
 # A transcoder's decoder writes at its output hook, so those come first.
 _HOOK_SETTINGS = ("hook_name_out", "hf_hook_point_out", "hook_name", "hook_point")
 _RELEASES = {"res": "resid_post", "mlp": "mlp_out", "att": "z"}  # Gemma Scope's
@@ -51,45 +47,22 @@ def load_sae_feature(
     or their folder, where there are several. `layer` and `site` are needed only if the files and
     their path do not say where the autoencoder was trained.
     """
-    found = _from_hub(path_or_hub_repo, revision, filename, feature)
-    file, values = found or _from_file(path_or_hub_repo, revision, filename, feature)
+    where = path_or_hub_repo, revision, filename, _FILES
+    if found := loading.read_in_place(*where, partial(_safetensors_row, feature=feature)):
+        file, values = found
+    else:
+        file = readable_file(loading.locate(*where), MAX_BYTES)
+        with reported_as_damage(file, "a sparse autoencoder"):
+            values = _decoder_row(file, feature)
     recorded = _recorded_place(file)
     layer = _agreed(file, "layer", layer, recorded.layer)
-    agreed_site = _agreed(file, "site", site, recorded.site)
-    if agreed_site not in SITES:
+    if (at := _agreed(file, "site", site, recorded.site)) not in SITES:
         raise FileError(
-            f"{file} was trained on {agreed_site!r}, where steerlens cannot steer. "
+            f"{file} was trained on {at!r}, where steerlens cannot steer. "
             f"Use an autoencoder for one of {', '.join(SITES)}."
         )
     method = f"sae, {MODULE_OUTPUT}" if recorded.module_output else "sae"
-    return SteeringVector(
-        values, layer, site=agreed_site, method=method, read_at=f"feature {feature}"
-    )
-
-
-def _from_hub(
-    source: PathLike, revision: str | None, filename: str | None, feature: int
-) -> tuple[Path, Any] | None:
-    """The row alone, and where its file would lie. None if the whole file is the way to it."""
-    name = loading.uncached_name(source, revision, filename, _FILES)
-    if name is None or not name.endswith(".safetensors"):
-        return None
-    try:
-        with loading.open_remote(str(source), name, revision) as stream:
-            values = safetensors_row(stream, feature)
-    except SteerlensError:
-        raise
-    except Exception:  # A mirror may serve no ranges. The download then works, or says why not.
-        return None
-    return loading.fetch_beside(str(source), name, revision, _FILES), values
-
-
-def _from_file(
-    source: PathLike, revision: str | None, filename: str | None, feature: int
-) -> tuple[Path, Any]:
-    file = readable_file(loading.locate(source, revision, filename, _FILES), _FILES.max_bytes)
-    with reported_as_damage(file, "a sparse autoencoder"):
-        return file, decoder_row(file, feature)
+    return SteeringVector(values, layer, site=at, method=method, read_at=f"feature {feature}")
 
 
 def _agreed(file: Path, name: str, given: Any, recorded: Any) -> Any:
@@ -116,30 +89,28 @@ def _recorded_place(file: Path) -> NamedPlace:
         return place
     blocks = re.findall(r"(?<![^/])layer_(\d+)(?![^/])", folder.as_posix())
     release = re.search(r"gemma-scope[^/]*?-(res|mlp|att)\b", folder.as_posix())
-    return NamedPlace(
-        int(blocks[-1]) if blocks else None, _RELEASES[release[1]] if release else None
-    )
+    return NamedPlace(int(blocks[-1]) if blocks else None, release and _RELEASES[release[1]])
 
 
 def _settings(weights: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for file in filter(Path.is_file, map(weights.with_name, _FILES.beside)):
+    for file in filter(Path.is_file, map(weights.with_name, _SETTINGS)):
         with reported_as_damage(file, "an autoencoder's settings"):
             stored = json.loads(file.read_bytes())
             settings = stored | (stored.get("metadata") or stored.get("trainer") or {}) | settings
     return settings
 
 
-def decoder_row(file: Path, feature: int) -> Any:
+def _decoder_row(file: Path, feature: int) -> Any:
     if file.suffix == ".npz":
         return _numpy_row(file, feature)
     if file.suffix == ".pt":
         return _torch_row(file, feature)
     with file.open("rb") as stream:
-        return safetensors_row(stream, feature)
+        return _safetensors_row(stream, feature)
 
 
-def safetensors_row(stream: IO[bytes], feature: int) -> Tensor:
+def _safetensors_row(stream: IO[bytes], feature: int) -> Tensor:
     """Read from a local or remote file. The library's own slices need the whole file on disk."""
     header_size = int.from_bytes(_bytes_at(stream, 0, 8), "little")
     if header_size > _MAX_HEADER_BYTES:
@@ -178,10 +149,8 @@ def _numpy_row(file: Path, feature: int) -> np.ndarray:
     with zipfile.ZipFile(file) as archive:
         name = _decoder_name([n.removesuffix(".npy") for n in archive.namelist()], _BY_ROW)
         with archive.open(f"{name}.npy") as stream:
-            if np.lib.format.read_magic(stream) == (1, 0):
-                (count, width), by_column, dtype = np.lib.format.read_array_header_1_0(stream)
-            else:
-                (count, width), by_column, dtype = np.lib.format.read_array_header_2_0(stream)
+            np.lib.format.read_magic(stream)  # A matrix of floats always has a version 1 header.
+            (count, width), by_column, dtype = np.lib.format.read_array_header_1_0(stream)
             row, start = check_count("feature", feature, 0, count - 1), stream.tell()
             cells = []
             for column in range(width):

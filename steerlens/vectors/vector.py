@@ -18,9 +18,7 @@ from steerlens.data import Labelled, Pairs
 from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import as_texts
 from steerlens.drawing import Axes, Canvas, Figure, View
-from steerlens.drawing.analyses import (
-    coordinates_figure,
-)
+from steerlens.drawing.analyses import coordinates_figure
 from steerlens.errors import InputError, check_choice, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
@@ -263,8 +261,7 @@ class SteeringVector:
             return NotImplemented
         return self.replace(values=self.values.double() * checks.check_number("A factor", factor))
 
-    def __rmul__(self, factor: float) -> "SteeringVector":
-        return self.__mul__(factor)
+    __rmul__ = __mul__
 
     def __truediv__(self, divisor: float) -> "SteeringVector":
         if not checks.is_number(divisor):
@@ -329,18 +326,11 @@ class SteeringVector:
         return vectors_view([self], f"Largest coordinates: {listed or 'none'}.").html()
 
     def __repr__(self) -> str:
-        facts: dict[str, Any] = {
-            "layer": self.layer,
-            "site": self.site,
-            "kind": self.kind,
-            "k": self.k,
-        }
-        facts |= {"d_model": self.d_model, "norm": float(f"{self.norm:.4g}")}
+        facts = {name: getattr(self, name) for name in ("layer", "site", "kind", "k", "d_model")}
+        facts["norm"] = float(f"{self.norm:.4g}")
         facts["strength"] = self.resid_norm and float(f"{self.strength:.3g}")
         facts |= {"model": self.model, "concept": self.concept}
-        shown = (
-            f"{n}={value!r}" for n, value in facts.items() if value not in (None, DEFAULT_SITE)
-        )
+        shown = (f"{n}={fact!r}" for n, fact in facts.items() if fact not in (None, DEFAULT_SITE))
         return f"SteeringVector({', '.join(shown)})"
 
 
@@ -371,11 +361,8 @@ def summarise(vectors: list[SteeringVector]) -> str:
     """The concept and model that the vectors share, if any, and their blocks."""
     labels = ({getattr(vector, name) for vector in vectors} for name in ("concept", "model"))
     shared = [label.pop() for label in labels if len(label) == 1]
-    places = [
-        describe_blocks([v.layer for v in vectors]),
-        *{v.site for v in vectors} - {DEFAULT_SITE},
-    ]
-    return ", ".join([*filter(None, shared), *places])
+    sites = {vec.site for vec in vectors} - {DEFAULT_SITE}
+    return ", ".join([*filter(None, shared), describe_blocks([v.layer for v in vectors]), *sites])
 
 
 def describe_blocks(blocks: list[int]) -> str:

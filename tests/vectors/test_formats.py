@@ -247,7 +247,7 @@ def test_oversized_files_are_refused(tmp_path, monkeypatch):
         file.truncate(2**30)
     with pytest.raises(FileError, match="limit of 256 MiB"):
         load_vectors(tmp_path / "model.safetensors")
-    monkeypatch.setattr("steerlens.vectors.formats.tensor_files.MAX_BYTES", 1000)
+    monkeypatch.setattr("steerlens.vectors.tensor_files.MAX_BYTES", 1000)
     with zipfile.ZipFile(tmp_path / "v.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("data", bytes(2000))
     with pytest.raises(FileError, match="unpacked"):

@@ -1,5 +1,6 @@
 """GPT-1 with HookedTransformer's interface, less what assumes a pre-LayerNorm model."""
 
+import re
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, NoReturn, Self
@@ -7,27 +8,18 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from transformer_lens import ActivationCache, FactoredMatrix
+from transformer_lens import ActivationCache
 from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
+from transformer_lens.model_bridge import TransformerBridge
 from transformer_lens.utilities import lm_cross_entropy_loss
 from transformers import PreTrainedTokenizerBase
 
 from steerlens.errors import InputError, ModelError, check_choice
-from steerlens.models.gpt1.blocks import (
-    BaseModel,
-    Block,
-    Embed,
-    FullMask,
-    GPT1Config,
-    PosEmbed,
-    Resid,
-    TokenIds,
-    Unembed,
-)
-from steerlens.models.gpt1.generation import GenerationMethods
-from steerlens.models.gpt1.text import Mask, Side, Text
+from steerlens.models.gpt1 import blocks
+from steerlens.models.gpt1.blocks import FullMask, GPT1Config, Resid, TokenIds
+from steerlens.models.gpt1.text import Mask, Side, Text, TextMethods
 
 NOT_A_SUM = (
     "it treats the residual stream as a sum of what the layers wrote, and GPT-1 normalises the "
@@ -53,24 +45,10 @@ Logits = Float[Tensor, "batch pos d_vocab"]
 # Hook points that fire only when a flag of the configuration is on.
 _OPTIONAL_HOOKS = {
     "hook_result": "use_attn_result",
-    "hook_q_input": "use_split_qkv_input",
-    "hook_k_input": "use_split_qkv_input",
-    "hook_v_input": "use_split_qkv_input",
+    **{f"hook_{letter}_input": "use_split_qkv_input" for letter in "qkv"},
     "hook_attn_in": "use_attn_in",
     "hook_mlp_in": "use_hook_mlp_in",
 }
-
-
-def check_not_an_edge_tool(hook: object, point: str) -> None:
-    """These tools are functions, not methods, so they can only be known by the hooks they add."""
-    origin = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
-    tools = {
-        "Direct path patching": "direct_path" in origin,
-        "Edge attribution": "attribution_patching" in origin and point.endswith(_EDGE_ENDS),
-    }
-    for name, found in tools.items():
-        if found and origin.startswith("transformer_lens."):
-            refused(name, NOT_A_SUM)()
 
 
 def refused(name: str, reason: str) -> Callable[..., NoReturn]:
@@ -122,14 +100,11 @@ class Output(NamedTuple):
 
 def _stacked(path: str) -> Any:
     """A property that stacks one parameter of every block."""
-    read = attrgetter(path)
-    return property(
-        lambda model: torch.stack([read(block) for block in model.blocks]),
-        doc=f"Every block's `{path}`, stacked.",
-    )
+    read, doc = attrgetter(path), f"Every block's `{path}`, stacked."
+    return property(lambda model: torch.stack([read(block) for block in model.blocks]), doc=doc)
 
 
-class GPT1(GenerationMethods, BaseModel):
+class GPT1(TextMethods, blocks.BaseModel):
     """GPT-1: a `HookedTransformer` on TransformerLens 3, and a `HookedRootModule` on 4.
 
     Get one from `load_gpt1` or `from_transformers`; the constructor leaves the weights unset.
@@ -140,13 +115,13 @@ class GPT1(GenerationMethods, BaseModel):
         HookedRootModule.__init__(self)
         self.cfg = cfg
         self.tokenizer = tokenizer
-        self.embed = Embed(cfg)
+        self.embed = blocks.Embed(cfg)
         self.hook_embed = HookPoint()
-        self.pos_embed = PosEmbed(cfg)
+        self.pos_embed = blocks.PosEmbed(cfg)
         self.hook_pos_embed = HookPoint()
-        self.blocks = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
+        self.blocks = nn.ModuleList(blocks.Block(cfg) for _ in range(cfg.n_layers))
         self.ln_final = nn.Identity()
-        self.unembed = Unembed(cfg)
+        self.unembed = blocks.Unembed(cfg)
         self.setup()
 
     def forward(
@@ -257,16 +232,20 @@ class GPT1(GenerationMethods, BaseModel):
         """Add hooks for the length of a `with` block, unless their tool would be wrong here."""
         fwd_hooks = list(fwd_hooks)
         for point, hook in fwd_hooks:
-            check_not_an_edge_tool(hook, str(point))
+            # These tools are functions, not methods, so they are known by the hooks they add.
+            origin = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
+            if re.match(r"transformer_lens\..*direct_path", origin):
+                refused("Direct path patching", NOT_A_SUM)()
+            on_an_edge = str(point).endswith(_EDGE_ENDS)
+            if on_an_edge and re.match(r"transformer_lens\..*attribution_patching", origin):
+                refused("Edge attribution", NOT_A_SUM)()
         return HookedRootModule.hooks(self, fwd_hooks, *args, **kwargs)
 
-    def check_hooks_to_add(
-        self, hook_point: HookPoint, hook_point_name: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def check_hooks_to_add(self, point: HookPoint, name: str, *args: Any, **kwargs: Any) -> None:
         """Refuse a hook that would never fire."""
-        flag = _OPTIONAL_HOOKS.get(hook_point_name.rpartition(".")[2])
+        flag = _OPTIONAL_HOOKS.get(name.rpartition(".")[2])
         if flag and not getattr(self.cfg, flag):
-            raise ModelError(f"{hook_point_name} is switched off. Call model.set_{flag}(True).")
+            raise ModelError(f"{name} is switched off. Call model.set_{flag}(True).")
 
     def set_use_attn_result(self, use_attn_result: bool) -> None:
         self.cfg.use_attn_result = use_attn_result
@@ -295,6 +274,7 @@ class GPT1(GenerationMethods, BaseModel):
 
     W_E = property(attrgetter("embed.W_E"))
     W_pos = property(attrgetter("pos_embed.W_pos"))
+    W_E_pos = property(lambda model: torch.cat([model.W_E, model.W_pos]))
     W_U = property(attrgetter("unembed.W_U"))
     b_U = property(attrgetter("unembed.b_U"))
     W_Q = _stacked("attn.W_Q")
@@ -309,29 +289,12 @@ class GPT1(GenerationMethods, BaseModel):
     b_in = _stacked("mlp.b_in")
     W_out = _stacked("mlp.W_out")
     b_out = _stacked("mlp.b_out")
-
-    @property
-    def W_E_pos(self) -> Float[Tensor, "d_vocab_and_n_ctx d_model"]:
-        return torch.cat([self.W_E, self.W_pos])
-
-    @property
-    def QK(self) -> FactoredMatrix:
-        return FactoredMatrix(self.W_Q, self.W_K.mT)
-
-    @property
-    def OV(self) -> FactoredMatrix:
-        return FactoredMatrix(self.W_V, self.W_O)
+    QK, OV = blocks.Attention.QK, blocks.Attention.OV
+    tokens_to_residual_directions = TransformerBridge.tokens_to_residual_directions
 
     def all_head_labels(self) -> list[str]:
         layers, heads = range(self.cfg.n_layers), range(self.cfg.n_heads)
         return [f"L{layer}H{head}" for layer in layers for head in heads]
-
-    def tokens_to_residual_directions(
-        self, tokens: str | int | Tensor
-    ) -> Float[Tensor, "... d_model"]:
-        """The direction of the last block's output that each token's logit reads."""
-        ids = torch.as_tensor(self.to_single_token(tokens) if isinstance(tokens, str) else tokens)
-        return self.W_U.T[ids.squeeze() if ids.numel() == 1 else ids]
 
     accumulated_bias = refused("accumulated_bias", NOT_A_SUM)
     all_composition_scores = refused("all_composition_scores", NOT_A_SUM)

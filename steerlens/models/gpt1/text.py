@@ -1,16 +1,21 @@
-"""HookedTransformer's methods between text and tokens, for a model without BOS or EOS."""
+"""HookedTransformer's methods for text, tokens and `generate`, for a model without BOS or EOS."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from tqdm import trange
+from transformer_lens.cache.key_value_cache import TransformerLensKeyValueCache
+from transformer_lens.model_bridge import TransformerBridge
+from transformer_lens.utilities import sample_logits
+from transformers import PreTrainedTokenizerBase, TopKLogitsWarper
 
-from steerlens.errors import InputError, ModelError, check_choice
-from steerlens.models.gpt1.blocks import GPT1Config, TokenIds
+from steerlens.errors import InputError, ModelError, check_choice, check_count
+from steerlens.models.gpt1.blocks import GPT1Config, TokenIds, Unembed
 from steerlens.models.gpt1.tokenizer import GPT1Tokenizer
 
 Text = str | list[str]
@@ -19,10 +24,16 @@ Mask = Int[Tensor, "batch pos"]
 
 
 class TextMethods:
-    """The part of `GPT1` that uses its tokenizer."""
+    """The part of `GPT1` that reads and writes text."""
 
     cfg: GPT1Config
     tokenizer: Any
+    unembed: Unembed
+    __call__: Callable[..., Any]
+
+    # These know nothing of BOS or of the blocks, so TransformerLens's own serve.
+    to_str_tokens = TransformerBridge.to_str_tokens
+    get_token_position = TransformerBridge.get_token_position
 
     def set_tokenizer(
         self, tokenizer: PreTrainedTokenizerBase, default_padding_side: Side | None = None
@@ -53,24 +64,6 @@ class TextMethods:
             raise InputError(f"tokens has shape {tuple(ids.shape)}. Give one row or a batch.")
         return self._require_tokenizer().decode(ids.tolist(), clean_up_tokenization_spaces=False)
 
-    def to_str_tokens(
-        self,
-        input: Any,
-        prepend_bos: bool | None = None,
-        padding_side: Side | None = None,
-    ) -> list[Any]:
-        """Print each token of a text or a row of ids; given a list, do so for each item."""
-        if isinstance(input, list):
-            return [self.to_str_tokens(item, prepend_bos, padding_side) for item in input]
-        if isinstance(input, str):
-            input = self.to_tokens(input, prepend_bos, padding_side)
-        ids = torch.as_tensor(input).squeeze()
-        if ids.ndim > 1:
-            raise InputError(
-                f"input has shape {tuple(ids.shape)}. Give one row, or a list of rows."
-            )
-        return [self.to_single_str_token(token) for token in ids.reshape(-1).tolist()]
-
     def to_single_token(self, string: str) -> int:
         """Return the id of a text that is exactly one token."""
         tokens = self.to_tokens(string)
@@ -82,29 +75,64 @@ class TextMethods:
         return int(tokens)
 
     def to_single_str_token(self, int_token: int) -> str:
-        """Print one token."""
         return str(self.to_string([int_token]))
 
-    def get_token_position(
+    @torch.no_grad()
+    def generate(
         self,
-        single_token: str | int,
-        input: str | Tensor,
-        mode: Literal["first", "last"] = "first",
+        input: Text | Tensor = "",
+        max_new_tokens: int = 10,
+        stop_at_eos: bool = True,
+        eos_token_id: int | Sequence[int] | None = None,
+        do_sample: bool = True,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        temperature: float = 1.0,
+        freq_penalty: float = 0.0,
+        use_past_kv_cache: bool = True,
         prepend_bos: bool | None = None,
         padding_side: Side | None = None,
-    ) -> int:
-        """Return where a token first or last occurs in one text or row of ids."""
-        check_choice("mode", mode, ("first", "last"))
-        row = self.to_tokens(input, prepend_bos, padding_side) if isinstance(input, str) else input
-        if row.numel() != row.shape[-1]:
-            raise InputError(f"input has shape {tuple(row.shape)}. Give one row.")
-        token = (
-            self.to_single_token(single_token) if isinstance(single_token, str) else single_token
-        )
-        found = (row.flatten() == token).nonzero()
-        if not len(found):
-            raise InputError(f"{single_token!r} is not in the input. See to_str_tokens(input).")
-        return int(found[0 if mode == "first" else -1])
+        return_type: Literal["input", "str", "tokens"] = "input",
+        verbose: bool = True,
+        attention_mask: Mask | None = None,
+    ) -> Text | TokenIds:
+        """Return each prompt with its continuation, as text or as left-padded ids.
+
+        GPT-1 has no EOS, so a row ends early only at a token given as `eos_token_id`.
+        """
+        check_choice("return_type", return_type, ("input", "str", "tokens"))
+        sample = _sampler(temperature if do_sample else 0, top_k, top_p, freq_penalty)
+        tokens, mask = self._tokens_and_mask(input, prepend_bos, padding_side, attention_mask)
+        tokens, mask = self._prompts(tokens, mask, check_count("max_new_tokens", max_new_tokens, 0))
+        stops = tokens.new_tensor([] if eos_token_id is None or not stop_at_eos else eos_token_id)
+        new_cache = TransformerLensKeyValueCache.init_cache
+        cache = new_cache(self.cfg, self.cfg.device, len(tokens)) if use_past_kv_cache else None
+        pad, running = getattr(self.tokenizer, "pad_token_id", None), mask[:, -1].bool()
+        run = partial(self, past_kv_cache=cache, stop_at_layer=self.cfg.n_layers)
+        for step in trange(max_new_tokens, disable=not verbose, delay=2, leave=False):
+            unseen = slice(-1 if use_past_kv_cache and step else 0, None)
+            resid = run(tokens[:, unseen], attention_mask=mask[:, unseen])
+            new = sample(self.unembed(resid[:, -1:])[:, 0], tokens, mask)
+            new = torch.where(running, new, tokens[:, -1] if pad is None else pad)
+            tokens, mask = torch.column_stack([tokens, new]), torch.column_stack([mask, running])
+            if not (running := running & ~torch.isin(new, stops)).any():
+                break
+        if return_type == "tokens" or (return_type == "input" and isinstance(input, Tensor)):
+            return tokens
+        texts = [str(self.to_string(row[real > 0])) for row, real in zip(tokens, mask, strict=True)]
+        return texts[0] if len(texts) == 1 and isinstance(input, str | Tensor) else texts
+
+    def _prompts(self, tokens: TokenIds, mask: Mask, room: int) -> tuple[TokenIds, Mask]:
+        """Move padding to the left, so that the last column holds every row's last token."""
+        if not mask.any(1).all():
+            raise InputError("A prompt is all padding, and GPT-1 has no BOS. Give a word.")
+        if tokens.shape[1] + room > self.cfg.n_ctx:
+            raise InputError(
+                f"A prompt of {tokens.shape[1]:,} tokens plus {room:,} new ones is past "
+                f"GPT-1's {self.cfg.n_ctx} positions. Shorten it or lower max_new_tokens."
+            )
+        order = mask.argsort(dim=1, stable=True)
+        return tokens.gather(1, order), mask.gather(1, order)
 
     def _tokens_and_mask(
         self,
@@ -131,21 +159,19 @@ class TextMethods:
             )
         return tokens.to(self.cfg.device), mask.to(self.cfg.device, torch.long)
 
-    def _encode(
-        self, text: Text, padding_side: Side | None, truncate: bool = False
-    ) -> tuple[TokenIds, Mask]:
+    def _encode(self, text: Text, side: Side | None, cut: bool = False) -> tuple[TokenIds, Mask]:
         texts = [text] if isinstance(text, str) else text
         if not (isinstance(texts, Sequence) and texts and all(isinstance(t, str) for t in texts)):
             raise InputError("Give a string, a non-empty list of strings, or a tensor of ids.")
-        if padding_side is not None:
-            check_choice("padding_side", padding_side, ("left", "right"))
+        if side is not None:
+            check_choice("padding_side", side, ("left", "right"))
         batch = self._require_tokenizer()(
             list(texts),
             add_special_tokens=False,
             padding=len(texts) > 1,
-            padding_side=padding_side,
-            truncation=truncate,
-            max_length=self.cfg.n_ctx if truncate else None,
+            padding_side=side,
+            truncation=cut,
+            max_length=self.cfg.n_ctx if cut else None,
             return_attention_mask=True,
             return_tensors="pt",
             verbose=False,
@@ -185,3 +211,24 @@ class TextMethods:
 def _refuse_bos(prepend_bos: bool | None) -> None:
     if prepend_bos:
         raise ModelError("GPT-1 was trained without a BOS token. Leave prepend_bos out.")
+
+
+def _sampler(temperature: float, top_k: int | None, top_p: float | None, penalty: float) -> Any:
+    if top_k is not None:
+        check_count("top_k", top_k)
+    if top_p is not None and not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+    for name, value in {"temperature": temperature, "freq_penalty": penalty}.items():
+        if not 0 <= value < torch.inf:
+            raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
+
+    def sample(logits: Float[Tensor, "batch d_vocab"], tokens: TokenIds, mask: Mask) -> Tensor:
+        if temperature == 0:
+            return logits.argmax(-1)
+        # `sample_logits` would count padding in the penalty, and drop top_p when top_k is set.
+        logits = (logits.float() / temperature).scatter_add(1, tokens, -penalty * mask.float())
+        if top_k is not None:
+            logits = TopKLogitsWarper(int(top_k))(tokens, logits)
+        return sample_logits(logits, top_p=top_p)
+
+    return sample

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import BatchEncoding, PreTrainedTokenizerFast
 
 from steerlens.errors import FileError, InputError
-from steerlens.files import readable_file
+from steerlens.files import readable_file, reported_as_damage
 
 # Peeling marks is quadratic in a word's length.
 _MAX_WORD_LENGTH = 10_000
@@ -184,21 +184,14 @@ def read_tokenizer(folder: Path, n_ctx: int) -> GPT1Tokenizer:
     whole = (folder / WHOLE_TOKENIZER).exists() and not (folder / TOKENIZER_FILES[0]).exists()
     names = [WHOLE_TOKENIZER] if whole else TOKENIZER_FILES
     paths = [str(readable_file(folder / name, _MAX_FILE_BYTES)) for name in names]
-    try:
+    with reported_as_damage(" or ".join(paths), "GPT-1's tokenizer"):
         vocab, merges = _read_whole(*paths) if whole else models.BPE.read_file(*paths)
         vocab[_PAD] = vocab.pop(_SPARE_ENTRY)
         bpe = models.BPE(vocab, merges, unk_token=_UNK, end_of_word_suffix="</w>")
-    except Exception as error:  # The tokenizers library raises plain Exception.
-        raise FileError(
-            f"The tokenizer's files in {folder} ({', '.join(names)}) are damaged or are not "
-            f"GPT-1's ({error}). Download them again."
-        ) from error
     # A merges file that was cut short still parses, and would split words differently.
     unmade = {token for token in vocab if len(token.removesuffix("</w>")) > 1} - {_UNK, _PAD}
     if unmade := unmade - {left + right for left, right in merges}:
-        raise FileError(
-            f"{paths[-1]} lacks the merges for {len(unmade):,} tokens. Download it again."
-        )
+        raise FileError(f"{paths[-1]} lacks {len(unmade):,} tokens' merges. Download it again.")
     backend = Tokenizer(bpe)
     backend.pre_tokenizer = pre_tokenizers.CharDelimiterSplit(" ")
     backend.decoder = decoders.BPEDecoder(suffix="</w>")

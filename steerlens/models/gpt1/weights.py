@@ -1,40 +1,34 @@
 """Load GPT-1 from the Hub, a folder or a transformers model."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from einops import rearrange
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 from transformers import OpenAIGPTTokenizer, PreTrainedTokenizerBase
 
 from steerlens.errors import FileError, InputError, ModelError, check_count, warn
-from steerlens.files import PathLike, fetch, readable_file
+from steerlens.files import PathLike, fetch, readable_file, reported_as_damage
 from steerlens.models.gpt1.blocks import GPT1Config
 from steerlens.models.gpt1.model import GPT1
 from steerlens.models.gpt1.tokenizer import TOKENIZER_FILES, WHOLE_TOKENIZER, read_tokenizer
 
-_MAX_CONFIG_BYTES = 2**20
-_MAX_WEIGHT_BYTES = 2**35
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-
-# Our name in a block, transformers' name, and the shape both have.
-_COPIED = (
-    ("attn.b_O", "attn.c_proj.bias", ["d_model"]),
-    ("ln1.w", "ln_1.weight", ["d_model"]),
-    ("ln1.b", "ln_1.bias", ["d_model"]),
-    ("mlp.W_in", "mlp.c_fc.weight", ["d_model", "d_mlp"]),
-    ("mlp.b_in", "mlp.c_fc.bias", ["d_mlp"]),
-    ("mlp.W_out", "mlp.c_proj.weight", ["d_mlp", "d_model"]),
-    ("mlp.b_out", "mlp.c_proj.bias", ["d_model"]),
-    ("ln2.w", "ln_2.weight", ["d_model"]),
-    ("ln2.b", "ln_2.bias", ["d_model"]),
-)
+_SAME_MODEL = "Use files from one and the same model."
+# Our name in a block, and transformers' name for a tensor of the same shape.
+_COPIED = {
+    "attn.b_O": "attn.c_proj.bias",
+    "mlp.W_in": "mlp.c_fc.weight",
+    "mlp.b_in": "mlp.c_fc.bias",
+    "mlp.W_out": "mlp.c_proj.weight",
+    "mlp.b_out": "mlp.c_proj.bias",
+    **{f"ln{n}.{kind[0]}": f"ln_{n}.{kind}" for n in (1, 2) for kind in ("weight", "bias")},
+}
 
 # Gives the tensor that transformers knows by a name, which must have the given shape.
 Reader = Callable[[str, tuple[int, ...]], Tensor]
@@ -51,10 +45,16 @@ def load_gpt1(
     folder = fetch(source, ["config.json", "model.safetensors", *TOKENIZER_FILES])
     if not (folder / TOKENIZER_FILES[0]).exists():
         folder = fetch(source, [WHOLE_TOKENIZER])
-    settings = _read_settings(folder / "config.json")
+    config = readable_file(folder / "config.json", 2**20)
+    with reported_as_damage(config, "a JSON object"):
+        settings = dict(json.loads(config.read_bytes()))
     cfg = _config(settings, device, dtype)
-    weights = readable_file(folder / "model.safetensors", _MAX_WEIGHT_BYTES)
-    _check_depth(weights, cfg.n_layers)
+    weights = readable_file(folder / "model.safetensors", None)
+    with reported_as_damage(weights, "safetensors"), safe_open(weights, "pt") as file:
+        names = set(file.keys())
+    if (depth := sum(name.endswith(".ln_1.weight") for name in names)) != cfg.n_layers:
+        implied = f"config.json implies {cfg.n_layers}"
+        raise FileError(f"{weights} holds {depth} blocks, but {implied}. {_SAME_MODEL}")
     tokenizer = read_tokenizer(folder, cfg.n_ctx)
     return _build(cfg, tokenizer, partial(_read_tensor, weights), settings)
 
@@ -83,17 +83,7 @@ def _check_placement(device: str | torch.device, dtype: torch.dtype) -> None:
         ) from error
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
-    content = readable_file(path, _MAX_CONFIG_BYTES).read_bytes()
-    try:
-        return dict(json.loads(content))
-    except (ValueError, TypeError) as error:
-        raise FileError(f"{path} is not a JSON object ({error}). Download it again.") from error
-
-
-def _config(
-    settings: Mapping[str, Any], device: str | torch.device, dtype: torch.dtype
-) -> GPT1Config:
+def _config(settings: dict[str, Any], device: str | torch.device, dtype: torch.dtype) -> GPT1Config:
     """Translate transformers' configuration."""
     kind, activation = settings.get("model_type"), settings.get("afn")
     if (kind, activation) != ("openai-gpt", "gelu"):
@@ -122,61 +112,35 @@ def _config(
     )
 
 
-@contextmanager
-def _open_weights(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise FileError(f"{path} is damaged or incomplete ({error}). Download it again.") from error
-
-
-def _check_depth(path: Path, n_layers: int) -> None:
-    with _open_weights(path) as file:
-        names = file.keys()
-    stored = sum(name.endswith(".ln_1.weight") for name in names)
-    if stored != n_layers:
-        raise FileError(
-            f"{path} holds {stored} blocks, but config.json implies {n_layers}. "
-            "Use files from one and the same model."
-        )
-
-
 def _read_tensor(path: Path, name: str, shape: tuple[int, ...]) -> Tensor:
     # Opening the file for each tensor frees its mapped pages, so memory holds one copy.
-    with _open_weights(path) as file:
+    with reported_as_damage(path, "GPT-1's weights"), safe_open(path, "pt") as file:
         names, prefixed = file.keys(), f"transformer.{name}"
         tensor = file.get_tensor(prefixed if prefixed in names else name)
     if tensor.shape != shape:
-        raise FileError(
-            f"{name} in {path} has shape {tuple(tensor.shape)}, but config.json implies {shape}. "
-            "Use files from one and the same model."
-        )
+        found = f"{name} in {path} has shape {tuple(tensor.shape)}"
+        raise FileError(f"{found}, but config.json implies {shape}. {_SAME_MODEL}")
     if not tensor.sum(dtype=torch.float32).isfinite():
         raise FileError(f"{name} in {path} holds NaN or infinity. Download the file again.")
     return tensor
 
 
 @torch.no_grad()
-def _build(
-    cfg: GPT1Config,
-    tokenizer: PreTrainedTokenizerBase | None,
-    read: Reader,
-    settings: Mapping[str, Any],
-) -> GPT1:
+def _build(cfg: GPT1Config, tokenizer: Any, read: Reader, settings: dict[str, Any]) -> GPT1:
     if tokenizer is not None and len(tokenizer) > cfg.d_vocab:
         raise ModelError(
             f"The tokenizer has {len(tokenizer):,} tokens and the model only {cfg.d_vocab:,}. "
             "Use the model's own tokenizer."
         )
     model = GPT1(cfg, tokenizer)
-    for name, tensor in _converted(cfg, read, settings.get("tie_word_embeddings", True)):
+    for name, tensor in _converted(model, read, settings.get("tie_word_embeddings", True)):
         model.get_parameter(name).copy_(tensor)
     return model.eval()
 
 
-def _converted(cfg: GPT1Config, read: Reader, tied: bool) -> Iterator[tuple[str, Tensor]]:
+def _converted(model: GPT1, read: Reader, tied: bool) -> Iterator[tuple[str, Tensor]]:
     """Yield every parameter in turn, under HookedTransformer's name and in its shape."""
+    cfg = model.cfg
     d, table = cfg.d_model, (cfg.d_vocab, cfg.d_model)
     yield "embed.W_E", read("tokens_embed.weight", table)
     yield "unembed.W_U", read("tokens_embed.weight" if tied else "lm_head.weight", table).T
@@ -184,8 +148,8 @@ def _converted(cfg: GPT1Config, read: Reader, tied: bool) -> Iterator[tuple[str,
     yield "pos_embed.W_pos", read("positions_embed.weight", (cfg.n_ctx, d))
     for layer in range(cfg.n_layers):
         ours, theirs = f"blocks.{layer}.", f"h.{layer}."
-        for name, source, axes in _COPIED:
-            yield ours + name, read(theirs + source, tuple(getattr(cfg, axis) for axis in axes))
+        for name, source in _COPIED.items():
+            yield ours + name, read(theirs + source, tuple(model.get_parameter(ours + name).shape))
         fused = read(theirs + "attn.c_attn.weight", (d, 3 * d))
         weights = rearrange(fused, "m (qkv head d) -> qkv head m d", qkv=3, head=cfg.n_heads)
         biases = read(theirs + "attn.c_attn.bias", (3 * d,)).reshape(3, cfg.n_heads, -1)

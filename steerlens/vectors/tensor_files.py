@@ -1,4 +1,4 @@
-"""Other tools' files of tensors: reading them safely, and finding the vectors in them."""
+"""Reading any tool's file of tensors safely, by what it holds, and finding the vectors in it."""
 
 import json
 import pickle
@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from steerlens.errors import InputError, brief, listing
-from steerlens.files import check_zip
+from steerlens.errors import FileError, InputError, brief, listing
+from steerlens.files import PathLike, check_zip, readable_file, reported_as_damage
 from steerlens.sites import SITES
-from steerlens.vectors.formats.contents import MAX_BYTES, Contents
-from steerlens.vectors.hook_names import MODULE_OUTPUT, place_named
+from steerlens.vectors.checks import MODULE_OUTPUT
+from steerlens.vectors.formats import MAX_BYTES, SUFFIXES, Contents, load_gguf, load_safetensors
 
 _PICKLED = (
     "It holds pickled Python objects, and loading those could run code. Where the file was made, "
@@ -31,6 +31,53 @@ _NUMPY: list[Any] = [
 ]
 EntryKey = str | int | None
 StackRow = int | Sequence[int] | None
+_IN_A_BLOCK = re.compile(r"(?:.*\.)?(?:layers?|blocks?|h)[._](\d+)(?:\.(.+))?")
+_SITES = {
+    **dict.fromkeys(["", "out"], "resid_post"),
+    **dict.fromkeys(["in", "input"], "resid_pre"),
+    **dict.fromkeys(["attn.z", "self_attn.o_proj.input"], "z"),
+    "post_feedforward_layernorm": "mlp_out",
+}
+_MODULES = {"mlp": "mlp_out", "attn": "attn_out", "self_attn": "attn_out", "attention": "attn_out"}
+
+
+class Selection(NamedTuple):
+    """What the user said about which tensors to read."""
+
+    key: EntryKey = None
+    row: StackRow = None
+    first_layer: int | None = None
+
+
+def read(path: PathLike, selection: Selection) -> Contents:
+    """Read a vector file with any ending."""
+    file = readable_file(path, MAX_BYTES)
+    with reported_as_damage(file, "a file of vectors"):
+        kind = _format_of(file)
+        if kind is None and file.suffix.lower() in SUFFIXES:
+            raise ValueError("It does not begin as its format does.")
+        if kind is None:
+            raise FileError(
+                f"{file} is in none of the formats {', '.join(_LOADERS)}. Read its numbers "
+                "yourself, and call SteeringVector(values, layer)."
+            )
+        try:
+            return contents_of(_LOADERS[kind](file), selection)
+        except InputError as error:
+            raise FileError(f"Cannot load {file}. {error}") from error
+
+
+def _format_of(file: Path) -> str | None:
+    with file.open("rb") as stream:
+        head = stream.read(64)
+    if head[4:9] == b"\0\0\0\0{":  # The header's length comes first, and may look like any mark.
+        return "safetensors"
+    if head.startswith(b"PK"):
+        with zipfile.ZipFile(file) as archive:
+            return "torch" if any(n.endswith("data.pkl") for n in archive.namelist()) else "NumPy"
+    marks = {b"GGUF": "GGUF", b"\x93NUMPY": "NumPy", b"\x80": "torch", b"{": "JSON", b"[": "JSON"}
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    return next((kind for mark, kind in marks.items() if start.startswith(mark)), None)
 
 
 def load_torch(file: Path, max_bytes: int | None = None, mapped: bool = False) -> Any:
@@ -66,9 +113,8 @@ def load_numpy(file: Path) -> Any:
 def load_json(file: Path) -> Any:
     """Lists of numbers, or what `SteeringVector.to_dict` gave."""
     data = json.loads(file.read_bytes())
-    if isinstance(data, dict) and {"version", "values", "layer"} <= data.keys():
-        return Contents([data])
-    return data
+    is_vector = isinstance(data, dict) and {"version", "values", "layer"} <= data.keys()
+    return Contents([data]) if is_vector else data
 
 
 def _is_plain_pickle(file: Path) -> bool:
@@ -76,14 +122,6 @@ def _is_plain_pickle(file: Path) -> bool:
     with file.open("rb") as stream:
         head = stream.read(3)
     return head[:1] == pickle.PROTO and head[2:] == pickle.FRAME
-
-
-class Selection(NamedTuple):
-    """What the user said about which tensors to read."""
-
-    key: EntryKey = None
-    row: StackRow = None
-    first_layer: int | None = None
 
 
 def contents_of(data: Any, selection: Selection) -> Contents:
@@ -96,7 +134,10 @@ def contents_of(data: Any, selection: Selection) -> Contents:
         return data
     key, row, first_layer = selection
     if key is not None:
-        data = _entry(data, key)
+        entries = {str(name): data[name] for name in data} if isinstance(data, Mapping) else {}
+        if str(key) not in entries:
+            raise InputError(f"It has no key {key!r}. Its keys are [{listing(entries)}].")
+        data = entries[str(key)]
     if not isinstance(data, Mapping):
         tensor = _indexed(data, row)
         if first_layer is not None:
@@ -116,13 +157,6 @@ def contents_of(data: Any, selection: Selection) -> Contents:
         return contents_of(data[name], Selection(None, row, first_layer))
     except InputError as error:
         raise InputError(f"Its entry {brief(name)} was read. {error}") from error
-
-
-def _entry(data: Any, key: EntryKey) -> Any:
-    entries = {str(name): data[name] for name in data} if isinstance(data, Mapping) else {}
-    if str(key) not in entries:
-        raise InputError(f"It has no key {key!r}. Its keys are [{listing(entries)}].")
-    return entries[str(key)]
 
 
 def _place_fields(name: str) -> dict[str, Any] | None:
@@ -182,3 +216,30 @@ def _stacked(tensor: Any, first_layer: int) -> list[dict[str, Any]]:
         )
     rows = enumerate(tensor.reshape(-1, tensor.shape[-1]), first_layer)
     return [{"values": values, "layer": layer} for layer, values in rows if layer >= 0]
+
+
+class NamedPlace(NamedTuple):
+    """What a name says. `site` may be one that steerlens does not have, and None is unknown."""
+
+    layer: int | None
+    site: str | None
+    module_output: bool = False
+
+
+def place_named(name: str) -> NamedPlace | None:
+    """Read a name such as `blocks.3.hook_resid_pre`, `model.layers.3.mlp` or `layer_3`."""
+    if not (found := _IN_A_BLOCK.fullmatch(name)):
+        return None
+    within = re.sub(r"hook_|(^|\.)output$", "", found[2] or "")
+    if site := _MODULES.get(within.removesuffix(".out")):
+        return NamedPlace(int(found[1]), site, module_output=True)
+    return NamedPlace(int(found[1]), _SITES.get(within, within))
+
+
+_LOADERS = {
+    "safetensors": load_safetensors,
+    "GGUF": load_gguf,
+    "torch": load_torch,
+    "NumPy": load_numpy,
+    "JSON": load_json,
+}
