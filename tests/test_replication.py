@@ -11,7 +11,7 @@ from steerlens.cli import main
 from steerlens.files import sole_writer
 from steerlens.replication import run, stages
 from steerlens.replication.claims import Check, judge, verdict_of
-from steerlens.replication.outputs import write_outputs
+from steerlens.replication.run import write_outputs
 from steerlens.replication.stages import Design, Size
 from steerlens.stats.intervals import Interval
 from tests import tiny
@@ -53,7 +53,7 @@ def test_writes_every_table_text_and_figure(finished):
     assert len(pd.read_csv(folder / "generations.csv")) == 24 * (1 + 8 + 12)
     assert len(list((folder / "figures").glob("*.png"))) == 9
     assert finished.claims["verdict"][6] == "supported"
-    assert "<table" in finished._repr_html_()
+    assert finished._repr_html_().count(">verdict</b>") == 7
     assert len(finished.plot().axes[0].patches) == finished.checks["verdict"].count()
 
 
@@ -297,7 +297,7 @@ def test_the_report_in_a_browser_keeps_text_as_text_and_loads_nothing(finished, 
         page.on("request", lambda request: requests.append(request.url))
         page.goto(address)
         assert page.evaluate("[window.ran, document.scripts.length]") == [None, 0]
-        assert page.locator("td").all_text_contents().count(HOSTILE) == 2 * 4 * 3 + 1
+        assert page.locator("body").text_content().count(HOSTILE) == 2 * 4 * 3 + 1
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 9
-        assert page.locator("table").first.locator("tbody tr").count() == 7
+        assert page.locator("b", has_text="statement").count() == 7
     assert requests == [address]

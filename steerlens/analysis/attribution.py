@@ -7,9 +7,8 @@ is the derivative with respect to its weight.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,30 +18,14 @@ from torch import Tensor
 from steerlens.analysis.components import ComponentsResult, component_table, doubts_about
 from steerlens.data import Pairs
 from steerlens.drawing import View
-from steerlens.engine import Batch, Read, in_order
+from steerlens.engine import Batch, Read, in_order, reading
+from steerlens.engine.batch import Spots
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.reading import (
-    Pool,
-    Reading,
-    finite,
-    ordinary_readings,
-    pair_readings,
-    requests_for,
-    with_progress,
-    with_witness,
-)
+from steerlens.engine.reading import Pool, Reading
 from steerlens.engine.requests import Unedited
 from steerlens.errors import ModelError
-from steerlens.models import Adapter, Model, adapt, check_place, has_place
-from steerlens.models.layers import (
-    Layer,
-    Norm,
-    Rows,
-    has_heads,
-    output_norm,
-    output_projection,
-    stream_norms,
-)
+from steerlens.models import Adapter, Model, adapt, check_place, has_place, layers
+from steerlens.models.layers import Norm, Rows
 from steerlens.sites import Component, Place
 from steerlens.stats.intervals import Interval, Resampler
 from steerlens.steering import Steering
@@ -55,7 +38,9 @@ _TOKENS_AT_ONCE = 512
 _ROUNDING, _HALF_PRECISION_ROUNDING = 1e-4, 0.03
 Seen = Mapping[Place | Unedited, Rows]
 """Some tokens' activations, in float32."""
-_EMBEDDING = Place(0, "resid_pre")
+ByText = Float[np.ndarray, "text column"]
+"""Each part's contribution, followed by the projection on the direction."""
+_EMBEDDING, _BIAS = Place(0, "resid_pre"), Component("bias")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -102,61 +87,28 @@ def writers(
     vec, edits = fitted(adapter, vec), as_it_stands(adapter, steering)
     if pool is None:
         pool = "last" if vec.pool is None else vec.pool
-    readings = pair_readings(adapter, pairs, pool)
-    requests = requests_for(readings, edits)
+    readings = reading.pair_readings(adapter, pairs, pool)
+    requests = reading.requests_for(readings, edits)
     reader = _Reader(adapter, vec, edits.places, readings)
-    by_text = np.stack(in_order(with_progress(adapter, requests, reader.read, batch_size)))
-    measured = _checked(adapter, _Measured(reader.components, by_text[:, :-1], by_text[:, -1]))
-    return _result(measured, pairs, vec)
+    found = in_order(reading.with_progress(adapter, requests, reader.read, batch_size))
+    components, by_text = _adding_up(adapter, reader.components, np.stack(found))
+    resampler = Resampler.of(pairs.with_template_groups().relations())
+    is_positive = np.arange(len(by_text)) < len(pairs.positive)
+    positive, negative = (resampler.means(by_text, side) for side in (is_positive, ~is_positive))
+    gaps = positive - negative
+    gap = resampler.interval(gaps[:, -1])
+    table = component_table(components, "contribution", resampler, gaps[:, :-1], gap)
+    table = table.assign(positive=positive[0, :-1], negative=negative[0, :-1])
+    table = table.sort_values("layer", kind="stable", na_position="first")
+    return WritersResult(table, summarise([vec]), doubts_about(pairs, [vec], resampler), gap)
 
 
-class _Measured(NamedTuple):
-    components: list[Component]
-    contributions: Float[np.ndarray, "text component"]
-    projections: Float[np.ndarray, " text"]
-
-
-class _Reader:
-    """Reads each text's contributions, followed by its projection on the direction."""
-
-    def __init__(
-        self,
-        adapter: Adapter,
-        vec: SteeringVector,
-        edited: frozenset[Place],
-        readings: Sequence[Reading],
-    ) -> None:
-        self._target, self._readings = vec.place.stream, readings
-        self._unit = vec.unit.to(adapter.device)
-        self._parts = Decomposition(adapter, self._target, edited)
-        places = with_witness(adapter, self._parts.places, readings)
-        self.read = Read(self._take, places, unedited=self._parts.edited)
-        self.components: list[Component] = []
-
-    def _take(self, batch: Batch) -> list[Float[np.ndarray, " column"]]:
-        read = ordinary_readings(batch, self._readings, [self._target])[self._target]
-        spans = [reading.span for reading in read]
-        rows, positions = batch.spots(spans)
-        tiles = (slice(n, n + _TOKENS_AT_ONCE) for n in range(0, len(rows), _TOKENS_AT_ONCE))
-        by_token = torch.cat([self._by_token(batch, rows[t], positions[t]) for t in tiles])
-        return [text.mean(0).numpy() for text in finite(by_token).split([*map(len, spans)])]
-
-    def _by_token(
-        self, batch: Batch, rows: np.ndarray, positions: np.ndarray
-    ) -> Float[Tensor, "token column"]:
-        wanted: list[Place | Unedited] = [*self._parts.places, *map(Unedited, self.read.unedited)]
-        seen = {
-            key: batch.activations(key, (rows, positions)).values().to(self._unit) for key in wanted
-        }
-        self.components, contributions = self._parts.contributions(seen, self._unit)
-        projections = seen[self._target] @ self._unit
-        return torch.column_stack([contributions, projections]).cpu().double()
-
-
-def _checked(adapter: Adapter, measured: _Measured) -> _Measured:
+def _adding_up(
+    adapter: Adapter, components: list[Component], by_text: ByText
+) -> tuple[list[Component], ByText]:
     """Raise unless every text's rows add up. Half precision's rounding gets a row of its own."""
-    components, contributions, projections = measured
-    unexplained, half = projections - contributions.sum(1), adapter.rounds
+    contributions, half = by_text[:, :-1], adapter.rounds
+    unexplained = by_text[:, -1] - contributions.sum(1)
     allowed = (_HALF_PRECISION_ROUNDING if half else _ROUNDING) * np.abs(contributions).sum(1)
     if (np.abs(unexplained) > allowed).any():
         raise ModelError(
@@ -167,83 +119,65 @@ def _checked(adapter: Adapter, measured: _Measured) -> _Measured:
             "does not need a sum."
         )
     if not half:
-        return measured
-    with_rounding = np.column_stack([contributions, unexplained])
-    return _Measured([*components, Component("rounding")], with_rounding, projections)
+        return components, by_text
+    return [*components, Component("rounding")], np.insert(by_text, -1, unexplained, axis=1)
 
 
-def _result(measured: _Measured, pairs: Pairs, vec: SteeringVector) -> WritersResult:
-    resampler = Resampler.of(pairs.with_template_groups().relations())
-    values = np.column_stack([measured.contributions, measured.projections])
-    is_positive = np.arange(len(values)) < len(pairs.positive)
-    positive, negative = (resampler.means(values, side) for side in (is_positive, ~is_positive))
-    gaps = positive - negative
-    gap = resampler.interval(gaps[:, -1])
-    table = component_table(measured.components, "contribution", resampler, gaps[:, :-1], gap)
-    table = table.assign(positive=positive[0, :-1], negative=negative[0, :-1])
-    table = table.sort_values("layer", kind="stable", na_position="first")
-    return WritersResult(table, summarise([vec]), doubts_about(pairs, [vec], resampler), gap)
-
-
-@dataclass(frozen=True)
 class _Block:
     """What one block has. `projection` is None if its heads cannot be told apart."""
 
-    layer: int
-    has_attention: bool
-    has_mlp: bool
-    projection: Layer | None
-    output_norm: Norm
-    stream_norms: tuple[Norm | None, Norm | None]
-
-    @classmethod
-    def of(cls, adapter: Adapter, layer: int) -> "_Block":
-        heads = has_heads(adapter, layer)
-        return cls(
-            layer,
-            has_place(adapter, Place(layer, "attn_out")),
-            has_place(adapter, Place(layer, "mlp_out")),
-            output_projection(adapter, layer) if heads else None,
-            output_norm(adapter, layer) if heads else Norm.none(adapter),
-            stream_norms(adapter, layer),
-        )
-
-    @property
-    def places(self) -> list[Place]:
+    def __init__(self, adapter: Adapter, layer: int) -> None:
+        self.layer, heads = layer, layers.has_heads(adapter, layer)
+        self.has_attention = has_place(adapter, Place(layer, "attn_out"))
+        self.has_mlp = has_place(adapter, Place(layer, "mlp_out"))
+        self.projection = layers.output_projection(adapter, layer) if heads else None
+        self.output_norm = layers.output_norm(adapter, layer) if heads else Norm.none(adapter)
+        self.stream_norms = layers.stream_norms(adapter, layer)
         wanted = {
-            Place(self.layer, "z"): self.projection is not None,
-            Place(self.layer, "attn_out"): self.has_attention,
-            Place(self.layer, "mlp_out"): self.has_mlp,
-            Place(self.layer): not (self.has_attention and self.has_mlp),
+            Place(layer, "z"): heads,
+            Place(layer, "attn_out"): self.has_attention,
+            Place(layer, "mlp_out"): self.has_mlp,
+            Place(layer): not (self.has_attention and self.has_mlp),
         }
-        return [place for place, is_wanted in wanted.items() if is_wanted]
+        self.places = [place for place, is_wanted in wanted.items() if is_wanted]
 
 
-class Decomposition:
-    """Takes the stream apart at `target`, in a model that is edited at `edited`."""
+class _Reader:
+    """Takes the stream apart where `vec` lies, in a model that is edited at `edited`."""
 
-    def __init__(self, adapter: Adapter, target: Place, edited: Collection[Place]) -> None:
+    def __init__(
+        self, adapter: Adapter, vec: SteeringVector, edited: frozenset[Place], texts: list[Reading]
+    ) -> None:
         check_place(adapter, _EMBEDDING)
-        self._n_heads, self._target = adapter.n_heads, target
+        self._target = target = vec.place.stream
+        self._unit, self._readings = vec.unit.to(adapter.device), texts
         with torch.inference_mode(False), torch.no_grad():
-            self._blocks = [_Block.of(adapter, layer) for layer in range(target.layer + 1)]
-        self.edited = tuple(place for place in edited if not target.precedes(place))
-        parts = [place for block in self._blocks for place in block.places]
-        reached = [place for place in parts if not target.precedes(place)]
-        self.places = tuple(dict.fromkeys([_EMBEDDING, *reached, *self.edited, target]))
-        """Where activations are needed. Those at `edited` are needed before the edits too."""
+            self._blocks = [_Block(adapter, layer) for layer in range(target.layer + 1)]
+        before = tuple(place for place in edited if not target.precedes(place))
+        parts = [p for block in self._blocks for p in block.places if not target.precedes(p)]
+        places = tuple(dict.fromkeys([_EMBEDDING, *parts, *before, target]))
+        self._wanted: list[Place | Unedited] = [*places, *map(Unedited, before)]
+        self.read = Read(self._take, reading.with_witness(adapter, places, texts), unedited=before)
+        self.components: list[Component] = []
 
-    def contributions(
-        self, seen: Seen, unit: Float[Tensor, " d_model"]
-    ) -> tuple[list[Component], Float[Tensor, "token component"]]:
+    def _take(self, batch: Batch) -> list[Float[np.ndarray, " column"]]:
+        read = reading.ordinary_readings(batch, self._readings, [self._target])[self._target]
+        rows, positions = batch.spots(spans := [each.span for each in read])
+        tiles = (slice(n, n + _TOKENS_AT_ONCE) for n in range(0, len(rows), _TOKENS_AT_ONCE))
+        by_token = torch.cat([self._by_token(batch, (rows[t], positions[t])) for t in tiles])
+        return [text.mean(0).numpy() for text in reading.finite(by_token).split([*map(len, spans)])]
+
+    def _by_token(self, batch: Batch, spots: Spots) -> Float[Tensor, "token column"]:
+        seen = {key: batch.activations(key, spots).values().to(self._unit) for key in self._wanted}
         with torch.inference_mode(False), torch.enable_grad():
             usable = {key: x.clone() if x.is_inference() else x for key, x in seen.items()}
-            stream = _Stream(usable, self._n_heads)
+            stream = _Stream(usable, batch.adapter.n_heads)
             for block in self._blocks:
                 stream.go_through(block, self._target)
-            total = (stream.x @ unit.to(stream.x.device, copy=True)).sum()
-            found = torch.autograd.grad(total, list(stream.weights.values()))
-        return [component for group in stream.weights for component in group], torch.cat(found, 1)
+            total = (stream.x @ self._unit.clone()).sum()
+            contributions = torch.autograd.grad(total, list(stream.weights.values()))
+        self.components = [component for group in stream.weights for component in group]
+        return torch.column_stack([*contributions, seen[self._target] @ self._unit]).cpu().double()
 
 
 class _Stream:
@@ -261,7 +195,7 @@ class _Stream:
         if target == Place(layer, "resid_pre"):
             return
         if block.has_attention:
-            self._add(self._edited(self._attention(block), Place(layer, "attn_out")))
+            self.x = self.x + self._edited(self._attention(block), Place(layer, "attn_out"))
         self._normalise(after_attention)
         self.x = self._edited(self.x, Place(layer, "resid_mid"))
         if target == Place(layer, "resid_mid"):
@@ -269,11 +203,11 @@ class _Stream:
         if block.has_mlp:
             place = Place(layer, "mlp_out")
             written = self._weight(Component("mlp", layer)) * self._arriving(place)
-            self._add(self._edited(written, place))
+            self.x = self.x + self._edited(written, place)
         self._normalise(after_mlp)
         if not (block.has_attention and block.has_mlp):  # Such as a state-space layer.
             rest = self._arriving(Place(layer)) - self.x.detach()
-            self._add(self._weight(Component("other", layer)) * rest)
+            self.x = self.x + self._weight(Component("other", layer)) * rest
         self.x = self._edited(self.x, Place(layer))
 
     def _attention(self, block: _Block) -> Rows:
@@ -284,16 +218,14 @@ class _Stream:
         heads = [Component("head", layer, head) for head in range(self._n_heads)]
         by_head = self._arriving(place).unflatten(1, (self._n_heads, -1))
         z = self._edited((self._weight(*heads)[..., None] * by_head).flatten(1), place)
-        bias, on_biases = block.projection(z.new_zeros(1, z.shape[1])), self._biases()
+        bias, on_biases = block.projection(z.new_zeros(1, z.shape[1])), self._weight(_BIAS)
         joined = block.projection(z) - bias + on_biases * bias
         return block.output_norm.held(joined, written) + on_biases * block.output_norm.bias
 
     def _normalise(self, norm: Norm | None) -> None:
         if norm is not None and norm.layer is not None:
-            self.x = norm.held(self.x, norm.layer(self.x.detach())) + self._biases() * norm.bias
-
-    def _add(self, written: Rows) -> None:
-        self.x = self.x + written
+            held = norm.held(self.x, norm.layer(self.x.detach()))
+            self.x = held + self._weight(_BIAS) * norm.bias
 
     def _edited(self, x: Rows, place: Place) -> Rows:
         if Unedited(place) not in self._seen:
@@ -303,9 +235,6 @@ class _Stream:
 
     def _arriving(self, place: Place) -> Rows:
         return self._seen.get(Unedited(place), self._seen[place])
-
-    def _biases(self) -> Float[Tensor, "token 1"]:
-        return self._weight(Component("bias"))
 
     def _weight(self, *components: Component) -> Float[Tensor, "token component"]:
         if components not in self.weights:

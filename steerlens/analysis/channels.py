@@ -15,10 +15,7 @@ from scipy import stats
 from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    channels_figure,
-    energy_figure,
-)
+from steerlens.drawing.analyses import channels_figure, energy_figure
 from steerlens.engine.reading import Layers, Pool
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
@@ -72,9 +69,7 @@ class ChannelsResult(Shown):
         ordered = self.table.sort_values(["layer", "value_rank"], ignore_index=True)
         squares = (ordered["value"] ** 2).groupby(ordered["layer"])
         shares = squares.cumsum() / squares.transform("sum")
-        return pd.DataFrame(
-            {"layer": ordered["layer"], "k": ordered["value_rank"], "energy": shares}
-        )
+        return ordered[["layer"]].assign(k=ordered["value_rank"], energy=shares)
 
     def overlap(self, k: int | None = None) -> pd.DataFrame:
         """Return, for each two blocks, the share of their k largest coordinates that both have."""
@@ -95,16 +90,15 @@ class ChannelsResult(Shown):
         The block is by default the deepest one.
         """
         check_choice("view", view, get_args(ChannelsView))
+        canvas = Canvas(ax, caption)
         if view == "energy":
-            return energy_figure(
-                self.energy(), self.overlap(), self._check_k(None), Canvas(ax, caption)
-            )
+            return energy_figure(self.energy(), self.overlap(), self._check_k(None), canvas)
         layers = self._correlations.index.tolist()
         block = layers[-1] if layer is None else layer
         if block not in layers:
             raise InputError(f"Block {block!r} was not measured. Choose from {layers}.")
         channels, rho = self.table[self.table["layer"] == block], self._correlations.loc[block]
-        return channels_figure(channels, rho["rho"], rho["rho_within"], Canvas(ax, caption))
+        return channels_figure(channels, rho["rho"], rho["rho_within"], canvas)
 
     def view(self) -> View:
         rho, within = (self.mean_rho(n, self._correlations.index) for n in ("rho", "rho_within"))
@@ -125,12 +119,9 @@ class ChannelsResult(Shown):
         ]
         return pd.DataFrame(rows).set_index("layer")
 
-    @property
-    def _width(self) -> int:
-        return int(self.table["channel"].max()) + 1
-
     def _check_k(self, k: int | None) -> int:
-        return max(1, self._width // 8) if k is None else check_count("k", k, 1, self._width)
+        width = self.table["channel"].nunique()
+        return max(1, width // 8) if k is None else check_count("k", k, 1, width)
 
 
 def rogue_channels(
@@ -157,17 +148,11 @@ def rank_channels(read: LabelledActivations, pairs: Pairs) -> ChannelsResult:
     for index, layer in enumerate(read.layers):
         features = read.values[:, index].double().numpy()
         value, std, within = _moments(features, related.positive, resampler)
-        columns = {
-            "layer": layer,
-            "channel": np.arange(std.shape[1]),
-            "std": std[0],
-            "std_rank": _ranks(std[0]),
-            "within_class_std": within[0],
-            "within_class_std_rank": _ranks(within[0]),
-            "value": value[0],
-            "value_rank": _ranks(np.abs(value[0])),
-        }
-        tables.append(pd.DataFrame(columns))
+        table = pd.DataFrame({"layer": layer, "channel": np.arange(std.shape[1])})
+        for name, found in {"std": std, "within_class_std": within, "value": value}.items():
+            table[name] = found[0]
+            table[f"{name}_rank"] = table[name].abs().rank(method="first", ascending=False)
+        tables.append(table.astype(dict.fromkeys(table.filter(like="_rank"), int)))
         rho[layer] = _spearman(np.abs(value), std)
         rho_within[layer] = _spearman(np.abs(value), within)
     table = pd.concat(tables, ignore_index=True)
@@ -188,11 +173,6 @@ def _moments(
     difference, within = means[0] - means[1], share * plus + (1 - share) * minus
     total = within + share * (1 - share) * difference**2
     return difference, np.sqrt(total * count / (count - 1)), np.sqrt(within * count / (count - 2))
-
-
-def _ranks(values: Float[np.ndarray, " d_model"]) -> np.ndarray:
-    """1 for the highest value. Ties go to the lower index."""
-    return (-values).argsort(kind="stable").argsort() + 1
 
 
 def _spearman(a: PerChannel, b: PerChannel) -> Replicates:

@@ -45,9 +45,7 @@ class RetentionResult(Shown):
                 f"The effect of {row.dense!r}{at} is not distinguishable from zero, so its "
                 "variants have no retained share; use more prompts or a higher strength."
             )
-        return View(
-            finding if known else "There is no fit.", self.table, "retention", cautions=said
-        )
+        return View(finding if known else "There is no fit.", self.table, "retention", "", said)
 
     def estimate(self, statistic: Callable[[Ratios], np.ndarray]) -> Interval:
         """Resample a function of the retained shares, given with a column per row of `.table`."""
@@ -78,10 +76,8 @@ def retention(result: SweepResult, scorer: str | None = None) -> RetentionResult
     """Divide each sparse variant's effect by that of the dense vector at its block and strength."""
     _check_sweep(result)
     summary, per_prompt = result.summary(scorer), result.per_prompt(scorer).to_numpy()
-    sparse = summary.index[
-        summary["kind"].isin(SPARSE_KINDS) & summary["vector"].isin(result.vectors)
-    ].tolist()
-    if not sparse:
+    summary = summary[summary["vector"].isin(result.vectors)]
+    if not (sparse := summary.index[summary["kind"].isin(SPARSE_KINDS)].tolist()):
         raise InputError(
             "This sweep has no sparse vector. Sweep a dense one together with variants of it, "
             "such as vec.top_k(12) and vec.one_bit(12)."
@@ -115,9 +111,8 @@ def _check_sweep(result: SweepResult) -> None:
         )
     if result.missing:
         raise InputError(f"This sweep lacks {result.missing:,} generations. Finish it first.")
-    sparse = [
-        s for s in result.interventions.values() if any(v.kind in SPARSE_KINDS for v in s.vectors)
-    ]
+    steerings = result.interventions.values()
+    sparse = [each for each in steerings if any(vec.kind in SPARSE_KINDS for vec in each.vectors)]
     if others := {mode for steering in sparse for mode in steering.modes} - {"add"}:
         raise InputError(
             f"The cosine law is about adding vectors, not {min(others)!r}. Use mode='add'."
@@ -130,7 +125,6 @@ def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:
     `compress` matches a vector's cost and not its size, so its result may differ in both.
     """
     variant = summary.loc[row]
-    summary = summary[summary["vector"].isin(result.vectors)]
     dense = summary[(summary["kind"] == "dense") & (summary["steering"] == variant["steering"])]
     if variant["kind"] in ("compressed", "trained") and len(dense) == 1:
         return dense.index[0]
@@ -155,9 +149,7 @@ def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:
     return found.index[0]
 
 
-def _row(
-    result: SweepResult, variant: pd.Series, dense: str, effects: Effects
-) -> dict[str, object]:
+def _row(result: SweepResult, variant: pd.Series, dense: str, effects: Effects) -> dict:
     resampler = Resampler.independent(len(effects))
     ours, theirs = resampler.means(effects[:, 0]).T
     whole = resampler.interval(theirs)

@@ -10,9 +10,7 @@ import numpy as np
 import pandas as pd
 
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    matrix_figure,
-)
+from steerlens.drawing.analyses import matrix_figure
 from steerlens.errors import InputError
 from steerlens.storage.conditions import name_interventions
 from steerlens.vectors import SteeringVector, VectorSet
@@ -36,10 +34,8 @@ class SimilarityResult(Shown):
 
     def view(self) -> View:
         others = self.table.mask(np.eye(len(self.table), dtype=bool)).stack().dropna()
-        first, second = nearest = others.abs().idxmax()
-        said = (
-            f"The most aligned are {first!r} and {second!r}, at a cosine of {others[nearest]:.2f}."
-        )
+        a, b = others.abs().idxmax()
+        said = f"The most aligned are {a!r} and {b!r}, at a cosine of {others[a, b]:.2f}."
         note = "In brackets is the ceiling: what two estimates of one direction would reach."
         if self.split_half.isna().all():
             note = "These vectors record no split-half cosine, so their ceiling is unknown."
@@ -47,9 +43,8 @@ class SimilarityResult(Shown):
 
     def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw the matrix, with each cosine and its ceiling written in."""
-        return matrix_figure(
-            self.table, self._cells("\n"), "cosine", Canvas(ax, caption, self.note)
-        )
+        canvas = Canvas(ax, caption, self.note)
+        return matrix_figure(self.table, self._cells("\n"), "cosine", canvas)
 
     def _cells(self, space: str) -> pd.DataFrame:
         ceilings = self.ceiling.mask(np.eye(len(self.table), dtype=bool))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -16,9 +17,7 @@ from steerlens.data import builtin_prompts
 from steerlens.data.texts import as_texts
 from steerlens.data.tokenizing import encode
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    tokens_figure,
-)
+from steerlens.drawing.analyses import tokens_figure
 from steerlens.engine import Batch, Read, Request, run
 from steerlens.engine.batch import Spots
 from steerlens.engine.vocabulary import HELD, tiles
@@ -101,7 +100,12 @@ def logit_lens(
     ]
     if not requests:
         raise InputError("Position 0 is not measured on this model. Give a longer prompt.")
-    take = partial(_by_tile, *_through_final_norm(adapter, vec.values))
+    direction, centres = vec.values, False
+    if adapter.final_norm is not None:
+        norm = Norm.of(adapter, adapter.final_norm)
+        centres, gain = norm.centres, norm.gain.detach().cpu()
+        direction = gain * (_centred(direction) if centres else direction)
+    take = partial(_by_tile, direction, centres)
     read = Read(take, (Place(adapter.n_layers - 1),), logits=True, unsteered=True)
     parts = [part for _, found in run(adapter, requests, read) for part in found]
     return _result(adapter, vec.layer, _Sums(*map(torch.stack, zip(*parts, strict=True))), count)
@@ -130,11 +134,10 @@ def _by_tile(direction: Direction, centres: bool, batch: Batch) -> list[_Sums]:
 def _sums(direction: Direction, centres: bool, batch: Batch, spots: Spots) -> _Sums:
     last = Place(batch.adapter.n_layers - 1)
     resid = batch.activations(last, spots, unsteered=True).values().float()
-    scales = _rms(_centred(resid) if centres else resid)
+    scales = (_centred(resid) if centres else resid).square().mean(-1).sqrt()
     # Without a final norm the direct path can be exact, which only precise logits show.
-    steered, plain = (
-        logits.values().float() for logits in batch.logits(spots, precise=batch.adapter.post_norm)
-    )
+    both = batch.logits(spots, precise=batch.adapter.post_norm)
+    steered, plain = (logits.values().float() for logits in both)
     largest = torch.stack(steered.aminmax()).abs().max()
     change = _centred(steered.sub_(plain))
     sums = [
@@ -170,46 +173,20 @@ def _result(adapter: Adapter, layer: int, parts: _Sums, count: int) -> LensResul
     extremes = torch.cat([parts.lowest_change, parts.highest_change])
     shared, direct_squares = changes @ direct, positions * direct.square().sum()
     real_squares = parts.squared_changes.sum()
+    # An unembedding may be padded with columns that are no token.
+    order = direct[: len(adapter.tokenizer)].argsort(descending=True, stable=True).tolist()
+    ids = order[:count] + order[::-1][:count]
+    table = pd.DataFrame({"side": np.repeat(["promoted", "suppressed"], len(ids) // 2)})
+    table = table.assign(token=[adapter.tokenizer.decode([each]) for each in ids], token_id=ids)
+    epsilon = torch.finfo(adapter.dtype).eps
     return LensResult(
-        _top_tokens(adapter, direct, changes / positions, count),
+        table.assign(shift=direct[ids].numpy(), measured=(changes[ids] / positions).numpy()),
         layer,
         bias.float(),
         max_error=float((extremes - direct).abs().max()),
-        rounding=_ROUNDING_STEPS
-        * torch.finfo(adapter.dtype).eps
-        * float(parts.largest_logit.max()),
+        rounding=_ROUNDING_STEPS * epsilon * float(parts.largest_logit.max()),
         explained=float((2 * shared - direct_squares) / real_squares),
         correlation=float(shared / (direct_squares * real_squares).sqrt()),
-    )
-
-
-@torch.no_grad()
-def _through_final_norm(adapter: Adapter, values: Direction) -> tuple[Direction, bool]:
-    """gain × `values`, centred if the norm centres, and whether it does."""
-    if adapter.final_norm is None:
-        return values, False
-    norm = Norm.of(adapter, adapter.final_norm)
-    return norm.gain.cpu() * (_centred(values) if norm.centres else values), norm.centres
-
-
-def _rms(x: Tensor) -> Tensor:
-    return x.square().mean(-1).sqrt()
-
-
-def _top_tokens(adapter: Adapter, direct: PerToken, measured: PerToken, count: int) -> pd.DataFrame:
-    # An unembedding may be padded with columns that are no token.
-    order = direct[: len(adapter.tokenizer)].argsort(descending=True, stable=True).tolist()
-    sides = {"promoted": order[:count], "suppressed": order[::-1][:count]}
-    return pd.DataFrame(
-        {
-            "side": side,
-            "token": adapter.tokenizer.decode([token_id]),
-            "token_id": token_id,
-            "shift": float(direct[token_id]),
-            "measured": float(measured[token_id]),
-        }
-        for side, ids in sides.items()
-        for token_id in ids
     )
 
 

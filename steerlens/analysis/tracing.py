@@ -13,22 +13,11 @@ from jaxtyping import Float
 
 from steerlens.data import Labelled, Pairs
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    trace_figure,
-)
-from steerlens.engine import Batch, Read
+from steerlens.drawing.analyses import trace_figure
+from steerlens.engine import Batch, Read, reading
 from steerlens.engine.activations import Texts, text_readings
 from steerlens.engine.levels import ready
-from steerlens.engine.reading import (
-    Pool,
-    Reading,
-    finite,
-    ordinary_readings,
-    requests_for,
-    span_means,
-    with_progress,
-    with_witness,
-)
+from steerlens.engine.reading import Pool, Reading
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import Place
 from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
@@ -37,6 +26,7 @@ from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_in_stream, fitted
 
 Direction = Float[np.ndarray, " d_model"]
+Means = Float[np.ndarray, "replicate d_model"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,17 +45,10 @@ class TraceResult(Shown):
         return trace_figure(self.table, Canvas(ax, caption, self.note))
 
     def view(self) -> View:
-        last = self.table.iloc[-1]
-        size = Interval(*last.filter(like="relative_norm"))
-        said = (
-            f"Steering ({self.subject}) changes the last block's output by {size:.2f} of its norm."
-        )
-        return View(
-            f"{said} {self._measured}",
-            self.table[self.table["norm"] > 0],
-            "trace",
-            most=len(self.table),
-        )
+        size = Interval.of(self.table.iloc[-1], "relative_norm")
+        said = f"changes the last block's output by {size:.2f} of its norm. {self._measured}"
+        reached = self.table[self.table["norm"] > 0]
+        return View(f"Steering ({self.subject}) {said}", reached, "trace", most=len(reached))
 
 
 def trace(
@@ -93,18 +76,19 @@ def trace(
     edits = ready(adapter, as_intervention(steering, strength, positions, mode))
     directions = _steered_along(adapter, edits) if along is None else _given(adapter, along)
     readings = text_readings(adapter, texts, pool)
-    requests = requests_for(readings, edits)
+    requests = reading.requests_for(readings, edits)
     first = min(place.layer for place in edits.places)
     places = tuple(map(Place, range(first, adapter.n_layers)))
-    read = Read(
-        partial(_changes, readings, places), with_witness(adapter, places, readings), unsteered=True
-    )
+    witnessed = reading.with_witness(adapter, places, readings)
+    read = Read(partial(_changes, readings, places), witnessed, unsteered=True)
 
-    resampler = _resampler(texts, len(readings))
+    resampler = Resampler.independent(len(readings))
+    if isinstance(texts, Pairs | Labelled):
+        resampler = Resampler.of(texts.with_template_groups().relations())
     weights = resampler.weights / resampler.weights.sum(1, keepdims=True)
     means = np.zeros((len(weights), len(places), adapter.d_model))
     sizes = np.zeros((len(readings), len(places)))
-    for indices, (changes, norms) in with_progress(adapter, requests, read, batch_size):
+    for indices, (changes, norms) in reading.with_progress(adapter, requests, read, batch_size):
         means += np.tensordot(weights[:, indices], changes, 1)
         sizes[indices] = norms
 
@@ -113,34 +97,28 @@ def trace(
     for number, (place, usual) in enumerate(zip(places, np.median(sizes, 0), strict=True)):
         rows.append(_row(resampler, means[:, number], directions.get(place.layer), usual))
     table = pd.DataFrame(rows).rename_axis("layer").reset_index()
-    return TraceResult(table, edits.description, _note(len(readings), along, bool(directions)))
+    other = "the given vector" if isinstance(along, SteeringVector) else "each block's own vector"
+    cosine = f"The cosine is with {'the steering vector' if along is None else other}."
+    if not directions:
+        cosine = "The steering has no one direction in the stream: give along= for a cosine."
+    measured = f"That is the mean over {len(readings):,} texts. {cosine}"
+    return TraceResult(table, edits.description, measured)
 
 
 def _changes(
     readings: Sequence[Reading], places: Sequence[Place], batch: Batch
 ) -> tuple[Float[np.ndarray, "text place d_model"], Float[np.ndarray, "text place"]]:
     """Each text's change, and the norm of what it has unsteered."""
-    read = ordinary_readings(batch, readings, places)
-    steered, plain = (span_means(batch, read, unsteered=side) for side in (False, True))
-    return finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
+    read = reading.ordinary_readings(batch, readings, places)
+    steered, plain = (reading.span_means(batch, read, unsteered=side) for side in (False, True))
+    return reading.finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
 
 
-def _resampler(texts: Texts, count: int) -> Resampler:
-    if isinstance(texts, Pairs | Labelled):
-        return Resampler.of(texts.with_template_groups().relations())
-    return Resampler.independent(count)
-
-
-def _row(
-    resampler: Resampler,
-    means: Float[np.ndarray, "replicate d_model"],
-    direction: Direction | None,
-    usual_norm: float,
-) -> dict[str, float]:
+def _row(resampler: Resampler, means: Means, direction: Direction | None, usual: float) -> dict:
     norm, cosine = resampler.norm_interval(means), UNKNOWN
     if direction is not None and norm.estimate:
         cosine = resampler.interval(means @ direction / np.linalg.norm(means, axis=1), -1, 1)
-    relative = {name: end / usual_norm for name, end in norm.columns("relative_norm").items()}
+    relative = {name: end / usual for name, end in norm.columns("relative_norm").items()}
     return norm.columns("norm") | cosine.columns("cosine") | relative
 
 
@@ -165,13 +143,3 @@ def _steered_along(adapter: Adapter, steering: Intervention) -> dict[int, Direct
         if len(latest) == 1 and (vec := next(iter(latest))).site != "z" and vec.norm:
             directions[layer] = vec.unit.numpy()
     return directions
-
-
-def _note(count: int, along: Vectors | None, has_cosines: bool) -> str:
-    said = f"That is the mean over {count:,} texts."
-    if not has_cosines:
-        return f"{said} The steering has no one direction in the stream: give along= for a cosine."
-    if along is None:
-        return f"{said} The cosine is with the steering vector."
-    other = "the given vector" if isinstance(along, SteeringVector) else "each block's own vector"
-    return f"{said} The cosine is with {other}."

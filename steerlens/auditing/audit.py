@@ -20,6 +20,7 @@ from steerlens.data.texts import as_texts, is_templated
 from steerlens.errors import check_nats, unwarned
 from steerlens.files import PathLike
 from steerlens.models import Model, adapt
+from steerlens.stats.intervals import Interval
 
 _FEWEST_PAIRS = _FEWEST_PROMPTS = 12
 _STRENGTHS, _BLOCKS = (0.03, 0.06, 0.12, 0.25, 0.5), 6
@@ -159,10 +160,8 @@ def _table(result: Any, strength: float) -> pd.DataFrame:
 
 def _verdict(table: pd.DataFrame, setting: str, measure: str) -> tuple[bool, str]:
     own, leads = table.iloc[0], table.set_index("condition")["lead_low"]
-    found = (
-        f"At {setting}, it moves {measure} by {own['effect']:z.3g} "
-        f"[{own['effect_low']:z.3g}, {own['effect_high']:z.3g}], for a KL of {own['kl']:.2g}."
-    )
+    effect = Interval.of(own, "effect")
+    found = f"At {setting}, it moves {measure} by {effect:z.3g}, for a KL of {own['kl']:.2g}."
     faults = {
         "That could be chance.": not own["effect_low"] > 0,
         "Its text has collapsed into loops.": bool(own.get("repetitive")),
@@ -176,12 +175,11 @@ def _verdict(table: pd.DataFrame, setting: str, measure: str) -> tuple[bool, str
 
 def _cautions(table: pd.DataFrame, max_kl: float, steers: bool, sampled: bool) -> list[str]:
     rows = table.set_index("condition")
+    unrelated_may, kl = rows["lead_low"]["unrelated"] <= 0, rows["kl"]["vector"]
     cautions = {
         "No judge could be learned from the held-out pairs, so no generated text was scored. Give "
         "scorer=, or more pairs.": not sampled,
-        "An unrelated concept's vector may do as much.": steers
-        and rows["lead_low"]["unrelated"] <= 0,
-        f"On the test data its KL is well past the budget of {max_kl:g}.": rows["kl"]["vector"]
-        > 1.5 * max_kl,
+        "An unrelated concept's vector may do as much.": steers and unrelated_may,
+        f"On the test data its KL is well past the budget of {max_kl:g}.": kl > 1.5 * max_kl,
     }
     return [said for said, is_so in cautions.items() if is_so]

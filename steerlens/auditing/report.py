@@ -10,7 +10,7 @@ import steerlens as sl
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.sweeps import sweep_figure
 from steerlens.drawing.views import page_html
-from steerlens.files import PathLike, atomic_path
+from steerlens.files import PathLike, write_bytes
 
 Sections = dict[str, list[Any]]
 """Views, results and figures, by their heading."""
@@ -50,12 +50,10 @@ class Audit(Shown):
         """Write one HTML page, which runs no script and loads nothing."""
         sections: Sections = {"": [self, self.plot(caption=False)]}
         if isinstance(self.result, sl.SweepResult):
-            sections["Samples"] = [
-                View("The first prompts, unselected.", self.result.samples(n=6), prose=True)
-            ]
-        save_page(
-            path, "Does it steer?", sections | self.explanation | {"Methods": [View(self.methods)]}
-        )
+            samples = self.result.samples(n=6)
+            sections["Samples"] = [View("The first prompts, unselected.", samples, prose=True)]
+        sections |= self.explanation | {"Methods": [View(self.methods)]}
+        save_page(path, "Does it steer?", sections)
 
 
 def explanation(
@@ -86,5 +84,4 @@ def explanation(
 
 
 def save_page(path: PathLike, title: str, sections: Sections) -> None:
-    with atomic_path(path) as scratch:
-        scratch.write_text(page_html(title, sections), "utf-8")
+    write_bytes(path, page_html(title, sections).encode())

@@ -58,10 +58,8 @@ class Selection:
         """An expression whose value is the texts, in the names that the notebook has for things."""
         package = _name_of(sys.modules["steerlens"], "__import__('steerlens')")
         kept = f"{package}.exploring.explorers[{number}]"
-        model, steering = (
-            _name_of(model, f"{kept}.model"),
-            _name_of(self.offered, f"{kept}.offered"),
-        )
+        model = _name_of(model, f"{kept}.model")
+        steering = _name_of(self.offered, f"{kept}.offered")
         if self.name is not None:
             steering = _name_of(self.offered[self.name], f"{steering}[{self.name!r}]")
         if self.block is not None:

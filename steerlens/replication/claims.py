@@ -111,19 +111,15 @@ def judge(found: Findings) -> tuple[pd.DataFrame, pd.DataFrame]:
         checks = test(found)
         judged, verdict = [check for check in checks if check.accepted], verdict_of(checks)
         wanting = "; ".join(f"{check.label}: {check.needs}" for check in judged if check.needs)
-        claims.append(
-            {
-                "claim": number,
-                "statement": statement,
-                "study": "; ".join(f"{check.label}: {check.study}" for check in judged),
-                "ours": "; ".join(f"{check.label}: {check.figure}" for check in judged),
-                "verdict": verdict,
-                "needs": wanting if verdict == INCONCLUSIVE else None,
-            }
-        )
+        study = "; ".join(f"{check.label}: {check.study}" for check in judged)
+        ours = "; ".join(f"{check.label}: {check.figure}" for check in judged)
+        needs = wanting if verdict == INCONCLUSIVE else None
+        claims.append((number, statement, study, ours, verdict, needs))
         rows += [{"claim": number} | columns for columns in map(_columns, checks)]
     scorer = found.sweep.scorers[0]
-    return pd.DataFrame(claims).assign(scorer=scorer), pd.DataFrame(rows).assign(scorer=scorer)
+    checked = pd.DataFrame(rows).assign(scorer=scorer)
+    names = ["claim", "statement", "study", "ours", "verdict", "needs"]
+    return pd.DataFrame(claims, columns=names).assign(scorer=scorer), checked
 
 
 def _columns(check: Check) -> dict[str, object]:
@@ -155,17 +151,11 @@ def _one_bit(found: Findings) -> list[Check]:
     compared = [signs[key] for key in both], [top[key] for key in both]
     gaps = [_mean(law, [signs[key]], [top[key]]) for key in both]
     apart = _exact(sum(gap.low > _MATCH or gap.high < -_MATCH for gap in gaps)) if gaps else UNKNOWN
+    of_all = "one-bit share minus top-k share, mean over k"
+    of_each = f"variants whose own gap is clearly beyond ±{_MATCH}"
     checks = [
-        Check(
-            "one-bit share minus top-k share, mean over k",
-            "about 0",
-            _mean(law, *compared),
-            (-_MATCH, _MATCH),
-            "mean gap",
-        ),
-        Check(
-            f"variants whose own gap is clearly beyond ±{_MATCH}", "0", apart, (0, 0), "clear gaps"
-        ),
+        Check(of_all, "about 0", _mean(law, *compared), (-_MATCH, _MATCH), "mean gap"),
+        Check(of_each, "0", apart, (0, 0), "clear gaps"),
     ]
     return checks + [
         Check(f"share that all signs keep at block {key[0]}", _ALL_SIGNS, _mean(law, [row]))
@@ -213,10 +203,12 @@ def _readability(found: Findings) -> list[Check]:
     def accuracy(rows: pd.DataFrame, extreme: Callable[[list[Interval]], Interval]) -> Interval:
         if rows.empty or found.probe.tokens_differ:
             return UNKNOWN
-        return extreme([_bounds(row, "accuracy") for _, row in rows.iterrows()])
+        return extreme([Interval.of(row, "accuracy") for _, row in rows.iterrows()])
 
     def contrast(rows: pd.DataFrame) -> Interval:
-        return UNKNOWN if rows.empty else _bounds(rows.loc[rows["contrast"].idxmax()], "contrast")
+        return (
+            UNKNOWN if rows.empty else Interval.of(rows.loc[rows["contrast"].idxmax()], "contrast")
+        )
 
     lowest = f"lowest accuracy from block {first} on"
     highest = f"highest accuracy before block {first}"
@@ -256,10 +248,6 @@ def _mean(law: RetentionResult | None, rows: list[int], minus: list[int] | None 
     columns = rows + (minus or [])
     weights = np.repeat([1, -1], [len(rows), len(columns) - len(rows)]) / len(rows)
     return law.estimate(lambda shares: shares[:, columns] @ weights)
-
-
-def _bounds(row: pd.Series, name: str) -> Interval:
-    return Interval(*(float(row[name + suffix]) for suffix in ("", "_low", "_high")))
 
 
 def _exact(value: float) -> Interval:

@@ -1,54 +1,80 @@
-"""`replicate`: both stages and every analysis, into one folder."""
+"""`replicate`: both stages and every analysis, into a folder in which no result is replaced."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from steerlens.analysis.channels import rank_channels
 from steerlens.analysis.cosine_law import SPARSE_KINDS, retention
-from steerlens.analysis.lens import LensResult, logit_lens
+from steerlens.analysis.lens import logit_lens
 from steerlens.data import CONCEPTS, Pairs, builtin_prompts
 from steerlens.data.texts import as_texts, is_templated
 from steerlens.data.tokenizing import encode
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import claims_figure
+from steerlens.drawing.sweeps import sweep_figure
+from steerlens.drawing.views import page_html
 from steerlens.engine.reading import pair_readings
-from steerlens.errors import InputError, check_count
+from steerlens.errors import FileError, InputError, check_count
 from steerlens.evaluation import SweepResult, sweep
-from steerlens.evaluation.running import Client
+from steerlens.evaluation.running import Client, Resources
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
 from steerlens.evaluation.sweep import summary_at_mean_cost
-from steerlens.files import PathLike
+from steerlens.files import (
+    PathLike,
+    readable_file,
+    reported_as_damage,
+    sole_writer,
+    write_bytes,
+    write_csv,
+)
 from steerlens.fitting.extraction import labelled_activations, mean_differences
 from steerlens.fitting.probing.by_block import probe_activations
 from steerlens.fitting.probing.validation import split
-from steerlens.models import Adapter, Model, adapt
+from steerlens.models import Model, adapt
 from steerlens.replication import stages
-from steerlens.replication.claims import Findings, judge
-from steerlens.replication.outputs import (
-    REPORT,
-    claimed,
-    claims_view,
-    digest,
-    folder_of_size,
-    write_once,
-    write_outputs,
+from steerlens.replication.claims import RULE, Findings, judge
+from steerlens.replication.stages import (
+    MAX_NLL_COST,
+    PROMPTS,
+    Design,
+    Size,
+    dense_name,
+    scaled_block,
 )
-from steerlens.replication.stages import PROMPTS, Design, Size, scaled_block
 from steerlens.storage.identity import ModelRecord
-from steerlens.storage.manifest import Manifest
-from steerlens.vectors import VectorSet, load_vectors
+from steerlens.vectors import load_vectors
 
 # The settings that the study chose. They are fixed here, so the lens does not depend on stage A.
 _LENS_STRENGTHS = {9: 0.25, 11: 0.5}
 _LIBRARIES = ("steerlens", "transformer-lens", "torch")
+# Its versions differ only in how they record the model.
+FORMAT, VERSION = "steerlens.replication", 4
+_RECORD = "replication.json"
+_MAX_RECORD_BYTES = 2**20
+REPORT = "report.html"
+_LEAD = (
+    "A replication of Hanish Keloth's “Sparse and One-Bit Steering Vectors: How Few Residual "
+    "Dimensions Does It Take to Flip GPT-1's Sentiment?” (2026). The study's figures are for "
+    "sentiment in GPT-1. Ours are for the run described at the end, with 95 % intervals."
+)
+_STAGE_B = (
+    "Every variant has the dense vector's norm. The dense effect was chosen for being the largest, "
+    "so the retained shares may be a little low."
+)
+_SUMMARY = ["vector", "strength", "effect", "effect_low", "effect_high", "nll_cost", "repetitive"]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -105,7 +131,11 @@ def replicate(
     texts = builtin_prompts()[:PROMPTS] if prompts is None else as_texts(prompts, "prompt")
     design = Design.of(adapter.n_layers, adapter.d_model, quick)
     size, more = Size.of(design, samples, supports), _new_prompts(more_prompts, texts)
-    _check_inputs(adapter, pairs, texts, design, check_count("seed", seed, 0), batch_size)
+    # What cannot run must fail before the folder is tied to these settings.
+    seed, where = check_count("seed", seed, 0), Resources(batch_size, None, client)
+    split(pairs, pair_readings(adapter, pairs, "last"), np.random.default_rng(seed))
+    if len(set(texts)) < 2:
+        raise InputError("Verdicts need intervals over prompts. Give at least two different ones.")
     encode(adapter, texts + more, room=design.max_new_tokens)
     if scorer is None and pairs.concept not in CONCEPTS:
         raise InputError(
@@ -113,28 +143,13 @@ def replicate(
             "is learned from them, or scorer='vader' for sentiment."
         )
     scorers = as_scorers([str(pairs.concept) if scorer is None else scorer])
-    settings = {
-        "pairs": digest(
-            pairs.positive, pairs.negative, pairs.paired, pairs.groups, pairs.unread_suffix
-        ),
-        "prompts": digest(texts),
-        "quick": bool(quick),
-        "scorer": scorers[0].name,
-        "seed": int(seed),
-    }
-    with claimed(out, ModelRecord.of(adapter), settings) as folder:
-        run = partial(
-            sweep,
-            model,
-            prompts=texts,
-            scorers=scorers,
-            max_new_tokens=design.max_new_tokens,
-            seed=seed,
-            batch_size=batch_size,
-            out=folder / "sweep",
-            client=client,
-        )
-        runs = run, partial(run, prompts=texts + more)
+    data = digest(pairs.positive, pairs.negative, pairs.paired, pairs.groups, pairs.unread_suffix)
+    settings = {"pairs": data, "prompts": digest(texts), "quick": bool(quick)}
+    named = {"scorer": scorers[0].name, "seed": seed}
+    with claimed(out, ModelRecord.of(adapter), settings | named) as folder:
+        options: Any = vars(where) | {"out": folder / "sweep", "scorers": scorers, "seed": seed}
+        run = partial(sweep, model, max_new_tokens=design.max_new_tokens, **options)
+        runs = partial(run, prompts=texts), partial(run, prompts=texts + more)
         found = _measure(model, pairs, folder, runs, design, size, seed, batch_size)
         claims, checks = judge(found)
         facts = {
@@ -146,8 +161,7 @@ def replicate(
             "random supports for each k": size.supports,
             "grid": "quick, which tests the pipeline more than the claims" if quick else "full",
             "generations": f"{len(found.sweep.generations):,}",
-            "scorer": scorers[0].name,
-            "seed": seed,
+            **named,
         }
         outputs = folder_of_size(folder, design, size, more)
         write_outputs(outputs, found, claims, checks, facts | {n: version(n) for n in _LIBRARIES})
@@ -163,22 +177,6 @@ def _new_prompts(more_prompts: Iterable[str] | None, prompts: list[str]) -> list
     if not (new := [text for text in dict.fromkeys(given) if text not in known]):
         raise InputError("The run already has all of the further prompts. Give some new ones.")
     return new
-
-
-def _check_inputs(
-    adapter: Adapter,
-    pairs: Pairs,
-    prompts: list[str],
-    design: Design,
-    seed: int,
-    batch_size: int | None,
-) -> None:
-    """Raise before the folder is tied to settings that cannot run."""
-    split(pairs, pair_readings(adapter, pairs, "last"), np.random.default_rng(seed))
-    if len(set(prompts)) < 2:
-        raise InputError("Verdicts need intervals over prompts. Give at least two different ones.")
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
 
 
 def _measure(
@@ -204,19 +202,154 @@ def _measure(
     chosen = stages.choose(grid, len(design.samples))
     sweeps = [first, *stages.stage_b(run_b, vectors, chosen, design, size, seed)]
     # The folder may also hold a larger run's texts, which are no part of this one.
-    manifest = reduce(Manifest.joined, (part.manifest for part in sweeps))
-    result = SweepResult([part.rows for part in sweeps], manifest)
+    result = SweepResult.joined(sweeps)
     summary = summary_at_mean_cost(result)
     sparse = summary[summary.set_index(["layer", "strength"]).index.isin(chosen)]
     law = retention(result) if sparse["kind"].isin(SPARSE_KINDS).any() else None
-    lenses = _lenses(model, vectors)
+    at = {scaled_block(block, len(vectors)): size for block, size in _LENS_STRENGTHS.items()}
+    lenses = {n: logit_lens(model, vectors[n].with_strength(at[n])) for n in at if vectors[n].norm}
     return Findings(design, vectors, result, grid, chosen, sparse, law, probed, channels, lenses)
 
 
-def _lenses(model: Model, vectors: VectorSet) -> dict[int, LensResult]:
-    strengths = {scaled_block(b, len(vectors)): size for b, size in _LENS_STRENGTHS.items()}
-    return {
-        layer: logit_lens(model, vectors[layer].with_strength(strength))
-        for layer, strength in strengths.items()
-        if vectors[layer].norm
+@contextmanager
+def claimed(out: PathLike, model: ModelRecord, settings: Mapping[str, object]) -> Iterator[Path]:
+    """Lock a folder that is empty, or holds a replication with this model and these settings."""
+    folder = Path(out).expanduser()
+    record = folder / _RECORD
+    if not record.exists() and any(folder.glob("[!.]*")):
+        raise FileError(f"{folder} holds files that are not a replication's. Use an empty folder.")
+    with sole_writer(folder):
+        if not record.exists():
+            data = {"format": FORMAT, "version": VERSION, "settings": settings}
+            write_bytes(record, json.dumps(data | {"model": asdict(model)}, indent=1).encode())
+        elif differences := _differences(record, model, settings):
+            raise FileError(
+                f"{folder} holds a replication that differs in: {', '.join(differences)}. "
+                "Use another folder, or the same settings."
+            )
+        yield folder
+
+
+def folder_of_size(folder: Path, design: Design, size: Size, more_prompts: list[str]) -> Path:
+    """Where a run's tables and report go. A larger run has its own place, and replaces nothing."""
+    least, names = Size.of(design), []
+    if more_prompts:
+        names.append(f"more-prompts-{len(more_prompts)}-{digest(more_prompts)[:8]}")
+    if size.samples != least.samples:
+        names.append("samples-" + "-".join(map(str, size.samples.values())))
+    if size.supports != least.supports:
+        names.append(f"supports-{size.supports}")
+    return folder / "_".join(names)
+
+
+def digest(*parts: object) -> str:
+    """A fingerprint of texts and labels."""
+    return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
+
+
+def write_once(path: Path, write: Callable[[Path], object]) -> None:
+    """Write a file unless an earlier run did. Writes are atomic, so one that exists is whole."""
+    if not path.exists():
+        write(path)
+
+
+def _differences(record: Path, model: ModelRecord, settings: Mapping[str, object]) -> list[str]:
+    text = readable_file(record, _MAX_RECORD_BYTES).read_bytes()
+    with reported_as_damage(record, "a replication's record", "Restore it, or use another folder."):
+        stored = json.loads(text)
+        if stored["format"] != FORMAT or stored["version"] not in range(1, VERSION + 1):
+            return ["format version"]
+        changed = [name for name, value in settings.items() if stored["settings"][name] != value]
+        if ModelRecord.from_dict(stored["model"]).differences(model):
+            changed.append("model")
+        return changed
+
+
+def write_outputs(
+    folder: Path, found: Findings, claims: pd.DataFrame, checks: pd.DataFrame, facts: Mapping
+) -> None:
+    """Write whichever files are missing. The report comes last, so it marks a finished run."""
+    for name, table in ({"claims": claims, "checks": checks} | _tables(found)).items():
+        write_once(folder / "tables" / f"{name}.csv", partial(write_csv, table))
+    write_once(folder / "generations.csv", found.sweep.to_csv)
+    run = pd.DataFrame({"setting": list(facts), "value": [str(v) for v in facts.values()]})
+    figures = _figures(found)
+    for name, figure in figures.items():
+        write_once(folder / f"figures/{name}.png", partial(write_bytes, data=figure._repr_png_()))
+    judged = checks.rename(columns={"accepted_low": "from", "accepted_high": "to"})
+    judged = judged[["claim", "measure", "study", "ours", "from", "to", "verdict"]]
+    lenses = [(lens, figures[f"lens_block_{block}"]) for block, lens in found.lenses.items()]
+    grids = figures["stage_a_grid"], figures["stage_a_cost"]
+    sections: dict[str, list[Any]] = {
+        "": [View(_LEAD), claims_view(claims)],
+        "How they were judged": [View(RULE, judged, most=len(judged))],
+        "Stage A: block and strength": [_stage_a(found), *grids],
     }
+    if found.cosine_law is not None:
+        stage_b = View(_STAGE_B, found.stage_b[_SUMMARY], most=len(found.stage_b))
+        law = found.cosine_law, figures["retention"]
+        sections["Stage B: fewer coordinates"] = [stage_b, figures["stage_b_k"], *law]
+    sections |= {
+        "The first samples, unselected": _samples(found),
+        "Where the concept can be read": [found.probe, figures["probe"]],
+        "Which channels carry it": [found.channels, figures["channels"], figures["energy"]],
+        "What it does to the logits": list(chain(*lenses)),
+        "This run": [View("", run)],
+    }
+    page = page_html("Sparse and one-bit steering vectors", sections)
+    write_once(folder / REPORT, partial(write_bytes, data=page.encode()))
+
+
+def claims_view(claims: pd.DataFrame) -> View:
+    counts = [f"{count} {verdict}" for verdict, count in claims["verdict"].value_counts().items()]
+    return View(f"Of the seven claims: {', '.join(counts)}.", claims, "claims", prose=True)
+
+
+def _tables(found: Findings) -> dict[str, pd.DataFrame]:
+    tables = {
+        "stage_a": found.stage_a,
+        "probe": found.probe.table,
+        "channels": found.channels.table,
+        "channels_summary": found.channels.summary(),
+        "channels_overlap": found.channels.overlap().reset_index(),
+    }
+    if found.retention:
+        tables |= {"stage_b": found.stage_b, "retention": found.retention.table}
+    return tables | {f"lens_block_{layer}": lens.table for layer, lens in found.lenses.items()}
+
+
+def _figures(found: Findings) -> dict[str, Any]:
+    label, channels = f"effect ({found.sweep.scorers[0]})", found.channels
+    figures = {
+        "stage_a_grid": sweep_figure(found.stage_a, "grid", label, Canvas()),
+        "stage_a_cost": sweep_figure(found.stage_a, "cost", label, Canvas()),
+        "probe": found.probe.plot(),
+        "channels": channels.plot(layer=found.chosen[0].layer if found.chosen else None),
+        "energy": channels.plot("energy"),
+    }
+    if found.cosine_law is not None:
+        figures["stage_b_k"] = sweep_figure(found.stage_b, "k", label, Canvas())
+        figures["retention"] = found.cosine_law.plot()
+    return figures | {f"lens_block_{block}": lens.plot() for block, lens in found.lenses.items()}
+
+
+def _stage_a(found: Findings) -> View:
+    chosen = " and ".join(f"block {c.layer} at strength {c.strength:g}" for c in found.chosen)
+    return View(
+        "The effect is the mean score under the vector minus that under its negative. A setting "
+        f"can go on if it costs at most {MAX_NLL_COST} nats per token, as the mean of both signs, "
+        f"and its effect is clearly above zero. Chosen: {chosen or 'none'}.",
+        found.stage_a[_SUMMARY],
+    )
+
+
+def _samples(found: Findings) -> list[View]:
+    """The best dense setting, and its one-bit variant that is nearest to a 64th of the width."""
+    best = found.stage_a.loc[found.stage_a["effect"].idxmax()]
+    layer, strength = found.chosen[0] if found.chosen else (best["layer"], best["strength"])
+    signs = found.stage_b[(found.stage_b["kind"] == "one_bit") & (found.stage_b["layer"] == layer)]
+    nearest = (signs["k"] - found.vectors[0].d_model / 64).abs().sort_values().index[:1]
+    return [
+        View(f"{name}, strength {strength:g}", found.sweep.samples(name, strength), prose=True)
+        for name in [dense_name(layer), *signs.loc[nearest, "vector"]]
+    ]

@@ -78,12 +78,9 @@ class Size:
             raise InputError(
                 f"Only claims 1 to 4 rest on samples, not {others[0]!r}. Leave that one out."
             )
-        return cls(
-            {claim: check_count("samples", asked.get(claim, 1)) for claim in SAMPLED_CLAIMS},
-            design.supports
-            if supports is None
-            else check_count("supports", supports, design.supports),
-        )
+        least = {claim: check_count("samples", asked.get(claim, 1)) for claim in SAMPLED_CLAIMS}
+        supports = design.supports if supports is None else supports
+        return cls(least, check_count("supports", supports, design.supports))
 
 
 def scaled_block(block: int, n_layers: int) -> int:
@@ -178,11 +175,8 @@ def _random_supports(
     for number in range(designed + 1, supports + 1):
         for k in ks:
             seeds[k, number] = int(np.random.SeedSequence([seed, k, number]).generate_state(1)[0])
-    named = {}
-    for (k, number), support_seed in seeds.items():
-        vec = dense.random_k(k, seed=support_seed)
-        named[f"{_name(vec)} #{number}"] = vec
-    return named
+    drawn = ((dense.random_k(k, own_seed), number) for (k, number), own_seed in seeds.items())
+    return {f"{_name(vec)} #{number}": vec for vec, number in drawn}
 
 
 def _name(vec: SteeringVector) -> str:

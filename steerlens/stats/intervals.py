@@ -165,18 +165,9 @@ class Resampler:
         bounds = np.minimum(centre - below, estimate), np.maximum(centre + above, estimate)
         return np.stack([estimate, *bounds]).clip(low, high)
 
-    def interval(
-        self,
-        replicates: ArrayLike,
-        low: float = -math.inf,
-        high: float = math.inf,
-        *,
-        unseen: float = 0,
-        biased: bool = False,
-    ) -> Interval:
+    def interval(self, replicates: ArrayLike, *limits: float, **options: Any) -> Interval:
         """`intervals`, for one column."""
-        found = self.intervals(replicates, low, high, unseen=unseen, biased=biased)
-        return Interval(*found.tolist())
+        return Interval(*self.intervals(replicates, *limits, **options).tolist())
 
     def share_intervals(self, replicates: ArrayLike) -> Float[np.ndarray, "3 *column"]:
         """`intervals` from 0 to 1, which stay open at both ends.
@@ -302,7 +293,7 @@ class Resampler:
         with np.errstate(invalid="ignore", divide="ignore"):
             # Each part's t counts by its share of the variance (Cochran and Cox), which holds
             # up better than Satterthwaite's pooling when a factor has only five labels.
-            critical = sum(part * _student(freedom) for part, freedom in parts) / total
+            critical = sum(part * special.stdtrit(df, 1 - _TAIL) for part, df in parts) / total
         return total, np.where(total > 0, critical, 0)
 
     def _from_halves(self, replicates: Replicates, rest: Any) -> tuple[Columns, float]:
@@ -396,10 +387,6 @@ def _cells(labels: Int[np.ndarray, "factor row"]) -> Labels:
     for factor in labels[1:]:
         cells = np.unique(cells * (factor.max() + 1) + factor, return_inverse=True)[1]
     return cells
-
-
-def _student(freedom: float) -> float:
-    return float(special.stdtrit(freedom, 1 - _TAIL))
 
 
 def unseen_share(count: int) -> float:

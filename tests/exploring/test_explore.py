@@ -13,7 +13,7 @@ import torch
 import steerlens as sl
 from steerlens.data.tokenizing import encode
 from steerlens.drawing.coloured import Scale, render
-from steerlens.exploring.comparison import Side
+from steerlens.exploring.widget import Side
 from steerlens.models import adapt
 from tests import naive, tiny
 
