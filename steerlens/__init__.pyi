@@ -54,8 +54,11 @@ from .evaluation.scoring import vader as vader
 from .evaluation.scoring import word_list as word_list
 from .exploring import explore as explore
 from .fitting.erasing import eraser as eraser
+from .fitting.exporting import Export as Export
+from .fitting.exporting import export as export
 from .fitting.extraction import calibrate as calibrate
 from .fitting.extraction import extract as extract
+from .fitting.fine_tunes import diff as diff
 from .fitting.knocking_out import knock_out as knock_out
 from .fitting.personas import persona_pairs as persona_pairs
 from .fitting.probing import Probe as Probe

@@ -165,7 +165,7 @@ def extract(
 
     labels = origin(adapter, pairs, list(as_read.values()), pool)
     labels["method"] = method if isinstance(method, str) else getattr(method, "__name__", "custom")
-    vectors = _vectors(blocks, directions, moments, block_norms(token_norms), labels)
+    vectors = vectors_of(blocks, directions, moments, block_norms(token_norms), labels)
     return VectorSet(vectors, adapter.n_layers)
 
 
@@ -175,11 +175,11 @@ def mean_differences(read: LabelledActivations, pairs: Pairs, norms: Sequence[fl
     moments.add(range(len(read.values)), read.values)
     labels = read.origin | {"method": "mean_diff"}
     return VectorSet(
-        _vectors(read.places, moments.difference, moments, norms, labels), read.n_layers
+        vectors_of(read.places, moments.difference, moments, norms, labels), read.n_layers
     )
 
 
-def _vectors(
+def vectors_of(
     places: Sequence[Place],
     directions: Callable[[int | None], PerBlock],
     moments: Moments,

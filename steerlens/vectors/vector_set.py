@@ -26,7 +26,7 @@ from steerlens.vectors.vector import (
     vectors_view,
 )
 
-_JOINT_KINDS, _JOINT_METHODS = ("compressed", "trained"), ("trained", "distilled")
+_JOINT_KINDS, _JOINT_METHODS = ("compressed", "trained"), ("trained", "distilled", "joint diff")
 
 
 class MissingBlockError(InputError, KeyError):

@@ -39,8 +39,8 @@ def kl(first, second):
 def test_the_share_matched_is_that_of_transformers_on_questions_that_were_not_searched(
     tiny_model, monkeypatch, family, chat, system
 ):
-    model, drawn, answers = tiny_model(family), [], distillation._answers
-    monkeypatch.setattr(distillation, "_answers", lambda *a: drawn.append(answers(*a)) or drawn[0])
+    model, drawn, answers = tiny_model(family), [], distillation.answers
+    monkeypatch.setattr(distillation, "answers", lambda *a: drawn.append(answers(*a)) or drawn[0])
     result = distil(model, system, chat=chat)
     searched, held_out = drawn[0]
     assert len({sample.prompt for sample in held_out}) == 3

@@ -2,19 +2,25 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
 from steerlens.data import Pairs
-from steerlens.data.chat import after_turns
-from steerlens.data.texts import Text
+from steerlens.data.chat import Conversation, after_turns, chat_prompts, has_template
+from steerlens.data.concepts import builtin_questions
+from steerlens.data.texts import Text, as_list, as_texts, is_templated
 from steerlens.data.tokenizing import Ids, encode, prompt_lengths
-from steerlens.engine import Request, Sampling
+from steerlens.engine import Request, Sampling, completions, in_order, noise_key, run
 from steerlens.engine.completions import own_texts
 from steerlens.errors import InputError, check_count
 from steerlens.models import Adapter
 
+Pole = Callable[[Request], Request]
+"""From a sample to the same continuation under a prompt, or under a steering."""
+
+_FEWEST_QUESTIONS, _MOST_QUESTIONS = 10, 512
 _OPENING = 5  # Tokens that stand in for a prompt: steered, but not measured.
 _FEW = 8
 _LEAD = 20  # The end of a text that sets the scene for a sample.
@@ -69,6 +75,54 @@ class Examples(NamedTuple):
     positive: list[Request]
     negative: list[Request]
     paired: bool
+
+
+def distinct_prompts(
+    adapter: Adapter,
+    questions: Iterable[str | Conversation] | None,
+    chat: bool | None,
+    options: Mapping[str, Any],
+    seed: int,
+) -> list[str]:
+    """The distinct questions as the model reads them, in random order."""
+    if chat is None:
+        chat = has_template(adapter, options)
+    if options and not chat:
+        raise InputError("template= is for a chat template, and none is in use. Leave it out.")
+    asked = builtin_questions(chat) if questions is None else questions
+    listed: list[Any] = [asked] if isinstance(asked, str) else as_list(asked, "The questions")
+    ready = all(isinstance(question, str) and is_templated(question) for question in listed)
+    if options or (chat and not ready):
+        listed = chat_prompts(adapter.model, listed, **options)
+    prompts = list(dict.fromkeys(as_texts(listed, "question")))
+    if len(prompts) < _FEWEST_QUESTIONS:
+        raise InputError(
+            f"It takes at least {_FEWEST_QUESTIONS} different prompts, so that some can be held "
+            f"out, not {len(prompts)}. Give more, or none for the built-in ones."
+        )
+    return random.Random(seed).sample(prompts, min(len(prompts), _MOST_QUESTIONS))
+
+
+def answers(
+    adapter: Adapter,
+    poles: Sequence[Pole],
+    questions: Sequence[Ids],
+    how: Sampling,
+    settings: Settings,
+) -> Samples:
+    """A teacher's, by turns under each pole. Few questions get several answers each."""
+    asked = list(islice(cycle(questions), max(len(questions), settings.samples)))
+    requests = [
+        pole(Request(ids, key=noise_key(settings.seed, "", number)))
+        for (number, ids), pole in zip(enumerate(asked), cycle(poles))
+    ]
+    written = zip(asked, in_order(run(adapter, requests, completions(how))), strict=True)
+    samples = [Request(ids, continuation=answer.tokens) for ids, answer in written]
+    held_out = set(questions[: math.ceil(settings.held_out * len(questions))])
+    return Samples(
+        [sample for sample in samples if sample.prompt not in held_out],
+        [sample for sample in samples if sample.prompt in held_out],
+    )
 
 
 def own_samples(adapter: Adapter, texts: Sequence[Text], settings: Settings) -> Samples:

@@ -2,18 +2,21 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from steerlens.data.tokenizing import Ids
 from steerlens.engine import Batch, Request, Tick, Workspace
-from steerlens.errors import NoEffectError
-from steerlens.fitting.search.samples import Samples, Settings
+from steerlens.errors import NoEffectError, SteerlensWarning
+from steerlens.fitting.search.samples import Pole, Samples, Settings
 from steerlens.fitting.search.signs import Fisher, fitted_values, greedy_signs, swap_signs
 from steerlens.fitting.search.trials import (
     BOTH_SIGNS,
@@ -23,14 +26,14 @@ from steerlens.fitting.search.trials import (
     difference,
     divergence,
 )
+from steerlens.stats.intervals import Interval, Resampler
 
-Pole = Callable[[Request], Request]
-"""From a sample to the same continuation under a prompt, or under a vector."""
 PREPARATION = 2
 """The ticks that a search takes besides its steps. Each takes about as long as a step."""
 
 _MOMENTA = (0.8, 0.95)  # Adam's, short because a search has only some dozens of updates
 _FIRST_TRY = 0.05  # a strength, shared out among the places
+_AT_ONCE = 8  # samples whose tables over the whole vocabulary are held
 
 
 @dataclass(frozen=True)
@@ -138,16 +141,18 @@ class Objective:
         loss, gain, kl = float(losses.mean()), float(gains.mean()), float(kls.max())
         return Outcome(loss, gain, kl, gradient.view_as(values))
 
-    def losses(self, samples: Sequence[Request], values: Values | None) -> list[float]:
-        """Each sample's loss, summed over its positions. With None, that of the unsteered model."""
+    def losses(
+        self, samples: Sequence[Request], values: Values | None, other: Trials | None = None
+    ) -> list[float]:
+        """Each sample's loss, summed over its positions. With None, that of the unsteered model.
+
+        With `other`, the values are tried on that model instead.
+        """
         totals = [0.0] * len(samples)
         for sign in self.signs:
             found = [self._plain[sample] for sample in samples]
             if values is not None:
-                steering = self.trials.steering(sign * values)
-                found = self.trials.log_probs_of_each(
-                    [replace(s, steering=steering) for s in samples]
-                )
+                found = (other or self.trials).log_probs_of_each(samples, sign * values)
             for number, sample in enumerate(samples):
                 loss = divergence(self._target([sample], sign), found[number])
                 totals[number] += float(loss) / len(self.signs)
@@ -171,12 +176,34 @@ class Objective:
         return torch.cat(tilted).log_softmax(-1)
 
 
+def share_matched(
+    trials: Trials,
+    teacher: Teacher,
+    held_out: Sequence[Request],
+    values: Values,
+    other: Trials | None = None,
+) -> tuple[Interval, Interval]:
+    """The share of the teacher's KL that is removed, and that KL, over the whole vocabulary."""
+    rows: list[tuple[float, float, int]] = []
+    for first in range(0, len(held_out), _AT_ONCE):
+        some = held_out[first : first + _AT_ONCE]
+        objective = Objective(trials, teacher, some)
+        before, after = objective.losses(some, None), objective.losses(some, values, other)
+        rows += zip(before, after, [len(s.continuation) for s in some], strict=True)
+    questions = {sample.prompt: number for number, sample in enumerate(held_out)}
+    resampler = Resampler([questions[sample.prompt] for sample in held_out])
+    before, after, lengths = resampler.means(np.array(rows)).T
+    return resampler.interval(1 - after / before, high=1), resampler.interval(before / lengths, 0)
+
+
 class Search:
     """Looks for vectors at the places of `trials` that act as `teacher` does on `samples`.
 
     With a `budget`, what it finds has that KL for its worse sign. Without, it has the size that
-    matches the teacher best.
+    matches the teacher best. Ctrl-C ends it early, with a warning.
     """
+
+    cut_short = False
 
     def __init__(
         self,
@@ -188,7 +215,7 @@ class Search:
         tick: Tick,
     ) -> None:
         self._trials, self._samples, self._budget = trials, samples, budget
-        self._settings, self._tick = settings, tick
+        self._settings, self._tick, self._done = settings, tick, 0
         self._per_step = math.ceil(len(samples.searched) / settings.batch)
         tokens = teacher.likeliest(samples.searched, settings.vocabulary)
         every = samples.searched + samples.held_out
@@ -199,42 +226,62 @@ class Search:
         """Dense vectors, or k signs in all."""
         return self.dense(norms) if k is None else self.sparse(k, True)
 
-    def dense(self, norms: Float[Tensor, " place"]) -> Values:
+    def dense(self, norms: Float[Tensor, " place"], rivals: Sequence[Values] = ()) -> Values:
         """Adam, in units of each place's norm, with a rate that falls to zero.
+
+        It starts from the first of any `rivals`, which all compete with what it finds.
 
         The Fisher matrix is left out on purpose: the directions that it would favour agree with
         the teacher token by token, but do less to what a whole text says.
         """
         unit = norms[:, None] / math.sqrt(self._trials.zeros().shape[1])
-        direction, length = self._first_step(unit)
-        point = (length * direction).requires_grad_()
+        start = rivals[0] / unit if rivals else self._first_step(unit)
+        point, length = start.clone().requires_grad_(), float(start.abs().mean())
         adam = torch.optim.Adam([point], betas=_MOMENTA, eps=1e-20)
         updates = self._settings.steps * self._per_step
-        for number, batch in enumerate(self._batches()):
-            fading = min(1, 2 * (1 - number / updates))
-            adam.param_groups[0]["lr"] = self._settings.learning_rate * length * fading
-            point.grad = unit * self.objective.outcome(batch, unit * point.detach(), 1).gradient
-            adam.step()
-        return self._best([unit * point.detach()])
+        with self._until_ctrl_c():
+            for batch in self._batches():
+                fading = min(1, 2 * (1 - self._done / updates))
+                adam.param_groups[0]["lr"] = self._settings.learning_rate * length * fading
+                point.grad = unit * self.objective.outcome(batch, unit * point.detach(), 1).gradient
+                adam.step()
+        # Before the rate has fallen, the last point may be worse than the first.
+        return self._best([unit * point.detach(), *rivals, *[unit * start] * self.cut_short])
 
     def sparse(self, k: int, one_bit: bool, rivals: Sequence[Values] = ()) -> Values:
         """The last few choices of k coordinates compete with `rivals` on the held-out samples."""
         latest: dict[bytes, Values] = {}
-        for values in self._choices(k, one_bit):
-            choice = values.sign().numpy().tobytes()
-            latest.pop(choice, None)
-            latest[choice] = values
+        with self._until_ctrl_c():
+            for values in self._choices(k, one_bit):
+                choice = values.sign().numpy().tobytes()
+                latest.pop(choice, None)
+                latest[choice] = values
         return self._best([*list(latest.values())[-self._settings.finalists :], *rivals])
 
-    def _first_step(self, unit: Float[Tensor, "place 1"]) -> tuple[Values, float]:
-        """Adam's first direction, and the length along it at which the loss is least."""
+    @contextmanager
+    def _until_ctrl_c(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if not self._done:  # There is nothing to keep yet.
+                raise
+            self.cut_short = True
+            message = (
+                f"Ctrl-C cut the search short, after {self._done} of "
+                f"{self._settings.steps * self._per_step} updates. The best so far is being "
+                "measured, and will be returned. Press Ctrl-C again to drop it."
+            )
+            warnings.warn(message, SteerlensWarning, stacklevel=2)
+
+    def _first_step(self, unit: Float[Tensor, "place 1"]) -> Values:
+        """Adam's first direction, at the length at which the loss is least."""
         some = self._samples.few
         direction, length = self.objective.slope(some).sign(), _FIRST_TRY / len(unit)
         for _ in range(3):
             # The gain grows as the length, and the cost as its square.
             found = self.objective.outcome(some, length * unit * direction)
             length *= min(max(found.gain / max(2 * found.kl, 1e-30), 0.1), 10)
-        return direction, length
+        return length * direction
 
     def _choices(self, k: int, one_bit: bool) -> Iterator[Values]:
         """Each is the best under the Fisher matrix and a gradient, which its own trial corrects."""
@@ -284,8 +331,10 @@ class Search:
 
     def _batches(self) -> Iterator[Sequence[Request]]:
         rng, searched = random.Random(self._settings.seed), self._samples.searched
+        self._done = 0
         for _ in range(self._settings.steps):
             shuffled = rng.sample(searched, len(searched))
             for first in range(self._per_step):
                 yield shuffled[first :: self._per_step]
+                self._done += 1
                 self._tick(1 / self._per_step)

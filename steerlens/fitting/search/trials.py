@@ -76,11 +76,14 @@ class Trials:
         (logits,) = batch.logits(batch.spots(measured))
         return logits.values().log_softmax(-1, dtype=torch.float32)
 
-    def log_probs_of_each(self, requests: Sequence[Request]) -> list[PerToken]:
+    def log_probs_of_each(
+        self, requests: Sequence[Request], values: Values | None = None
+    ) -> list[PerToken]:
         def take(batch: Batch) -> Sequence[PerToken]:
-            return self.log_probs(batch).split([len(r.continuation) for r in batch.requests])
+            lengths = [len(request.continuation) for request in batch.requests]
+            return self.log_probs(batch, values).split(lengths)
 
-        return in_order(run(self.adapter, requests, self._read(take)))
+        return in_order(run(self.adapter, requests, self._read(take), also_edited=self.places))
 
     def kl(self, samples: Sequence[Request], values: Values) -> float:
         """KL(steered ‖ unsteered) for one position, under the worse sign."""

@@ -1,0 +1,186 @@
+"""`export`: a steering as weights, which run where steerlens does not."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from steerlens.data.chat import Conversation
+from steerlens.data.tokenizing import encode
+from steerlens.drawing import Shown, View
+from steerlens.engine import Request, Sampling, Tick, Workspace
+from steerlens.engine.activations import listed_texts
+from steerlens.engine.levels import ready
+from steerlens.errors import InputError, ModelError, NoEffectError, SteerlensWarning, inert
+from steerlens.files import PathLike
+from steerlens.fitting.exporting.checkpoints import new_folder, write_lora, write_merged
+from steerlens.fitting.exporting.fit import Regression, WriterTrials, regress
+from steerlens.fitting.exporting.updates import Update, altered, as_shipped, blank_updates
+from steerlens.fitting.search.samples import Samples, Settings, answers, distinct_prompts
+from steerlens.fitting.search.search import PREPARATION, Search, Teacher, share_matched
+from steerlens.fitting.search.trials import LEAST_KL, Trials
+from steerlens.models import Adapter, Model, adapt
+from steerlens.models.loading import loader_of
+from steerlens.progress import progress
+from steerlens.sites import Place
+from steerlens.stats.intervals import Interval
+from steerlens.steering import Intervention, Steering, as_intervention
+
+_SETTINGS = Settings(steps=2, seed=0, samples=160, held_out=1 / 8, learning_rate=0.15)
+_SAMPLING = Sampling(48, temperature=1.0, top_p=0.95)
+_INPUTS_A_SAMPLE = 16  # A wider MLP has more numbers to fit, and gets more samples.
+_POLISHED_ON = 96
+_USELESS, _CLOSE, _NEEDS_NO_POLISH = 0.5, 0.9, 0.95  # shares of the KL
+
+
+@dataclass(frozen=True, repr=False)
+class Export(Shown):
+    """What `export` wrote."""
+
+    folder: Path
+    matched: Interval
+    """On held-out text, the share of `kl` that the files reproduce."""
+    kl: Interval
+    """KL(steered ‖ unsteered) a token, on the steered model's answers to the held-out prompts."""
+    merged: bool
+    """Whether the folder has a whole checkpoint, or else a LoRA."""
+
+    def view(self) -> View:
+        caution = "It is only roughly the steering that you measured, so measure it anew."
+        return View(
+            f"This {'checkpoint' if self.merged else 'LoRA'} reproduces {self.matched:.1%} of what "
+            f"the steering does, which is a KL of {self.kl.estimate:.2g} on held-out text.",
+            cautions=[caution] * (self.matched.estimate < _CLOSE),
+        )
+
+
+@torch.inference_mode(False)
+def export(
+    model: Model,
+    steering: Steering,
+    folder: PathLike,
+    texts: Iterable[str | Conversation] | None = None,
+    *,
+    merge: bool = False,
+) -> Export:
+    """Write a PEFT LoRA under which the model acts as it does under `steering`.
+
+    Raises `NoEffectError`, and writes nothing, if that would reproduce under half of the steering.
+
+    Args:
+        folder: It must be new, or empty.
+        texts: At least 10 prompts like those that it will get. By default, varied built-in ones,
+            in the chat template if there is one. An eighth are held out, and at most 512 are used.
+        merge: Write a whole checkpoint, with its tokenizer, instead.
+    """
+    adapter, target = adapt(model), Path(folder).expanduser().resolve()
+    steering = ready(adapter, _holdable(as_intervention(steering)))
+    plain = as_shipped(adapter)
+    _check_base(adapter, plain, merge)
+    blocks = _regressions(plain, steering)
+    updates = [update for block in blocks for update in block.updates]
+    widest = max(update.readers.shape[1] for update in updates)
+    settings = replace(_SETTINGS, samples=max(_SETTINGS.samples, widest // _INPUTS_A_SAMPLE))
+    if texts is None:
+        prompts = distinct_prompts(adapter, None, None, {}, settings.seed)[: settings.samples]
+    else:
+        prompts = distinct_prompts(adapter, listed_texts(adapter, texts), False, {}, settings.seed)
+    asked = dict(zip(encode(plain, prompts, room=_SAMPLING.max_new_tokens), prompts, strict=True))
+
+    def steered(sample: Request) -> Request:
+        return replace(sample, steering=steering, text=asked[sample.prompt])
+
+    teacher = Teacher([steered], Trials(plain, (), Workspace(0)))
+    total = 3 + PREPARATION + settings.steps
+    with new_folder(target) as scratch, progress(total, "Exporting") as bar:
+        samples = answers(adapter, teacher.poles, list(asked), _SAMPLING, settings)
+        bar.update()
+        student = altered(plain, updates)
+        regress(student, blocks, list(map(steered, samples.searched)), bar.update)
+        _polish(student, updates, teacher, samples, bar.update)
+        written = (write_merged if merge else write_lora)(plain, updates, scratch)
+        files = Trials(written, (), Workspace(0))
+        measured = share_matched(teacher.trials, teacher, samples.held_out, torch.empty(0), files)
+        result = Export(target, *measured, merge)
+        if not result.matched.estimate >= _USELESS:
+            raise NoEffectError(
+                f"Weights would reproduce only {result.matched:.0%} of this steering, so nothing "
+                "was written. They cannot pick out tokens as a hook can. Steer all tokens, give "
+                "more texts, or use steerlens.attach."
+            )
+        (scratch / "README.md").write_text(_card(result, plain, steering, len(prompts)), "utf-8")
+    if result.view().cautions:
+        warnings.warn(result.note, SteerlensWarning, stacklevel=3)
+    return result
+
+
+def _holdable(steering: Intervention) -> Intervention:
+    if steering.triggers or any(edit.when for edit in steering.edits):
+        raise InputError(
+            f"Weights cannot wait for a trigger or a when=, as {steering.description!r} does. "
+            "Export it without that, or use steerlens.attach."
+        )
+    return steering
+
+
+def _check_base(adapter: Adapter, plain: Adapter, merge: bool) -> None:
+    if merge and adapter.quantised:
+        raise ModelError("Quantised weights cannot take an update. Leave merge=True out.")
+    if not merge and loader_of(adapter.model) and plain.name != adapter.name:
+        raise ModelError(
+            f"{adapter.name} was put together on loading, from an adapter or a multimodal model, "
+            "so a LoRA would have no checkpoint to go on. Use merge=True."
+        )
+
+
+def _regressions(plain: Adapter, steering: Intervention) -> list[Regression]:
+    """One for each edited block. A block's input is the output of the one below."""
+    places = defaultdict(list)
+    for place in sorted(steering.places):
+        places[max(place.layer - (place.site == "resid_pre"), 0)].append(place)
+    return [Regression(blank_updates(plain, layer), own) for layer, own in sorted(places.items())]
+
+
+def _polish(
+    student: Adapter, updates: list[Update], teacher: Teacher, samples: Samples, tick: Tick
+) -> None:
+    """Search for better writers, as it takes where a norm or a scale follows the matrices."""
+    rows = tuple(Place(update.layer, "resid_pre") for update in updates for _ in update.writers)
+    values, few = torch.cat([update.writers.cpu() for update in updates]), samples.few
+    unchanged = NoEffectError("This steering hardly changes what the model says. Make it stronger.")
+    if not rows:
+        raise unchanged
+    trials = WriterTrials(student, rows, Workspace(rows[0].layer), updates)
+    matched, kl = share_matched(trials, teacher, few, values)
+    if not kl.estimate > LEAST_KL:
+        raise unchanged
+    if matched.estimate < _NEEDS_NO_POLISH:
+        own = Samples(samples.searched[len(few) : _POLISHED_ON], few)
+        search = Search(trials, teacher, own, None, _SETTINGS, tick)
+        with suppress(NoEffectError):
+            start = trials.scaled(few, values, kl.estimate)
+            values = search.dense(torch.ones(len(rows)), [start, values])
+    trials.write(values)
+
+
+def _card(result: Export, plain: Adapter, steering: Intervention, count: int) -> str:
+    base = plain.inner.name_or_path
+    # The Hub accepts only its own names as a base model.
+    named = f"base_model: {json.dumps(base)}\n" if base and not Path(base).exists() else ""
+    edits = "".join(f"    {inert(edit)}\n" for edit in steering.edits)
+    return (
+        f"---\n{named}library_name: {'transformers' if result.merged else 'peft'}\n---\n\n"
+        f"# A steered model\n\nsteerlens turned this steering into weights:\n\n"
+        f"    model: {inert(base)}\n{edits}\n{result.note}\n\n"
+        "That share is 1 − KL(steered ‖ these weights) / KL(steered ‖ unsteered), with its 95 % "
+        f"interval. The steered model answered {count} prompts in up to {_SAMPLING.max_new_tokens} "
+        "tokens. The matrices through which the edited blocks write were fitted on seven eighths "
+        "of the prompts, and these files were measured on the rest. Other text may match less.\n"
+    )
