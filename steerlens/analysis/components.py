@@ -9,9 +9,7 @@ import pandas as pd
 
 from steerlens.data import Pairs
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
-from steerlens.drawing.analyses import (
-    components_figure,
-)
+from steerlens.drawing.analyses import components_figure
 from steerlens.errors import InputError, check_count
 from steerlens.sites import Component
 from steerlens.stats.intervals import Interval, Replicates, Resampler, discoveries

@@ -10,7 +10,7 @@ from transformers.utils import logging
 import steerlens as sl
 from steerlens.data.texts import names_a_file
 from steerlens.engine.sampling import SamplingOptions
-from steerlens.evaluation.scoring import as_scorers, shared_concept
+from steerlens.evaluation.scoring.choosing import as_scorers, shared_concept
 from steerlens.evaluation.scoring.pair_judge import ENCODER
 from steerlens.models import Model, adapt
 from steerlens.sites import DEFAULT_SITE, Place

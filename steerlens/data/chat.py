@@ -46,8 +46,13 @@ def chat_prompts(
     `options`, such as `enable_thinking=False` or `tools=`, go to the template.
     """
     adapter, options = adapt(model), _storable(options)
-    given = texts_or_conversations(prompts, "prompt")
-    chats = [_conversation(adapter, prompt, options) for prompt in given]
+    chats = []
+    for prompt in texts_or_conversations(prompts, "prompt"):
+        if isinstance(prompt, str):
+            _check_plain(adapter, prompt, options)
+            chats.append([*Text.of(prompt).messages] or [{"role": "user", "content": str(prompt)}])
+        else:
+            chats.append(as_messages(prompt, "A conversation"))
     if prefill is not None:
         chats = _prefilled(chats, prefill)
     return [templated(adapter, _with_system(turns, system), None, options) for turns in chats]
@@ -249,13 +254,6 @@ def _prefilled(chats: list[list[Message]], prefill: str | Iterable[str]) -> list
         raise InputError("A conversation ends with the assistant's turn already. Drop prefill=.")
     answers = [{"role": "assistant", "content": start} for start in starts]
     return [[*turns, answer] for turns, answer in zip(chats, answers, strict=True)]
-
-
-def _conversation(adapter: Adapter, prompt: Any, options: Mapping[str, Any]) -> list[Message]:
-    if not isinstance(prompt, str):
-        return as_messages(prompt, "A conversation")
-    _check_plain(adapter, prompt, options)
-    return list(Text.of(prompt).messages) or [{"role": "user", "content": str(prompt)}]
 
 
 def _with_system(turns: Sequence[Message], system: str | None) -> list[Message]:

@@ -83,12 +83,13 @@ class Pairs(Splittable):
         if groups is not None:
             count, unit = (len(plus), "pair") if paired else (len(plus + minus), "text")
             groups = arguments.checked_groups(groups, count, unit)
+        starts, others = (tuple(Text.of(text).prompt for text in side) for side in (plus, minus))
         negatives = set(minus)
         vars(self).update(
             positive=plus,
             negative=minus,
             paired=paired,
-            prompts=_shared_prompts(plus, minus) if paired else None,
+            prompts=starts if paired and starts == others and all(starts) else None,
             groups=groups,
             concept=concept,
             unread_suffix=unread_suffix,
@@ -279,8 +280,3 @@ def check_pairs(pairs: object) -> None:
             f"Expected Pairs, not {type(pairs).__name__}. Use Pairs(positive, negative), "
             "Pairs.read(path) or Pairs.builtin(name)."
         )
-
-
-def _shared_prompts(positive: Sequence[str], negative: Sequence[str]) -> tuple[str, ...] | None:
-    plus, minus = (tuple(Text.of(text).prompt for text in side) for side in (positive, negative))
-    return plus if plus == minus and all(plus) else None

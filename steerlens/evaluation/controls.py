@@ -22,7 +22,7 @@ from steerlens.engine.levels import all_ready
 from steerlens.engine.likelihoods import costs, scale_for
 from steerlens.engine.reading import Pool, pair_readings, pooled_batches
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.evaluation.scoring import shared_concept
+from steerlens.evaluation.scoring.choosing import shared_concept
 from steerlens.models import Adapter, has_place
 from steerlens.sites import Component, Place
 from steerlens.steering import Intervention
@@ -92,7 +92,10 @@ class Controls:
 
         controls, pools, matched = {}, dict[str, str](), {}
         for (name, steering), kind in product(named.items(), self.kinds):
-            if kind == "prefix" or not (kind == "random" or _only_vectors(steering)):
+            # Other pairs or coordinates can stand in only for what is made of directions alone.
+            operations = (edit.operation for edit in steering.edits)
+            only_vectors = all(0 < len(each.vectors) == len(each.tensors()) for each in operations)
+            if kind == "prefix" or not (kind == "random" or only_vectors):
                 continue
             source: Source = shuffled
             labels = [f"{name}: {kind}"]
@@ -196,12 +199,6 @@ def _at_kl(control: Intervention, kl: float, kl_of: Callable[[Any], float]) -> I
     return control.scaled(scaled)
 
 
-def _only_vectors(steering: Intervention) -> bool:
-    """Whether it is made of directions alone, for which other pairs or coordinates can stand in."""
-    operations = [edit.operation for edit in steering.edits]
-    return all(0 < len(operation.vectors) == len(operation.tensors()) for operation in operations)
-
-
 def as_example(text: str, chat: bool) -> str:
     """One side of a pair, as the prefix that shows a model what is wanted."""
     side, lead = Text.of(text), "Answer in the manner of this example: " if chat else ""
@@ -240,7 +237,9 @@ class RandomDraw:
         # Vectors at one place each get their own, or else their span would collapse.
         shuffles = self._kind in ("shuffled", "unrelated")
         peers = [each for each in self._steering.vectors if not shuffles or each.place == vec.place]
-        rng, used = self._generator(peers.index(vec)), _used_heads(vec)
+        rng, by_head = self._generator(peers.index(vec)), vec.values.view(vec.n_heads or 1, -1)
+        # The coordinates of the heads in which it acts. At other sites than "z", that is all.
+        used = (by_head.any(1, keepdim=True) | (vec.norm == 0)).expand_as(by_head).flatten()
         values = torch.zeros_like(vec.values)
         if shuffles:
             values[used] = self._source(vec, rng).float()[used]
@@ -283,12 +282,6 @@ class RandomDraw:
         seed, name, number = self._which
         key = noise_key(seed, f"{name}:{self._kind}:{purpose}", number)
         return torch.Generator().manual_seed(key % 2**32)
-
-
-def _used_heads(vec: SteeringVector) -> Among:
-    """The coordinates of the heads in which it acts. At other sites than "z", that is all."""
-    by_head = vec.values.view(vec.n_heads or 1, -1)
-    return (by_head.any(1, keepdim=True) | (vec.norm == 0)).expand_as(by_head).flatten()
 
 
 def _other_heads(vec: SteeringVector, used: Among, rng: torch.Generator) -> Among:

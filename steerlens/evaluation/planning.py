@@ -12,7 +12,7 @@ from steerlens.evaluation.comparing import Comparing, ComparisonJob
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.generating import Generating, GenerationJob
 from steerlens.evaluation.methods import SPLITS, dealt
-from steerlens.evaluation.scoring import shared_concept
+from steerlens.evaluation.scoring.choosing import shared_concept
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Grid, check_size, check_strengths, conditions_for

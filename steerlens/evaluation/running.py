@@ -17,8 +17,8 @@ import xxhash
 from steerlens.engine import Request
 from steerlens.engine.packed.choosing import path_for
 from steerlens.errors import FileError, check_count, warn
+from steerlens.evaluation.generating import ScoreColumns
 from steerlens.evaluation.planning import Task
-from steerlens.evaluation.score_columns import ScoreColumns
 from steerlens.files import PathLike, sole_writer
 from steerlens.models import Adapter
 from steerlens.progress import progress

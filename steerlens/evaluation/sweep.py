@@ -18,17 +18,16 @@ from steerlens.drawing.sweeps import SweepView, sweep_figure
 from steerlens.engine import Sampling
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import InputError, check_choice, check_count, check_nats, warn
-from steerlens.evaluation import score_columns
+from steerlens.evaluation import generating
 from steerlens.evaluation.contrasts import Measurement, Selector
 from steerlens.evaluation.controls import Controls
 from steerlens.evaluation.equal_cost import Ladder, compared_at, effect_at
-from steerlens.evaluation.generating import COLUMNS, FIRED, Generating
+from steerlens.evaluation.generating import FIRED, SECOND_NLL, UNANSWERED, ScoreColumns, questions
 from steerlens.evaluation.methods import Method, with_halves
 from steerlens.evaluation.planning import as_controls, fitted_all, plan, vectors_of
 from steerlens.evaluation.results import Result
 from steerlens.evaluation.running import Client, Resources, run
-from steerlens.evaluation.score_columns import SECOND_NLL, UNANSWERED, ScoreColumns, questions
-from steerlens.evaluation.scoring import Scorers, as_scorers, judged_pairs, scorers_for
+from steerlens.evaluation.scoring.choosing import Scorers, as_scorers, judged_pairs, scorers_for
 from steerlens.evaluation.scoring.scorer import checked_scores
 from steerlens.files import PathLike, write_csv
 from steerlens.models import Model, adapt
@@ -84,7 +83,10 @@ def sweep(
     settings = asdict(how) | {"seed": check_count("seed", seed, 0)}
     texts = builtin_prompts() if prompts is None else as_texts(prompts, "prompt")
     named, halves = with_halves(vectors, positions, mode, amounts)
-    named, task = fitted_all(adapter, named, texts), Generating(adapter, texts, samples, how)
+    named, task = (
+        fitted_all(adapter, named, texts),
+        generating.Generating(adapter, texts, samples, how),
+    )
 
     chosen = scorers_for(vectors_of(named), scorers)
     for scorer in chosen:
@@ -100,17 +102,17 @@ def sweep(
 class SweepResult(Result):
     """`.generations` has a row per sample. Intervals are 95 %, paired, and resample prompts."""
 
-    _KIND, _COLUMNS = "sweep", COLUMNS
+    _KIND, _COLUMNS = "sweep", generating.COLUMNS
 
     @cached_property
     def generations(self) -> pd.DataFrame:
         """For a chat, `prompt` is the user's question, and `templated` what the model read."""
         more = [*self.scorers, *self._fluencies[1:], *self.rows.columns.intersection([FIRED])]
-        table = self.rows.reindex(columns=[*COLUMNS, *more])
+        table = self.rows.reindex(columns=[*generating.COLUMNS, *more])
         if not any(prompt in self.manifest.facts for prompt in table["prompt"].unique()):
             return table
         asked = questions(table, self.manifest)
-        return table.assign(**{score_columns.TEMPLATED: table["prompt"]}, prompt=asked)
+        return table.assign(**{generating.TEMPLATED: table["prompt"]}, prompt=asked)
 
     @property
     def scorers(self) -> tuple[str, ...]:
@@ -275,7 +277,7 @@ class SweepResult(Result):
 
         A Series is matched by its index. The new scorer comes first.
         """
-        score_columns.check_column_name(name)
+        generating.check_column_name(name)
         if isinstance(values, pd.Series):
             values = values.reindex(self.rows.index) if len(values) == len(self.rows) else []
         scores = checked_scores(name, values, self.rows["text"].tolist())

@@ -28,7 +28,7 @@ from steerlens.evaluation.evaluate import evaluate
 from steerlens.evaluation.evaluate_result import Evaluation, fitted_vectors
 from steerlens.evaluation.planning import vectors_of
 from steerlens.evaluation.running import Client
-from steerlens.evaluation.scoring import Scorers, scorers_for
+from steerlens.evaluation.scoring.choosing import Scorers, scorers_for
 from steerlens.evaluation.sweep import SweepResult, sweep
 from steerlens.files import PathLike, sole_writer
 from steerlens.models import Model, adapt

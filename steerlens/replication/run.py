@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
-from steerlens.analysis.channels import rank_channels
+from steerlens import files
+from steerlens.analysis.channels import ChannelsView, rank_channels
 from steerlens.analysis.cosine_law import SPARSE_KINDS, retention
 from steerlens.analysis.lens import logit_lens
 from steerlens.data import CONCEPTS, Pairs, builtin_prompts
@@ -24,7 +24,7 @@ from steerlens.data.texts import as_texts, is_templated
 from steerlens.data.tokenizing import encode
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import claims_figure
-from steerlens.drawing.sweeps import sweep_figure
+from steerlens.drawing.sweeps import SweepView, sweep_figure
 from steerlens.drawing.views import page_html
 from steerlens.engine.reading import pair_readings
 from steerlens.errors import FileError, InputError, check_count
@@ -32,28 +32,14 @@ from steerlens.evaluation import SweepResult, sweep
 from steerlens.evaluation.running import Client, Resources
 from steerlens.evaluation.scoring.choosing import Spec, as_scorers
 from steerlens.evaluation.sweep import summary_at_mean_cost
-from steerlens.files import (
-    PathLike,
-    readable_file,
-    reported_as_damage,
-    sole_writer,
-    write_bytes,
-    write_csv,
-)
+from steerlens.files import PathLike, write_bytes, write_csv
 from steerlens.fitting.extraction import labelled_activations, mean_differences
 from steerlens.fitting.probing.by_block import probe_activations
 from steerlens.fitting.probing.validation import split
 from steerlens.models import Model, adapt
 from steerlens.replication import stages
 from steerlens.replication.claims import RULE, Findings, judge
-from steerlens.replication.stages import (
-    MAX_NLL_COST,
-    PROMPTS,
-    Design,
-    Size,
-    dense_name,
-    scaled_block,
-)
+from steerlens.replication.stages import Design, Size
 from steerlens.storage.identity import ModelRecord
 from steerlens.vectors import load_vectors
 
@@ -128,7 +114,7 @@ def replicate(
     """
     adapter = adapt(model)
     pairs = Pairs.builtin("sentiment") if pairs is None else pairs
-    texts = builtin_prompts()[:PROMPTS] if prompts is None else as_texts(prompts, "prompt")
+    texts = builtin_prompts()[: stages.PROMPTS] if prompts is None else as_texts(prompts, "prompt")
     design = Design.of(adapter.n_layers, adapter.d_model, quick)
     size, more = Size.of(design, samples, supports), _new_prompts(more_prompts, texts)
     # What cannot run must fail before the folder is tied to these settings.
@@ -206,7 +192,7 @@ def _measure(
     summary = summary_at_mean_cost(result)
     sparse = summary[summary.set_index(["layer", "strength"]).index.isin(chosen)]
     law = retention(result) if sparse["kind"].isin(SPARSE_KINDS).any() else None
-    at = {scaled_block(block, len(vectors)): size for block, size in _LENS_STRENGTHS.items()}
+    at = {stages.scaled_block(block, len(vectors)): size for block, size in _LENS_STRENGTHS.items()}
     lenses = {n: logit_lens(model, vectors[n].with_strength(at[n])) for n in at if vectors[n].norm}
     return Findings(design, vectors, result, grid, chosen, sparse, law, probed, channels, lenses)
 
@@ -218,7 +204,7 @@ def claimed(out: PathLike, model: ModelRecord, settings: Mapping[str, object]) -
     record = folder / _RECORD
     if not record.exists() and any(folder.glob("[!.]*")):
         raise FileError(f"{folder} holds files that are not a replication's. Use an empty folder.")
-    with sole_writer(folder):
+    with files.sole_writer(folder):
         if not record.exists():
             data = {"format": FORMAT, "version": VERSION, "settings": settings}
             write_bytes(record, json.dumps(data | {"model": asdict(model)}, indent=1).encode())
@@ -254,8 +240,10 @@ def write_once(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def _differences(record: Path, model: ModelRecord, settings: Mapping[str, object]) -> list[str]:
-    text = readable_file(record, _MAX_RECORD_BYTES).read_bytes()
-    with reported_as_damage(record, "a replication's record", "Restore it, or use another folder."):
+    text = files.readable_file(record, _MAX_RECORD_BYTES).read_bytes()
+    with files.reported_as_damage(
+        record, "a replication's record", "Restore it, or use another folder."
+    ):
         stored = json.loads(text)
         if stored["format"] != FORMAT or stored["version"] not in range(1, VERSION + 1):
             return ["format version"]
@@ -269,33 +257,48 @@ def write_outputs(
     folder: Path, found: Findings, claims: pd.DataFrame, checks: pd.DataFrame, facts: Mapping
 ) -> None:
     """Write whichever files are missing. The report comes last, so it marks a finished run."""
-    for name, table in ({"claims": claims, "checks": checks} | _tables(found)).items():
-        write_once(folder / "tables" / f"{name}.csv", partial(write_csv, table))
-    write_once(folder / "generations.csv", found.sweep.to_csv)
-    run = pd.DataFrame({"setting": list(facts), "value": [str(v) for v in facts.values()]})
-    figures = _figures(found)
-    for name, figure in figures.items():
+
+    def tabled(**tables: pd.DataFrame) -> None:
+        for name, table in tables.items():
+            write_once(folder / f"tables/{name}.csv", partial(write_csv, table))
+
+    def drawn(name: str, figure: Any) -> Figure:
         write_once(folder / f"figures/{name}.png", partial(write_bytes, data=figure._repr_png_()))
+        return figure
+
+    def swept(stage: str, view: SweepView) -> Figure:
+        label = f"effect ({found.sweep.scorers[0]})"
+        return drawn(f"{stage}_{view}", sweep_figure(getattr(found, stage), view, label, Canvas()))
+
+    probe, channels = found.probe, found.channels
+    write_once(folder / "generations.csv", found.sweep.to_csv)
+    tabled(claims=claims, checks=checks, stage_a=found.stage_a, probe=probe.table)
+    tabled(channels=channels.table, channels_summary=channels.summary())
+    tabled(channels_overlap=channels.overlap().reset_index())
     judged = checks.rename(columns={"accepted_low": "from", "accepted_high": "to"})
     judged = judged[["claim", "measure", "study", "ours", "from", "to", "verdict"]]
-    lenses = [(lens, figures[f"lens_block_{block}"]) for block, lens in found.lenses.items()]
-    grids = figures["stage_a_grid"], figures["stage_a_cost"]
+    grids = swept("stage_a", "grid"), swept("stage_a", "cost")
     sections: dict[str, list[Any]] = {
         "": [View(_LEAD), claims_view(claims)],
         "How they were judged": [View(RULE, judged, most=len(judged))],
         "Stage A: block and strength": [_stage_a(found), *grids],
     }
-    if found.cosine_law is not None:
-        stage_b = View(_STAGE_B, found.stage_b[_SUMMARY], most=len(found.stage_b))
-        law = found.cosine_law, figures["retention"]
-        sections["Stage B: fewer coordinates"] = [stage_b, figures["stage_b_k"], *law]
-    sections |= {
-        "The first samples, unselected": _samples(found),
-        "Where the concept can be read": [found.probe, figures["probe"]],
-        "Which channels carry it": [found.channels, figures["channels"], figures["energy"]],
-        "What it does to the logits": list(chain(*lenses)),
-        "This run": [View("", run)],
-    }
+    if found.retention and (law := found.cosine_law):
+        tabled(stage_b=found.stage_b, retention=found.retention.table)
+        rows = View(_STAGE_B, found.stage_b[_SUMMARY], most=len(found.stage_b))
+        by_k, by_cosine = swept("stage_b", "k"), drawn("retention", law.plot())
+        sections["Stage B: fewer coordinates"] = [rows, by_k, law, by_cosine]
+    sections["The first samples, unselected"] = _samples(found)
+    sections["Where the concept can be read"] = [probe, drawn("probe", probe.plot())]
+    best = found.chosen[0].layer if found.chosen else None
+    both = (drawn(view, channels.plot(view, best)) for view in get_args(ChannelsView))
+    sections["Which channels carry it"] = [channels, *both]
+    sections["What it does to the logits"] = lenses = list[Any]()
+    for block, lens in found.lenses.items():
+        tabled(**{f"lens_block_{block}": lens.table})
+        lenses += [lens, drawn(f"lens_block_{block}", lens.plot())]
+    run = pd.DataFrame({"setting": list(facts), "value": [str(v) for v in facts.values()]})
+    sections["This run"] = [View("", run)]
     page = page_html("Sparse and one-bit steering vectors", sections)
     write_once(folder / REPORT, partial(write_bytes, data=page.encode()))
 
@@ -305,40 +308,12 @@ def claims_view(claims: pd.DataFrame) -> View:
     return View(f"Of the seven claims: {', '.join(counts)}.", claims, "claims", prose=True)
 
 
-def _tables(found: Findings) -> dict[str, pd.DataFrame]:
-    tables = {
-        "stage_a": found.stage_a,
-        "probe": found.probe.table,
-        "channels": found.channels.table,
-        "channels_summary": found.channels.summary(),
-        "channels_overlap": found.channels.overlap().reset_index(),
-    }
-    if found.retention:
-        tables |= {"stage_b": found.stage_b, "retention": found.retention.table}
-    return tables | {f"lens_block_{layer}": lens.table for layer, lens in found.lenses.items()}
-
-
-def _figures(found: Findings) -> dict[str, Any]:
-    label, channels = f"effect ({found.sweep.scorers[0]})", found.channels
-    figures = {
-        "stage_a_grid": sweep_figure(found.stage_a, "grid", label, Canvas()),
-        "stage_a_cost": sweep_figure(found.stage_a, "cost", label, Canvas()),
-        "probe": found.probe.plot(),
-        "channels": channels.plot(layer=found.chosen[0].layer if found.chosen else None),
-        "energy": channels.plot("energy"),
-    }
-    if found.cosine_law is not None:
-        figures["stage_b_k"] = sweep_figure(found.stage_b, "k", label, Canvas())
-        figures["retention"] = found.cosine_law.plot()
-    return figures | {f"lens_block_{block}": lens.plot() for block, lens in found.lenses.items()}
-
-
 def _stage_a(found: Findings) -> View:
     chosen = " and ".join(f"block {c.layer} at strength {c.strength:g}" for c in found.chosen)
     return View(
         "The effect is the mean score under the vector minus that under its negative. A setting "
-        f"can go on if it costs at most {MAX_NLL_COST} nats per token, as the mean of both signs, "
-        f"and its effect is clearly above zero. Chosen: {chosen or 'none'}.",
+        f"can go on if it costs at most {stages.MAX_NLL_COST} nats per token, as the mean of both "
+        f"signs, and its effect is clearly above zero. Chosen: {chosen or 'none'}.",
         found.stage_a[_SUMMARY],
     )
 
@@ -351,5 +326,5 @@ def _samples(found: Findings) -> list[View]:
     nearest = (signs["k"] - found.vectors[0].d_model / 64).abs().sort_values().index[:1]
     return [
         View(f"{name}, strength {strength:g}", found.sweep.samples(name, strength), prose=True)
-        for name in [dense_name(layer), *signs.loc[nearest, "vector"]]
+        for name in [stages.dense_name(layer), *signs.loc[nearest, "vector"]]
     ]

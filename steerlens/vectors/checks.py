@@ -12,7 +12,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.errors import InputError, check_choice, check_count
-from steerlens.vectors import sparsity
 
 MAX_WIDTH = 2**20
 MAX_BLOCKS = 10_000
@@ -52,7 +51,7 @@ def check_coordinates(name: str, data: Any) -> Float[Tensor, "d_model"]:
 def count_coordinates(values: Float[Tensor, "d_model"], kind: str, k: int | None) -> int:
     """The k of a vector of this kind, once `kind` and `k` are known to fit the values."""
     check_choice("kind", kind, KINDS)
-    if kind == "one_bit" and not sparsity.is_one_bit(values):
+    if kind == "one_bit" and not is_one_bit(values):
         raise InputError(
             "kind='one_bit' needs non-zero values of equal magnitude. "
             "Give another kind, or call .one_bit(k)."
@@ -64,6 +63,11 @@ def count_coordinates(values: Float[Tensor, "d_model"], kind: str, k: int | None
             "Leave k out, or call .top_k(k) to keep k coordinates."
         )
     return count
+
+
+def is_one_bit(values: Float[Tensor, "d_model"]) -> bool:
+    """Whether all non-zero values have the same magnitude."""
+    return len(values[values != 0].abs().unique()) <= 1
 
 
 def check_layer(layer: object) -> int:

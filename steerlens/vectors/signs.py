@@ -11,8 +11,7 @@ from torch import Tensor
 
 from steerlens.errors import InputError, check_count, check_version
 from steerlens.sites import DEFAULT_SITE, Place, Site
-from steerlens.vectors.checks import MAX_WIDTH
-from steerlens.vectors.sparsity import is_one_bit
+from steerlens.vectors.checks import MAX_WIDTH, is_one_bit
 
 VERSION = 2  # adds the site. A vector for a block's output needs none, and prints as version 1.
 MAX_CHARACTERS = 2**24

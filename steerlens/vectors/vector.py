@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
@@ -19,10 +19,10 @@ from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import as_texts
 from steerlens.drawing import Axes, Canvas, Figure, View
 from steerlens.drawing.analyses import coordinates_figure
-from steerlens.errors import InputError, check_choice, check_version
+from steerlens.errors import InputError, check_choice, check_count, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
-from steerlens.vectors import checks, formats, signs, sparsity
+from steerlens.vectors import checks, formats, signs
 from steerlens.vectors.combining import check_comparable, orthogonal_fields, sum_fields
 
 _ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
@@ -151,7 +151,7 @@ class SteeringVector:
     @property
     def norm(self) -> float:
         """The Euclidean norm."""
-        return sparsity.norm(self.values)
+        return float(self.values.double().norm())  # Float32 could overflow or underflow.
 
     @property
     def unit(self) -> Float[Tensor, "d_model"]:
@@ -201,15 +201,34 @@ class SteeringVector:
 
     def top_k(self, k: int) -> "SteeringVector":
         """Keep the k largest coordinates, at the same norm. Ties go to the lower index."""
-        return self.replace(values=sparsity.top_k(self.values, k), kind="top_k")
+        return self._keeping(k, self.values, self._by_magnitude(), "top_k")
 
     def one_bit(self, k: int | None = None) -> "SteeringVector":
         """Keep only the signs of the k largest coordinates (default: all), at the same norm."""
-        return self.replace(values=sparsity.one_bit(self.values, k), kind="one_bit")
+        count = int(self.values.count_nonzero()) if k is None else k
+        return self._keeping(count, self.values.sign(), self._by_magnitude(), "one_bit")
 
     def random_k(self, k: int, seed: int = 0) -> "SteeringVector":
-        """Keep k of the non-zero coordinates at random, at the same norm."""
-        return self.replace(values=sparsity.random_k(self.values, k, seed), kind="random_k")
+        """Keep k non-zero coordinates at random, at the same norm. A larger k extends the set."""
+        # The CPU generator reads only the low 32 bits, so larger seeds would repeat smaller ones.
+        generator = torch.Generator().manual_seed(check_count("seed", seed, 0, 2**32 - 1))
+        order = torch.randperm(self.d_model, generator=generator, device="cpu")
+        return self._keeping(k, self.values, order[self.values[order] != 0], "random_k")
+
+    def _by_magnitude(self) -> Int[Tensor, "d_model"]:
+        return self.values.abs().argsort(descending=True, stable=True)
+
+    def _keeping(self, k: int, values: Tensor, order: Tensor, kind: str) -> "SteeringVector":
+        """`values` at the first k indices of `order`, at this vector's norm."""
+        self._check_direction()
+        if check_count("k", k, 1, self.d_model) > (available := int(values.count_nonzero())):
+            raise InputError(
+                f"k is {k}, but the vector has only {available} non-zero coordinates. "
+                "Lower k, or start from the dense vector."
+            )
+        kept = torch.zeros_like(values, dtype=torch.float64)
+        kept[order[:k]] = values[order[:k]].double()
+        return self.replace(values=kept * (self.norm / float(kept.norm())), kind=kind)
 
     def at_heads(self, heads: int | Iterable[int]) -> "SteeringVector":
         """A vector for "z" with every other head at zero. These heads keep their values."""
@@ -223,7 +242,12 @@ class SteeringVector:
                 "This vector does not record how many heads it has. Use "
                 "steerlens.calibrate(model, vec), or vec.replace(n_heads=model.cfg.n_heads)."
             )
-        values = sparsity.at_heads(self.values, self.n_heads, heads)
+        listed = heads.tolist() if isinstance(heads, Tensor) else heads
+        listed = listed if isinstance(listed, Iterable) else [listed]
+        if not (chosen := [check_count("A head", head, 0, self.n_heads - 1) for head in listed]):
+            raise InputError("There are no heads to keep. Give at least one.")
+        is_kept = np.isin(range(self.n_heads), chosen).repeat(self.d_model // self.n_heads)
+        values = self.values.numpy() * is_kept
         kind = "mixed" if self.kind in checks.FULL_WIDTH_KINDS else self.kind
         return self.replace(values=values, kind=kind, split_half=None)
 
@@ -321,7 +345,7 @@ class SteeringVector:
         return coordinates_figure(pd.Series(self.values.numpy()), Canvas(ax, caption, title))
 
     def _repr_html_(self) -> str:
-        largest = sparsity.by_magnitude(values := self.values)[:12].tolist()
+        values, largest = self.values, self._by_magnitude()[:12].tolist()
         listed = ", ".join(f"{index} ({values[index]:+.3g})" for index in largest if values[index])
         return vectors_view([self], f"Largest coordinates: {listed or 'none'}.").html()
 
