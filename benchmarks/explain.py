@@ -6,6 +6,7 @@ Each head costs the baseline the same, so it is timed on a few and scaled to all
 
 import argparse
 import statistics
+import time
 import warnings
 from functools import partial
 
@@ -111,9 +112,25 @@ def time_writers(model, vec):
         print(f"writers on {name}: {ours:.2f} s, {ours / theirs:.2f} times that block's extract")
 
 
+def time_screening(model):
+    train, test = sl.Pairs.builtin().split(0.25, by="context")
+    vec, tables, times = sl.extract(model, train, layers=2)[2].with_strength(0.25), [], []
+    for exact in ("all", 20):
+        start = time.perf_counter()
+        tables.append(sl.readers(model, vec, test, exact=exact).table.drop("direct"))
+        times.append(time.perf_counter() - start)
+    true, found = (set(table["effect"].abs().nlargest(10).index) for table in tables)
+    patched = true & set(tables[1].index[tables[1]["exact"]])
+    print(
+        f"From block 2, {len(test)} pairs: exact {times[0]:.1f} s, screened {times[1]:.1f} s"
+        f", {times[0] / times[1]:.1f} times as fast. Of the top 10, it lists {len(true & found)} "
+        f"and patches {len(patched)}."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["writers", "response", "all"])
+    parser.add_argument("parts", nargs="*", default=["writers", "screened", "response", "all"])
     parser.add_argument("--heads", type=int, default=2, help="to time the baseline on")
     parser.add_argument("--baselines", type=int, default=len(KINDS), help="how many kinds")
     args = parser.parse_args()
@@ -124,6 +141,8 @@ def main():
     for part in args.parts:
         if part == "writers":
             time_writers(model, vec)
+        elif part == "screened":
+            time_screening(model)
         else:
             time_readers(model, vec, part, args.heads, list(KINDS)[: args.baselines])
 

@@ -41,7 +41,7 @@ def tuned(texts, steering, seed):
 
 
 def recipes():
-    """Fine-tune on the gloomy side of some pairs. The sentiment of later text is the side effect."""
+    """Fine-tune on the gloomy side of some pairs. Gloom in other text is the side effect."""
     train, test = sl.Pairs.builtin().split(0.3, by="context")
     base = with_lora().eval()
     vec = sl.extract(base, train, layers=BLOCK)[BLOCK]
@@ -88,9 +88,7 @@ def overhead():
     for name, job in jobs.items():
         times = [(seconds(job), attached(job, "all"), attached(job, "response")) for _ in range(12)]
         plain, every, response = np.min(times, axis=0)
-        print(
-            f"{name}: {plain:.3f} s; {every / plain - 1:+.1%}, response {response / plain - 1:+.1%}"
-        )
+        print(f"{name}: {plain:.3f} s; {every / plain - 1:+.1%}, {response / plain - 1:+.1%}")
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def _measured(adapter: Adapter, edits: Sequence[Edit], reference: Reference) -> 
     read = [pooled(adapter, text, AllButFirst()) for text in whole if len(text.ids) > 1]
     if reference.spans is not None:
         each = zip(whole, reference.spans, strict=True)
-        read = [replace(text, span=span, pool=AllButFirst()) for text, span in each]
+        read = [replace(text, span=list(span), pool=AllButFirst()) for text, span in each]
     if not read:
         raise InputError("These texts have one token each, which shows no level. Give sentences.")
     take = partial(_summaries, read, directions, reference.quantile is not None)

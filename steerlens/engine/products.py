@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from steerlens.models.precision import is_dual
+
 _SMALLEST = 2**16  # weights; below this, setting a product up costs more than doing it
 
 
@@ -75,15 +77,21 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
+        ctx.set_materialize_grads(False)  # A weight's zero tangent would be as large as it is.
         return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _product(gradient, ctx.weight.T, None), None, None
 
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_of_weights: Tensor | None) -> Tensor:
+        return _product(tangent, ctx.weight, None)
+
 
 def _quick(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _Product.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
+    derived = torch.is_grad_enabled() or is_dual(x)
+    return _Product.apply(x, weight, bias) if derived else _product(x, weight, bias)
 
 
 def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

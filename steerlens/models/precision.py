@@ -22,7 +22,7 @@ def float32_linear(x: Tensor, weight: Float[Tensor, "d_out d_in"], bias: Tensor 
     """A product that is never rounded, without a float32 copy of the whole matrix."""
     rows = x.flatten(0, -2).to(weight.device)
     has_kernel = weight.is_cuda and torch.__version__ >= "2.8" and x.dtype == weight.dtype
-    if has_kernel and not (rows.requires_grad or _is_dual(rows)):
+    if has_kernel and not (rows.requires_grad or is_dual(rows)):
         product = torch.mm(rows, weight.T, out_dtype=torch.float32)
     else:
         parts = weight.split(max(_WIDENED_AT_ONCE // weight.shape[1], 1))
@@ -30,7 +30,7 @@ def float32_linear(x: Tensor, weight: Float[Tensor, "d_out d_in"], bias: Tensor 
     return (product if bias is None else product + bias).unflatten(0, x.shape[:-1])
 
 
-def _is_dual(x: Tensor) -> bool:
+def is_dual(x: Tensor) -> bool:
     return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
@@ -40,6 +40,7 @@ class _Widened(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.weight = weight
+        ctx.set_materialize_grads(False)
         return F.linear(x, weight.float())
 
     @staticmethod

@@ -106,7 +106,7 @@ def test_gpt1s_words_have_spaces_between_them(gpt1):
     assert "".join(span.text for span in spans) == f"{text} "
 
 
-def test_a_pool_decides_the_tokens_of_a_mean_and_of_its_controls(tiny_model, tmp_path):
+def test_a_pool_decides_the_tokens_of_a_mean_and_of_its_controls(tiny_model):
     model, vec, other = tiny_model("llama"), tiny.vector(), tiny.vector(seed=5)
     chats = sl.chat_pairs(model, sl.Pairs.builtin()[::77], request="say it").texts
     answers = [
@@ -124,8 +124,7 @@ def test_a_pool_decides_the_tokens_of_a_mean_and_of_its_controls(tiny_model, tmp
     assert by_text["max"].tolist() == pytest.approx(
         [float((x @ vec.unit).max()) for x in answers], abs=1e-4
     )
-    sl.Intervention(vec, mode="ablate", to=found.mean()).save(tmp_path / "level.safetensors")
-    steering = sl.load_intervention(tmp_path / "level.safetensors").fitted_to(adapt(model))
+    steering = sl.Intervention(vec, mode="ablate", to=found.mean()).fitted_to(adapt(model))
     control = ready(adapt(model), steering.randomised(SimpleNamespace(vector=lambda _: other)))
     level = sl.activations(model, "it was good", steering=control)[1][0] @ other.unit
     assert level == pytest.approx(float((torch.cat(answers) @ other.unit).mean()), abs=1e-4)

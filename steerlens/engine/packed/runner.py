@@ -121,7 +121,8 @@ class PackedRunner(Runner):
     def slopes(self, spots: Spots, direction: Direction) -> Logits:
         outputs = self._picked(self._kept["output"], spots).values()
         with forward_ad.dual_level():
-            logits = self._network.logits(outputs, precise=True, normed=partial(along, direction))
+            normed, precise = partial(along, direction), self.adapter.post_norm
+            logits = self._network.logits(outputs, precise=precise, normed=normed)
             return forward_ad.unpack_dual(logits).tangent
 
     def _settle_first_blocks(self) -> None:
