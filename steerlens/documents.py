@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,6 +35,15 @@ def write_document(path: PathLike, kind: str, version: int, fields: Mapping[str,
 
     header = json.dumps({"version": version, **hoisted(fields)})
     write_bytes(path, safetensors.numpy.save(tensors, {f"steerlens.{kind}": header}))
+
+
+def holds(path: PathLike, kind: str) -> bool:
+    """Whether `path` is a file with such a record. Whatever else it is, its own reader will say."""
+    try:
+        with safetensors.safe_open(Path(path).expanduser(), "np") as stored:
+            return f"steerlens.{kind}" in (stored.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
 
 
 def read_document(

@@ -1,10 +1,14 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
 import torch
+from peft import PeftModel
 
 import steerlens as sl
 from steerlens.cli import main
@@ -225,15 +229,17 @@ def test_distil_saves_vectors_that_the_other_commands_take(run, folder, capsys):
     assert "exists already" in capsys.readouterr().err
 
 
-def test_train_prints_the_vector_that_it_saves(run, folder, monkeypatch):
+def test_train_prints_the_vector_that_it_saves(run, folder):
     # A random model knows nothing of sentiment, but it can be steered toward some words.
     table = pd.DataFrame({"good": test_train.PAIRS.positive, "bad": test_train.PAIRS.negative})
     table.to_csv(folder / "words.csv", index=False)
-    monkeypatch.setattr("steerlens.fitting.search.training.pair_judge", lambda _: test_train.COUNT)
-    options = ["--pairs", "words.csv", "-k", "24", "--layer", "1", "2", "--max-kl", "0.3"]
-    status, printed = run("train", *options, "-o", "trained.safetensors")
+    options = ["-k", "8", "--layer", "1", "--max-kl", "0.05", "--scorer", "vader", "--seed", "3"]
+    status, printed = run("train", "--pairs", "words.csv", *options, "-o", "trained.safetensors")
     assert status == 0, printed
-    assert sl.load_vectors("trained.safetensors").to_text() in printed
+    asked = {"k": 8, "max_kl": 0.05, "scorer": "vader", "seed": 3}
+    expected = sl.train(sl.load_model("tiny"), test_train.PAIRS, 1, **asked)
+    assert dict(sl.load_vectors("trained.safetensors")) == {1: expected}
+    assert expected.to_text() in printed
 
 
 def test_a_stored_vector_is_never_given_another_concepts_pairs(folder, tmp_path, capsys):
@@ -331,3 +337,114 @@ def test_probe_reads_a_labelled_file_as_people_save_it(folder, tmp_path, capsys)
     assert sl.load_probe(kept).vector.k == 2
     assert "is an input" in probed(clean, "--csv", str(tmp_path / "labelled.csv"), "--force")[1]
     assert "--concept is for pairs" in probed(clean, "--concept", "food")[1]
+
+
+@pytest.fixture
+def alone(folder, tmp_path, capsys, monkeypatch):
+    """Run a command that takes no pairs, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def command(*args):
+        status = main([*map(str, args), "--model", str(folder / "tiny")])
+        printed = capsys.readouterr()
+        return status, printed.err if status else printed.out
+
+    return command
+
+
+def test_export_writes_what_peft_loads(alone, folder, tmp_path):
+    options = ["--layer", "0", "--prompts", tmp_path / "asked.txt", "--no-chat"]
+    (tmp_path / "asked.txt").write_text("\n".join(sl.builtin_prompts()[:40]))
+    status, printed = alone("export", folder / "two.safetensors", "lora", *options)
+    assert (status, "This LoRA reproduces" in printed) == (0, True), printed
+    model, ids = (
+        sl.load_model(folder / "tiny"),
+        tiny.tokenizer()("the room was", return_tensors="pt"),
+    )
+    plain = model(ids["input_ids"]).log_softmax(-1)
+    with sl.attach(model, sl.load_vectors(folder / "two.safetensors")[0]):
+        steered = model(ids["input_ids"]).log_softmax(-1)
+    loaded = PeftModel.from_pretrained(tiny.reference("llama"), "lora")
+    exported = loaded(ids["input_ids"]).logits.log_softmax(-1)
+    left, whole = ((steered.exp() * (steered - other)).sum() for other in (exported, plain))
+    assert left < 0.5 * whole
+    assert "replaces nothing" in alone("export", folder / "two.safetensors", "lora", *options)[1]
+
+
+def test_export_passes_on_a_saved_intervention_and_its_options(alone, folder, monkeypatch):
+    monkeypatch.setattr(sl, "export", export := Mock(return_value="matched"))
+    saved = sl.Intervention(tiny.vector(1), positions="response")
+    saved.save("edit.safetensors")
+    options = ["--merge", "--strength", "-2", "--prompts", folder / "prompts.txt"]
+    assert alone("export", "edit.safetensors", "whole", *options)[0] == 0
+    model, *given = export.call_args.args
+    asked = sl.chat_prompts(model, sl.builtin_prompts()[:8])
+    assert given == [saved.with_strength(-2), "whole", asked]
+    assert export.call_args.kwargs == {"merge": True}
+    assert "Leave --layer out" in alone("export", "edit.safetensors", "other", "--layer", "1")[1]
+    assert "does not exist" in alone("export", "absent.safetensors", "other")[1]
+
+
+ASKED = sl.builtin_prompts()[:30]
+ANSWERS = ["=1+1", *sl.builtin_prompts()[31:60]]
+CHATS = [
+    [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    for question, answer in zip(ASKED, ANSWERS, strict=True)
+]
+
+
+def jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.fixture(scope="module")
+def watching(folder):
+    """A model, and a monitor of its answers that is saved as watch.safetensors."""
+    model = sl.load_model(folder / "tiny")
+    watcher = sl.monitor(model, tiny.vector(1), negatives=CHATS, fpr=0.2, pool="response")
+    watcher.save(folder / "watch.safetensors")
+    return model, watcher
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("chat.jsonl", jsonl({"messages": chat} for chat in CHATS)),
+        ("lists.jsonl", jsonl(CHATS)),
+        ("alpaca.json", pd.DataFrame({"instruction": ASKED, "output": ANSWERS}).to_json()),
+        ("roles.jsonl", jsonl(CHATS).replace('"assistant"', '" Model:"').replace("user", "Ｕser.")),
+        ("io.tsv", pd.DataFrame({"input": ASKED, "output": ANSWERS}).to_csv(sep="\t")),
+        ("rows.csv", pd.DataFrame({"Prompt": ASKED, "Completion": ANSWERS}).to_csv(sep=";")),
+    ],
+    ids=lambda value: value[:11],
+)
+def test_monitor_scores_the_answers_of_a_fine_tuning_file(alone, folder, watching, name, content):
+    Path(name).write_text(content, "utf-8")
+    model, watcher = watching
+    expected = watcher.score(model, CHATS)
+    status, printed = alone("monitor", folder / "watch.safetensors", name)
+    assert (status, f"Flagged {expected['flagged'].sum()} of 30" in printed) == (0, True), printed
+    table = pd.read_csv("scores.csv").astype({"position": "Int64"})
+    pd.testing.assert_frame_equal(table[list(expected)], pd.DataFrame(expected))
+    assert 0 < table["flagged"].sum() < 30
+    assert (table["prompt"].tolist(), table["text"].tolist()) == (ASKED, ["'=1+1", *ANSWERS[1:]])
+
+
+def test_monitor_scores_plain_texts_and_keeps_its_inputs(alone, folder, watching):
+    model, _ = watching
+    watcher = sl.monitor(model, tiny.vector(1), negatives=ASKED, fpr=0.2)
+    watcher.save("all.safetensors")
+    Path("texts.txt").write_text("\n".join(ANSWERS))
+    assert alone("monitor", "all.safetensors", "texts.txt")[0] == 0
+    expected = watcher.score(model, ANSWERS)["score"].tolist()
+    assert pd.read_csv("scores.csv")["score"].tolist() == pytest.approx(expected)
+    assert "exists already" in alone("monitor", "all.safetensors", "texts.txt")[1]
+    for name in ("texts.txt", "all.safetensors"):
+        printed = alone("monitor", "all.safetensors", "texts.txt", "-o", name, "--force")[1]
+        assert "is an input" in printed
+    assert (
+        "watches answers"
+        in alone("monitor", folder / "watch.safetensors", "texts.txt", "--force")[1]
+    )
+    Path("dpo.jsonl").write_text(jsonl([{"prompt": "a", "chosen": "b", "rejected": "c"}] * 2))
+    assert "(--text)" in alone("monitor", "all.safetensors", "dpo.jsonl", "--force")[1]

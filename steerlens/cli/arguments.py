@@ -80,9 +80,9 @@ PLOT = _option("--plot", metavar="FILE", help="save the figure here")
 STRENGTH = _option("--strength", type=float, help=f"negative flips; {_AS_STORED}")
 SIGNS = _option("-k", "--k", type=int, help="this many signs in all; default: dense vectors")
 POOL = _option("--pool", type=_index, default="last", help="last, response or an index")
-ENCODING = _option("--encoding", default="utf-8", help="of the files")
 SAMPLES = _option("--samples", type=int, default=1, help="per prompt and condition")
 TEST = _option("--test", type=float, help="the share held out; default: 0.25, all with --vectors")
+TEMPLATE = _option("--chat", action=BooleanOptionalAction, help="default: if it has a template")
 BUDGETS = _group(
     "budget",
     _option("--max-nll-cost", type=float, help="a budget in NLL, in nats"),
@@ -104,6 +104,11 @@ CHAT = _group(
     _flag("--chat", "use the model's chat template"),
     _option("--system", metavar="TEXT", help="with --chat, the system prompt"),
 )
+FILES = (
+    _option("--key", help="the list in a JSON file, or the sheet in a workbook"),
+    _option("--escapes", action=BooleanOptionalAction, help=r"read \n in text as a line break"),
+    _option("--encoding", default="utf-8", help="of the files"),
+)
 _COLUMNS = ("positive", "negative", "text", "label", "group")
 PAIRS = _group(
     "pairs",
@@ -111,10 +116,8 @@ PAIRS = _group(
     _option("--concept", help="built-in pairs: sentiment (default), formality or food"),
     *(_option(f"--{name}", metavar="COLUMN", help=f"the {name} column") for name in _COLUMNS),
     _option("--prompt", dest="pair_prompt", metavar="COLUMN", help="the prompt column"),
-    _option("--key", help="the list in a JSON file, or the sheet in a workbook"),
-    _option("--escapes", action=BooleanOptionalAction, help=r"read \n in text as a line break"),
     _option("--positive-label", metavar="VALUE", help="the label of the positive side"),
-    ENCODING,
+    *FILES,
 )
 _METHODS = ["mean_diff", "whitened", "pca", "logistic", "gradient"]
 EXTRACTION = _group(
@@ -242,13 +245,12 @@ def parser() -> ArgumentParser:
     add(SIGNS, _layers("the block at 3/4 of the depth"), SEED, FORCE, _saving("--out"))
     add(_option("--scorer", dest="judge", help="judges the finalists; default: the pairs"))
 
-    add = command("distil", "Turn a system prompt into vectors.", LOADING, PROMPTS, ENCODING)
+    add = command("distil", "Turn a system prompt into vectors.", LOADING, PROMPTS, *FILES)
     add(_layers("all but the first"), SIGNS, SEED, FORCE)
     add(_saving("--out", default="distilled.safetensors"))
     add(_option("system", help="the system prompt or, on a base model, the prefix"))
     add(_option("opposite", nargs="?", help="another, for the negative sign"))
-    add(_option("--chat", action=BooleanOptionalAction, help="default: if it has a chat template"))
-    add(_option("--max-new-tokens", type=int, default=40))
+    add(TEMPLATE, _option("--max-new-tokens", type=int, default=40))
 
     add = command("tune", "Find the best blocks and strength.", *SOURCE, PROMPTS, SAMPLING)
     add(SAMPLES, SCORING, POSITIONS, BUDGETS, RUNNING, OUT)
@@ -273,6 +275,19 @@ def parser() -> ArgumentParser:
     by_claim = "the least per prompt; 1:8,3:2 gives 8 to claim 1's vectors and 2 to claim 3's"
     add(_option("--samples", type=_samples_by_claim, default=1, help=by_claim))
     add(_option("--supports", type=int, help="random ones for each k; default: 3, quick 1"))
+
+    add = command("export", "Write a steering as a LoRA.", LOADING, VECTOR_FILE, PROMPTS, *FILES)
+    add(_option("vectors", metavar="FILE", help="saved vectors, or a saved intervention"))
+    add(_option("folder", help="a new or empty one"), TEMPLATE)
+    add(_option("--layer", type=int, nargs=1, help="this block's vector alone; default: all"))
+    add(_option("--strength", type=float, help="negative flips; default: as stored"))
+    add(_flag("--merge", "write a whole checkpoint instead"))
+
+    add = command("monitor", "Score texts with a saved monitor.", LOADING, TEMPLATE, FORCE, *FILES)
+    add(_option("monitor", help="a file that Monitor.save wrote"))
+    add(_option("texts", help="a file of texts, of conversations, or of prompts with answers"))
+    add(_option("--text", metavar="COLUMN"), _option("--prompt", metavar="COLUMN"))
+    add(_saving("--out", default="scores.csv"))
 
     add = command("inspect", "Show what a vector file holds.", VECTOR_FILE)
     add(_option("vectors", metavar="FILE", help="a file, a folder or a Hub repository"))

@@ -10,7 +10,9 @@ from steerlens.auditing.report import explanation, save_page
 from steerlens.cli import inputs
 from steerlens.cli.inputs import Assignment, picked
 from steerlens.cli.outputs import say, show
-from steerlens.data.texts import shown
+from steerlens.data.concepts import builtin_questions
+from steerlens.data.layouts import ColumnOptions, read_texts
+from steerlens.data.texts import Text, shown
 from steerlens.drawing import View
 from steerlens.files import atomic_path, write_csv
 from steerlens.sites import Place
@@ -176,6 +178,33 @@ def replicate(args: Namespace) -> None:
     options = picked(args, "quick", "samples", "supports", "seed") | inputs.running(args)
     options |= {"more_prompts": more, "scorer": scorer}
     show(sl.replicate(work.model, work.pairs, work.prompts(24), **options))
+
+
+def export(args: Namespace) -> None:
+    steering, texts = inputs.saved_steering(args), inputs.prompts(args, args.prompts)
+    if args.strength is not None:
+        steering = steering.with_strength(args.strength)
+    model = inputs.model(args)
+    if not inputs.in_template(args, model):
+        texts = texts or (None if args.chat is None else builtin_questions(chat=False))
+    elif texts:
+        texts = sl.chat_prompts(model, texts)
+    result = sl.export(model, steering, args.folder, texts, merge=args.merge)
+    show(result, f"Saved to {args.folder}")
+
+
+def monitor(args: Namespace) -> None:
+    watcher = sl.Monitor.load(args.monitor)
+    columns = ColumnOptions(text=args.text, prompt=args.prompt)
+    entries = read_texts(args.texts, columns, (args.encoding, args.key, args.escapes))
+    model, texts = inputs.model(args), [Text.of(entry.text) for entry in entries]
+    chat = inputs.in_template(args, model)
+    given: Any = [text.conversation if chat and text.messages else text for text in texts]
+    scores = watcher.score(model, given)
+    said = {"prompt": [t.question for t in texts], "text": [t.response.lstrip() for t in texts]}
+    write_csv(scores.assign(place=[entry.place for entry in entries], **said), args.save)
+    flagged = f"Flagged {scores['flagged'].sum():,} of {len(texts):,} texts."
+    show(flagged, watcher, f"Saved to {args.save}")
 
 
 def inspect(args: Namespace) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 from transformers.utils import logging
 
 import steerlens as sl
+from steerlens import documents
+from steerlens.data.chat import has_template
 from steerlens.data.texts import names_a_file
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.evaluation.scoring.choosing import as_scorers, shared_concept
@@ -59,7 +61,7 @@ def labelled(args: Namespace) -> sl.Labelled | None:
 def prompts(args: Namespace, file: str | None) -> list[str] | None:
     if file is None:
         return None
-    key, options = args.prompt_key or vars(args).get("key"), picked(args, "encoding", "escapes")
+    key, options = args.prompt_key or args.key, picked(args, "encoding", "escapes")
     return sl.read_prompts(file, column=args.prompt_column, key=key, **options)
 
 
@@ -67,6 +69,18 @@ def stored_vectors(args: Namespace) -> sl.VectorSet:
     layer = args.layer[0] if args.layer and len(args.layer) == 1 else None
     options = picked(args, "site", "row", "first_layer", "revision", "filename")
     return sl.load_vectors(args.vectors, layer=layer, key=args.vector_key, **options)
+
+
+def saved_steering(args: Namespace) -> sl.VectorSet | sl.Intervention:
+    if not documents.holds(args.vectors, "intervention"):
+        return stored_vectors(args)
+    if args.layer:
+        raise sl.InputError(f"{args.vectors} names its own blocks. Leave --layer out.")
+    return sl.load_intervention(args.vectors)
+
+
+def in_template(args: Namespace, model: Model) -> bool:
+    return has_template(adapt(model), {}) if args.chat is None else args.chat
 
 
 def sampling(args: Namespace) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from steerlens.errors import FileError, inert
 
 FIGURES = ("png", "pdf", "svg", "eps", "ps", "jpg", "jpeg", "tif", "tiff", "webp")
 _OUTPUTS = ("save", "csv", "plot")
-_DATA = ("pairs", "labelled", "prompts", "vectors", "words", "negative_words")
+_DATA = ("pairs", "labelled", "prompts", "texts", "vectors", "monitor", "words", "negative_words")
 _MODELS = ("model", "fluency_model", "encoder")
 _ARGUMENT = re.compile(
     r"\b(layer|site|row|filename|revision|drop_block_0|max_new_tokens|top_p|top_k|batch_size"
-    r"|repetition_penalty|kind(?=='[cn])|first_layer)(=True|=|(?= must))"
+    r"|repetition_penalty|kind(?=='[cn])|first_layer|merge|prompt(?==\"))(=True|=|(?= must))"
 )
 
 

@@ -222,6 +222,16 @@ def read_prompts(
     return entries.read_questions(table, index)
 
 
+def read_texts(path: PathLike, given: ColumnOptions, how: FileOptions) -> list[Entry]:
+    """Whole texts or conversations. An answer is kept, after the prompt that its row has."""
+    table, column = open_list(path, given.text, ((*TEXT, "output"), CONVERSATION), "text", how)
+    others = {column_key(name) for n, name in enumerate(table.columns) if n != column}
+    if others & {"input", *PROMPT, *CONVERSATION} == {"input"}:
+        given = given._replace(prompt=given.prompt or "input")
+    table, asks = table.with_templates(given.prompt), column_key(table.columns[column]) in PROMPT
+    return _column(table, column, given, alone=False, asks=asks)
+
+
 def open_list(
     path: PathLike, column: str | None, usual: tuple[tables.Names, ...], flag: str, how: FileOptions
 ) -> tuple[Table, int]:

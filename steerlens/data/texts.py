@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ Message = dict[str, Any]
 """One turn of a conversation: a `role` and its `content`."""
 
 _FILE_NAME = re.compile(r"[^\n]{1,200}\.(txt|csv|tsv|jsonl?|parquet|xlsx)", re.IGNORECASE)
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}  # ShareGPT's and Gemini's
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _MAX_CHARACTERS = 5_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -74,6 +75,12 @@ class Text(str):
     def system(self) -> str:
         """Its system prompt, or the empty string."""
         return "".join(turn["content"] for turn in self.messages if turn["role"] == "system")
+
+    @property
+    def conversation(self) -> list[Message]:
+        """Its `messages`, followed by any response as the assistant's turn."""
+        answer = {"role": "assistant", "content": self.response.lstrip(), **(self.reasoning or {})}
+        return [*self.messages, answer] if self.response or self.reasoning else [*self.messages]
 
     def without(self, suffix: str) -> "Text":
         """The same text, stopping short of `suffix` if it ends with that."""
@@ -167,7 +174,8 @@ def as_messages(value: Any, where: str, error: type[InputError] = InputError) ->
                 'messages such as {"role": "user", "content": "Hello."}.'
             )
         check_whole(content or "", where, error)
-        turns.append(turn | {"role": _ROLES.get(role.lower(), role.lower()), "content": content})
+        role = unicodedata.normalize("NFKC", role).strip(" \t\n.:").lower()
+        turns.append(turn | {"role": _ROLES.get(role, role), "content": content})
     return turns
 
 
