@@ -63,6 +63,11 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def check_type(value: object, kind: type, remedy: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"Expected {kind.__name__}, not {type(value).__name__}. {remedy}")
+
+
 def check_version(what: str, found: object, newest: int) -> None:
     """Raise unless `found` is a version of a stored format that this release reads."""
     if found not in range(1, newest + 1):

@@ -6,6 +6,7 @@ import uuid
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -120,11 +121,8 @@ def fetch(name: PathLike, patterns: Sequence[str], revision: str | None = None) 
     from huggingface_hub.errors import GatedRepoError
 
     try:
-        return Path(
-            snapshot_download(
-                str(name), allow_patterns=list(patterns), revision=revision, tqdm_class=QuietBar
-            )
-        )
+        download = partial(snapshot_download, revision=revision, tqdm_class=QuietBar)
+        return Path(download(str(name), allow_patterns=list(patterns)))
     except Exception as error:  # The Hub client raises OS, HTTP and validation errors alike.
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             raise FileError(

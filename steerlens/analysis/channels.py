@@ -165,11 +165,9 @@ def _moments(
     """The mean difference, and the sample deviations over both sides and within them."""
     centred = features - features[0]  # A large mean would swamp a small deviation.
     count, share = len(centred), resampler.means(positive)[:, None]
-    means = [resampler.means(centred, side) for side in (positive, ~positive)]
-    plus, minus = (
-        (resampler.means(centred**2, side) - mean**2).clip(0)
-        for side, mean in zip((positive, ~positive), means, strict=True)
-    )
+    means = np.array([resampler.means(centred, side) for side in (positive, ~positive)])
+    squares = np.array([resampler.means(centred**2, side) for side in (positive, ~positive)])
+    plus, minus = (squares - means**2).clip(0)
     difference, within = means[0] - means[1], share * plus + (1 - share) * minus
     total = within + share * (1 - share) * difference**2
     return difference, np.sqrt(total * count / (count - 1)), np.sqrt(within * count / (count - 2))

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import retention_figure
-from steerlens.errors import InputError
+from steerlens.errors import InputError, check_type
 from steerlens.evaluation import SweepResult
 from steerlens.stats.intervals import UNKNOWN, Interval, Resampler
 
@@ -74,7 +74,13 @@ class RetentionResult(Shown):
 
 def retention(result: SweepResult, scorer: str | None = None) -> RetentionResult:
     """Divide each sparse variant's effect by that of the dense vector at its block and strength."""
-    _check_sweep(result)
+    check_type(result, SweepResult, "Give what sweep or SweepResult.load returns.")
+    if result.missing:
+        raise InputError(f"This sweep lacks {result.missing:,} generations. Finish it first.")
+    for steering in result.interventions.values():
+        if steering.modes - {"add"} and any(vec.kind in SPARSE_KINDS for vec in steering.vectors):
+            mode = min(steering.modes - {"add"})
+            raise InputError(f"The cosine law is about adding, not {mode!r}. Use mode='add'.")
     summary, per_prompt = result.summary(scorer), result.per_prompt(scorer).to_numpy()
     summary = summary[summary["vector"].isin(result.vectors)]
     if not (sparse := summary.index[summary["kind"].isin(SPARSE_KINDS)].tolist()):
@@ -101,22 +107,6 @@ def _fitted(table: pd.DataFrame, effects: Effects) -> RetentionResult:
     known = table["retained"].notna().to_numpy()
     fitted = effects[:, known], table["cosine"].to_numpy()[known]
     return RetentionResult(table, _correlation(*fitted), _slope(*fitted), effects)
-
-
-def _check_sweep(result: SweepResult) -> None:
-    if not isinstance(result, SweepResult):
-        raise InputError(
-            f"retention takes a SweepResult, not {type(result).__name__}. "
-            "Give what sweep or SweepResult.load returns."
-        )
-    if result.missing:
-        raise InputError(f"This sweep lacks {result.missing:,} generations. Finish it first.")
-    steerings = result.interventions.values()
-    sparse = [each for each in steerings if any(vec.kind in SPARSE_KINDS for vec in each.vectors)]
-    if others := {mode for steering in sparse for mode in steering.modes} - {"add"}:
-        raise InputError(
-            f"The cosine law is about adding vectors, not {min(others)!r}. Use mode='add'."
-        )
 
 
 def _dense_twin(result: SweepResult, summary: pd.DataFrame, row: int) -> int:

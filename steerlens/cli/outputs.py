@@ -49,9 +49,7 @@ def _holds(source: Path, file: Path) -> bool:
     """Whether an input is `file`, by any name or link, or is a folder with it inside."""
     if not os.path.exists(source):  # noqa: PTH110 (A word of any length may stand here.)
         return False
-    return source.samefile(file) or (
-        source.is_dir() and file.resolve().is_relative_to(source.resolve())
-    )
+    return source.samefile(file) or file.resolve().is_relative_to(source.resolve())
 
 
 def say(*lines: object, end: str = "\n") -> None:

@@ -71,10 +71,10 @@ def unzipped(rows: Any) -> tuple[list[str], list[str]]:
 
 
 def with_prompts(
-    prompts: tuple[str, ...], positive: tuple[str, ...], negative: tuple[str, ...], paired: bool
+    given: Iterable[str], positive: tuple[str, ...], negative: tuple[str, ...], paired: bool
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Both sides, as texts that know their prompts."""
-    texts, count = positive + negative, len(positive)
+    prompts, texts, count = checked_texts("prompts", given), positive + negative, len(positive)
     one_each = prompts + prompts if paired and len(prompts) == count else prompts
     check_one_each("prompts", one_each, len(texts), "text")
     prompted = []

@@ -94,9 +94,8 @@ def read_questions(table: Table, column: int) -> list[str]:
     entries = []
     for row, _, cell in table.values(column):
         asked = _after_system(table, row, _turns(table, row, column, cell, "user"))
-        head, turns, reply = _parts(
-            asked if asked[1:] else _turns(table, row, column, cell, "assistant")
-        )
+        alone = _turns(table, row, column, cell, "assistant")
+        head, turns, reply = _parts(asked if asked[1:] else alone)
         text = Text(head.rstrip(), head.rstrip(), turns) if turns else reply
         entries.append(Entry(text, f"{Path(table.source).name}, {row.place}", None))
     _report_invisible(entries)

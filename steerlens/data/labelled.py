@@ -20,7 +20,7 @@ from steerlens.data.relations import Flags, Parts, Relations, SplitBy, Splittabl
 from steerlens.data.table_files import read_table
 from steerlens.data.tables import Table
 from steerlens.data.texts import Text
-from steerlens.errors import InputError, brief, listing, unwarned
+from steerlens.errors import InputError, brief, check_type, listing, unwarned
 from steerlens.files import PathLike
 
 
@@ -52,25 +52,15 @@ class Labelled(Splittable):
         kind: LabelKind | None = None,
         _places: Sequence[str] | None = None,
     ) -> None:
-        listed, given = (
-            arguments.checked_texts("texts", texts),
-            arguments.ordered_list("labels", labels),
-        )
+        listed = arguments.checked_texts("texts", texts)
+        given = arguments.ordered_list("labels", labels)
         arguments.check_one_each("labels", given, len(listed), "text")
         places = _places or [f"labels[{index}]" for index in range(len(given))]
         values, kind = read_labels(given, places, kind)
         listed, _, unread_suffix = arguments.read_by_letter(listed, (), paired=False)
-        self._set(
-            texts=tuple(map(Text.of, listed)),
-            labels=values,
-            kind=kind,
-            groups=None
-            if groups is None
-            else arguments.checked_groups(groups, len(listed), "text"),
-            paired=False,
-            concept=None,
-            unread_suffix=unread_suffix,
-        )
+        groups = None if groups is None else arguments.checked_groups(groups, len(listed), "text")
+        self._set(texts=tuple(map(Text.of, listed)), labels=values, kind=kind, groups=groups)
+        self._set(unread_suffix=unread_suffix, paired=False, concept=None)
         if kind == "classes":
             arguments.report_conflicts(listed, values, places, stacklevel=4 if _places else 2)
         else:
@@ -81,11 +71,7 @@ class Labelled(Splittable):
         """`Pairs` as the classes "negative" and "positive", with the same texts and relations."""
         if isinstance(data, Labelled):
             return data
-        if not isinstance(data, Pairs):
-            raise InputError(
-                f"Expected Labelled or Pairs, not {type(data).__name__}. Use Labelled(texts, "
-                "labels), Labelled.read(path) or Labelled.from_table(table)."
-            )
+        check_type(data, Pairs, "Give Pairs, Labelled(texts, labels) or Labelled.read(path).")
         return object.__new__(cls)._set(
             texts=tuple(data.texts),
             labels=("positive",) * len(data.positive) + ("negative",) * len(data.negative),
@@ -125,13 +111,8 @@ class Labelled(Splittable):
         """
         columns = ColumnOptions(text=text, label=label, prompt=prompt, group=group)
         entries, labels = labelled_rows(Table.of(table), columns)
-        return cls(
-            [entry.text for entry in entries],
-            labels,
-            groups=None if columns.group is None else [entry.group for entry in entries],
-            kind=kind,
-            _places=[entry.place for entry in entries],
-        )
+        texts, places, groups = zip(*entries, strict=True)
+        return cls(texts, labels, groups=groups if group else None, kind=kind, _places=places)
 
     @property
     def classes(self) -> tuple[Label, ...] | None:

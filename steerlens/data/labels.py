@@ -165,9 +165,7 @@ def _check_one_each(spelled: Sequence[str], places: Sequence[str]) -> None:
     """Beside whole numbers, "15,17" may be two classes, unless another comma is plainly decimal."""
     listed = [row for row, label in enumerate(spelled) if "," in label]
     parts = [spelled[row].split(",") for row in listed if _LISTED.fullmatch(spelled[row])]
-    rising = [
-        own for own in parts if all(int(a) < int(b) for a, b in pairwise(own)) and own[0] != "0"
-    ]
+    rising = [p for p in parts if p[0] != "0" and all(int(a) < int(b) for a, b in pairwise(p))]
     if 0 < len(listed) == len(rising) < len(spelled):
         raise InputError(
             f"{places[listed[0]]}: the label {brief(spelled[listed[0]])} could be two classes or "

@@ -118,10 +118,8 @@ def two_files(paths: Sequence[PathLike], given: ColumnOptions, how: FileOptions)
     # Both sides have one speaker, and a column that is named as a side is only a side.
     asks = all(column_key(table.columns[column]) in PROMPT for table, column, _ in lists)
     asks = asks and not (given.positive or given.negative)
-    positive, negative = (
-        _column(table, column, given, alone, asks) for table, column, alone in lists
-    )
-    return positive, negative, len(positive) == len(negative)
+    plus, minus = (_column(table, column, given, alone, asks) for table, column, alone in lists)
+    return plus, minus, len(plus) == len(minus)
 
 
 def _column(
@@ -306,9 +304,8 @@ def _question_column(table: Table, prompt: str | None) -> int:
     remedy = f"Name the questions with {option('prompt')}, or texts with {option('text')}."
     if not has_header(table.columns, (_OTHER_PROMPTS,)):
         return table.require(PROMPT, remedy)  # Its first empty cell will be named.
-    entries.check_whole_question(
-        table, asked := table.require(_OTHER_PROMPTS, remedy), (), "prompt"
-    )
+    asked = table.require(_OTHER_PROMPTS, remedy)
+    entries.check_whole_question(table, asked, (), "prompt")
     return asked
 
 

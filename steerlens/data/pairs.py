@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import compress
 from numbers import Integral
 from typing import Any, Self, overload
 
@@ -19,7 +18,7 @@ from steerlens.data.relations import Flags, Relations, Splittable, codes, templa
 from steerlens.data.table_files import read_table
 from steerlens.data.tables import Table
 from steerlens.data.texts import Text
-from steerlens.errors import InputError, brief, unwarned
+from steerlens.errors import InputError, brief, check_type, unwarned
 from steerlens.files import PathLike
 
 
@@ -62,9 +61,7 @@ class Pairs(Splittable):
         unread_suffix: str | None = None,
         _places: Sequence[str] | None = None,
     ) -> None:
-        given: tuple[Any, Any] = (
-            arguments.unzipped(positive) if negative is None else (positive, negative)
-        )
+        given: Any = arguments.unzipped(positive) if negative is None else (positive, negative)
         plus, minus = map(arguments.checked_texts, ("positive", "negative"), given)
         paired = paired is None or bool(paired)
         if paired and len(plus) != len(minus):
@@ -73,9 +70,7 @@ class Pairs(Splittable):
                 "Give one of each per pair, or pass paired=False if the rows are unrelated."
             )
         if prompts is not None:
-            plus, minus = arguments.with_prompts(
-                arguments.checked_texts("prompts", prompts), plus, minus, paired
-            )
+            plus, minus = arguments.with_prompts(prompts, plus, minus, paired)
         if unread_suffix is None:
             plus, minus, unread_suffix = arguments.read_by_letter(plus, minus, paired)
         if not isinstance(unread_suffix, str):
@@ -154,14 +149,9 @@ class Pairs(Splittable):
 
     @classmethod
     def _of(cls, positive: list[Entry], negative: list[Entry], paired: bool) -> Self:
-        groups = [entry.group for entry in (positive if paired else positive + negative)]
-        return cls(
-            [entry.text for entry in positive],
-            [entry.text for entry in negative],
-            paired=paired,
-            groups=groups if any(groups) else None,
-            _places=[entry.place for entry in positive + negative],
-        )
+        (texts, places, labels), count = zip(*positive, *negative, strict=True), len(positive)
+        groups = (labels[:count] if paired else labels) if any(labels) else None
+        return cls(texts[:count], texts[count:], paired=paired, groups=groups, _places=places)
 
     @property
     def texts(self) -> list[Text]:
@@ -207,25 +197,20 @@ class Pairs(Splittable):
 
     def select(self, chosen: Flags) -> Self:
         """These pairs with only the `chosen` ones of `texts`."""
-        return self.with_texts(
-            compress(self.positive, chosen),
-            compress(self.negative, chosen[len(self.positive) :]),
-            self.groups and compress(self.groups, chosen),
-        )
+        return self._at(*map(np.flatnonzero, np.split(chosen, [len(self.positive)])))
+
+    def _at(self, plus: np.ndarray, minus: np.ndarray) -> Self:
+        rows = plus if self.paired else [*plus, *len(self.positive) + minus]
+        sides = [self.positive[row] for row in plus], [self.negative[row] for row in minus]
+        return self.with_texts(*sides, self.groups and [self.groups[row] for row in rows])
 
     def with_texts(
         self, positive: Iterable[str], negative: Iterable[str], groups: Iterable[Any] | None
     ) -> Self:
         """Other texts, of the same concept and to be read in the same way."""
+        kept = {name: getattr(self, name) for name in ("paired", "concept", "unread_suffix")}
         with unwarned():  # said before
-            return type(self)(
-                positive,
-                negative,
-                paired=self.paired,
-                groups=groups,
-                concept=self.concept,
-                unread_suffix=self.unread_suffix,
-            )
+            return type(self)(positive, negative, groups=groups, **kept)
 
     def with_template_groups(self) -> Self:
         """A copy grouped by context (the shared words) and contrast (the differing ones).
@@ -256,14 +241,7 @@ class Pairs(Splittable):
             )
         if isinstance(index, Integral):
             return self.positive[int(index)], self.negative[int(index)]
-        count = len(self.positive)
-        plus, minus = np.arange(count)[index], np.arange(len(self.negative))[index]
-        rows = plus if self.paired else np.concatenate([plus, count + minus])
-        return self.with_texts(
-            [self.positive[row] for row in plus],
-            [self.negative[row] for row in minus],
-            self.groups and [self.groups[row] for row in rows],
-        )
+        return self._at(*(np.arange(len(side))[index] for side in (self.positive, self.negative)))
 
     def __repr__(self) -> str:
         size = "1 pair" if len(self) == 1 else f"{len(self):,} pairs"
@@ -275,8 +253,4 @@ class Pairs(Splittable):
 
 
 def check_pairs(pairs: object) -> None:
-    if not isinstance(pairs, Pairs):
-        raise InputError(
-            f"Expected Pairs, not {type(pairs).__name__}. Use Pairs(positive, negative), "
-            "Pairs.read(path) or Pairs.builtin(name)."
-        )
+    check_type(pairs, Pairs, "Use Pairs(positive, negative), Pairs.read(path) or Pairs.builtin().")

@@ -228,6 +228,9 @@ class _Filled(NamedTuple):
     contrast: tuple[str, str]
     after: list[str]
 
+    def group(self) -> tuple[str, str]:
+        return " ".join([*self.before, "{}", *self.after]), " / ".join(self.contrast)
+
 
 def template_groups(
     positive: Sequence[str], negative: Sequence[str]
@@ -237,7 +240,7 @@ def template_groups(
     plus, minus = zip(*(pair.contrast for pair in pairs), strict=True)
     if {*plus} <= {*minus}:  # Words that change sides, such as yes and no, are no contrasts.
         return None
-    grids = [grid for grid in (_labels(pairs), _labels(_widen(pairs))) if _is_grid(grid)]
+    grids = filter(_is_grid, (tuple(map(_Filled.group, each)) for each in (pairs, _widen(pairs))))
     return min(grids, key=lambda grid: len({context for context, _ in grid}), default=None)
 
 
@@ -248,12 +251,6 @@ def _is_grid(groups: Sequence[tuple[str, str]]) -> bool:
     contrasts = Counter(contrast for _, contrast in cells)
     crossed = min(*contexts.values(), *contrasts.values()) >= 2
     return crossed and 2 * len(cells) >= len(contexts) * len(contrasts)
-
-
-def _labels(pairs: Sequence[_Filled]) -> tuple[tuple[str, str], ...]:
-    return tuple(
-        (" ".join([*pair.before, "{}", *pair.after]), " / ".join(pair.contrast)) for pair in pairs
-    )
 
 
 def _split(positive: str, negative: str) -> _Filled:

@@ -13,17 +13,8 @@ import pandas as pd
 from steerlens.data.chat import chat_prompts, prefixed, template_options
 from steerlens.data.texts import Text, is_templated, shown
 from steerlens.data.tokenizing import Ids, decode, encode, encode_continuations
-from steerlens.engine import (
-    Request,
-    Sampling,
-    Tick,
-    check_reached,
-    completions,
-    mean_nll,
-    noise_key,
-    run,
-)
-from steerlens.engine.completions import own_texts
+from steerlens.engine import Request, Sampling, Tick, mean_nll, noise_key, run
+from steerlens.engine.completions import check_reached, completions, own_texts
 from steerlens.errors import InputError, brief, check_count, warn
 from steerlens.evaluation.scoring import PairJudge, Scorer
 from steerlens.evaluation.scoring.scorer import Scores, gives_again

@@ -83,10 +83,8 @@ def sweep(
     settings = asdict(how) | {"seed": check_count("seed", seed, 0)}
     texts = builtin_prompts() if prompts is None else as_texts(prompts, "prompt")
     named, halves = with_halves(vectors, positions, mode, amounts)
-    named, task = (
-        fitted_all(adapter, named, texts),
-        generating.Generating(adapter, texts, samples, how),
-    )
+    named = fitted_all(adapter, named, texts)
+    task = generating.Generating(adapter, texts, samples, how)
 
     chosen = scorers_for(vectors_of(named), scorers)
     for scorer in chosen:

@@ -100,11 +100,7 @@ def tune(
         search, unseen = _split_prompts(prompts, seed)
         encode(adapt(model), search + unseen, room=Sampling.of(sampling).max_new_tokens)
         check_size(len(grid) * 2 * len(search) * check_count("samples", samples))
-        options |= {
-            "scorers": scorers_for(vectors_of(named), scorers),
-            "samples": samples,
-            **sampling,
-        }
+        options.update(sampling, scorers=scorers_for(vectors_of(named), scorers), samples=samples)
 
     def measure(names: Sequence[str], data: Any, folder: str) -> Any:
         path = None if out is None else Path(out) / folder

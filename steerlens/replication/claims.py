@@ -206,9 +206,8 @@ def _readability(found: Findings) -> list[Check]:
         return extreme([Interval.of(row, "accuracy") for _, row in rows.iterrows()])
 
     def contrast(rows: pd.DataFrame) -> Interval:
-        return (
-            UNKNOWN if rows.empty else Interval.of(rows.loc[rows["contrast"].idxmax()], "contrast")
-        )
+        largest = rows.nlargest(1, "contrast")
+        return UNKNOWN if rows.empty else Interval.of(largest.iloc[0], "contrast")
 
     lowest = f"lowest accuracy from block {first} on"
     highest = f"highest accuracy before block {first}"

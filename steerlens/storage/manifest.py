@@ -66,6 +66,7 @@ class Manifest:
     def joined(self, other: "Manifest") -> "Manifest":
         """This manifest, with what `other` adds. Its scorers come first."""
         new_grids = tuple(grid for grid in other.grids if grid not in self.grids)
+        inputs = {name: {**self.inputs.get(name, {}), **new} for name, new in other.inputs.items()}
         return replace(
             self,
             model=other.model,
@@ -78,10 +79,7 @@ class Manifest:
             scorers=extended(other.scorers, self.scorers),
             fluency_model=other.fluency_model or self.fluency_model,
             functions=extended(self.functions, other.functions),
-            inputs={
-                name: {**self.inputs.get(name, {}), **other.inputs.get(name, {})}
-                for name in {**self.inputs, **other.inputs}
-            },
+            inputs={**self.inputs, **inputs},
         )
 
     def to_json(self) -> dict[str, Any]:

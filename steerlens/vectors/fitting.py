@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from steerlens.errors import InputError, ModelError
+from steerlens.errors import InputError, ModelError, check_type
 from steerlens.models import Adapter, check_place
 from steerlens.models.adapter import short_name
 from steerlens.sites import DEFAULT_SITE, Place
@@ -23,11 +23,7 @@ def as_vectors(vectors: Vectors) -> list[SteeringVector]:
     """Return one vector or several as a list."""
     listed = as_items(vectors)
     for vec in listed:
-        if not isinstance(vec, SteeringVector):
-            raise InputError(
-                f"Expected a SteeringVector, not {type(vec).__name__}. "
-                "Wrap a tensor as SteeringVector(values, layer)."
-            )
+        check_type(vec, SteeringVector, "Wrap a tensor as SteeringVector(values, layer).")
     return listed
 
 
@@ -98,11 +94,7 @@ def check_same_space(
 
 def check_in_stream(vec: SteeringVector, user: str) -> None:
     """Raise if `vec` is not one direction of the residual stream, which `user` needs."""
-    if not isinstance(vec, SteeringVector):
-        raise InputError(
-            f"{user} takes one SteeringVector, not {type(vec).__name__}. "
-            "Pick a block, as in vectors[9]."
-        )
+    check_type(vec, SteeringVector, f"{user} takes one SteeringVector, such as vectors[9].")
     if vec.site == "z":
         raise InputError(
             f"{user} needs a direction in the residual stream, and this vector is for the heads' "

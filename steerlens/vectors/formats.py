@@ -190,9 +190,8 @@ def _write_gguf(file: Path, contents: Contents) -> None:
             if fields["std"] is not None:
                 # Not a tensor, since llama.cpp accepts only directions. Not an array, since
                 # GGUFReader builds an object for each element.
-                writer.add_string(
-                    _STD.format(**fields), np.array(fields["std"], "<f4").tobytes().hex()
-                )
+                std = np.array(fields["std"], "<f4")
+                writer.add_string(_STD.format(**fields), std.tobytes().hex())
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -19,7 +19,7 @@ from steerlens.data.fingerprints import Fingerprint
 from steerlens.data.texts import as_texts
 from steerlens.drawing import Axes, Canvas, Figure, View
 from steerlens.drawing.analyses import coordinates_figure
-from steerlens.errors import InputError, check_choice, check_count, check_version
+from steerlens.errors import InputError, check_choice, check_count, check_type, check_version
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.vectors import checks, formats, signs
@@ -270,8 +270,7 @@ class SteeringVector:
 
     def cosine(self, other: "SteeringVector") -> float:
         """The cosine with a vector of the same width, from any block."""
-        if not isinstance(other, SteeringVector):
-            raise InputError(f"cosine takes a SteeringVector, not {type(other).__name__}.")
+        check_type(other, SteeringVector, "Wrap a tensor as SteeringVector(values, layer).")
         check_comparable([self, other], "compare")
         if not (norms := self.norm * other.norm):
             raise InputError("An all-zero vector has no cosine. Compare two non-zero vectors.")
