@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from numbers import Integral, Real
+from types import UnionType
+from typing import get_args
 
 
 class SteerlensError(Exception):
@@ -63,9 +65,10 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
-def check_type(value: object, kind: type, remedy: str) -> None:
+def check_type(value: object, kind: type | UnionType, remedy: str) -> None:
     if not isinstance(value, kind):
-        raise InputError(f"Expected {kind.__name__}, not {type(value).__name__}. {remedy}")
+        expected = " or ".join(each.__name__ for each in get_args(kind) or [kind])
+        raise InputError(f"Expected {expected}, not {type(value).__name__}. {remedy}")
 
 
 def check_version(what: str, found: object, newest: int) -> None:

@@ -71,7 +71,7 @@ class Labelled(Splittable):
         """`Pairs` as the classes "negative" and "positive", with the same texts and relations."""
         if isinstance(data, Labelled):
             return data
-        check_type(data, Pairs, "Give Pairs, Labelled(texts, labels) or Labelled.read(path).")
+        check_type(data, Labelled | Pairs, "Use Labelled(texts, labels) or Labelled.read(path).")
         return object.__new__(cls)._set(
             texts=tuple(data.texts),
             labels=("positive",) * len(data.positive) + ("negative",) * len(data.negative),
@@ -163,7 +163,7 @@ class Labelled(Splittable):
     def check_classes(self, least: int, purpose: str) -> None:
         """Raise unless the labels vary, and each class has `least` unrelated texts."""
         if len(set(self.labels)) < 2:
-            raise InputError(f"{purpose} needs different labels, and these texts all have one.")
+            raise InputError(f"{purpose} needs different labels, and these all have one label.")
         if self.kind == "numbers" or least < 2:
             return
         related = self.relations()
