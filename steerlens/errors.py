@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import AbstractContextManager
 from numbers import Integral, Real
 from types import UnionType
-from typing import get_args
+from typing import Any, get_args
 
 
 class SteerlensError(Exception):
@@ -67,7 +67,8 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 def check_type(value: object, kind: type | UnionType, remedy: str) -> None:
     if not isinstance(value, kind):
-        expected = " or ".join(each.__name__ for each in get_args(kind) or [kind])
+        kinds: Any = get_args(kind) or [kind]
+        expected = " or ".join(each.__name__ for each in kinds)
         raise InputError(f"Expected {expected}, not {type(value).__name__}. {remedy}")
 
 

@@ -6,18 +6,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
-from steerlens.drawing.canvas import (
-    MUTED,
-    NEGATIVE,
-    POSITIVE,
-    Canvas,
-    Figure,
-    banded,
-    ink,
-    series,
-    whiskers,
-    zero_line,
-)
+from steerlens.drawing import Canvas, Figure
+from steerlens.drawing.canvas import MUTED, NEGATIVE, POSITIVE, banded, series, whiskers, zero_line
 
 _MARKED, _MAX_TOKENS, _MAX_DRAWN = 12, 40, 80
 _BESIDE = {"attention": "attention", "mlp": "MLP", "other": "other", "steering": "steering"}
@@ -160,7 +150,7 @@ def components_figure(table: pd.DataFrame, measure: str, label: str, canvas: Can
     (ax,) = canvas.open((max(4.6, 1.8 + cell * grid.shape[1]), max(2.4, 1 + cell * len(grid))))
     canvas.heatmap(ax, grid, label, reach)
     marked = rows["clear"].to_numpy(bool)
-    inks = [ink(value / reach) for value in values[marked]]
+    inks = [canvas.ink(value / reach) for value in values[marked]]
     ax.scatter(columns[marked], lines[marked], 2 * canvas.points * cell, inks, lw=0)
     named = [_BESIDE[kind] for kind in beside]
     canvas.ticks(ax, "x", range(n_heads) or named)

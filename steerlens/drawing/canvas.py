@@ -112,11 +112,17 @@ class Canvas:
         width, height = 72 * _inches(ax) * [0.7, 0.85] / cells.shape[::-1]
         longest = max(len(line) for cell in lines for line in cell)
         size = min(self.points, 1.6 * width / longest, height / 1.2 / max(map(len, lines)))
+        depths = np.ma.getdata(image.get_array()) / image.get_clim()[1]
         for (row, column), text in np.ndenumerate(cells.to_numpy()):
             if size >= 4.5 and isinstance(text, str):
-                colour = ink(np.ma.getdata(image.get_array())[row, column] / image.get_clim()[1])
+                colour = self.ink(depths[row, column])
                 ax.text(column, row, text, color=colour, ha="center", va="center", size=size)
         return size >= 4.5
+
+    @staticmethod
+    def ink(depth: float) -> str:
+        """What can be read on a heatmap's colour this far toward the end of its scale."""
+        return "white" if abs(depth) > 0.6 else "black"
 
     def rows(self, ax: Axes, names: Sequence[object], remarks: Sequence[object] = ()) -> None:
         """Name the rows of a chart from the top down, with any remarks on its right."""
@@ -185,11 +191,6 @@ def whiskers(ax: Axes, estimate: Any, low: Any, high: Any, colours: Any = POSITI
 
 def zero_line(ax: Axes, upright: bool = False) -> None:
     (ax.axvline if upright else ax.axhline)(0, color=MUTED, linewidth=0.8)
-
-
-def ink(depth: float) -> str:
-    """What can be read on a colour this far toward the end of its scale."""
-    return "white" if abs(depth) > 0.6 else "black"
 
 
 def plain(text: object, width: int = 70) -> str:

@@ -6,17 +6,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 import pandas as pd
 
-from steerlens.drawing.canvas import (
-    NEGATIVE,
-    POSITIVE,
-    Axes,
-    Canvas,
-    Figure,
-    banded,
-    series,
-    whiskers,
-    zero_line,
-)
+from steerlens.drawing import Axes, Canvas, Figure
+from steerlens.drawing.canvas import NEGATIVE, POSITIVE, banded, series, whiskers, zero_line
 from steerlens.errors import InputError, check_choice
 
 SweepView = Literal["auto", "strength", "dose", "block", "grid", "k", "cost", "bars"]
