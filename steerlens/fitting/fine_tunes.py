@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from steerlens.data.fingerprints import Fingerprint
+from steerlens.engine import reading
 from steerlens.engine.activations import Texts, listed_texts
-from steerlens.engine.reading import (
-    Layers,
-    Pool,
-    Reading,
-    block_norms,
-    pooled_batches,
-    readings,
-    resolve_places,
-    stored_pool,
-)
+from steerlens.engine.reading import Layers, Pool, pooled_batches
 from steerlens.errors import ModelError
 from steerlens.fitting.directions import Moments
 from steerlens.fitting.extraction import vectors_of
 from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.models.copies import Copy
 from steerlens.models.massive import witness
-from steerlens.sites import DEFAULT_SITE, Place, Site
+from steerlens.sites import DEFAULT_SITE, Site
 from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.tokens import ALL, AllButFirst
 from steerlens.vectors import SteeringVector, VectorSet
@@ -52,49 +43,38 @@ def diff(
             pass for each. The set is then one steering, which gives `base` the means of `tuned`.
     """
     before, after = base_and_tuned(base, tuned)
-    places, listed = resolve_places(before, layers, site), listed_texts(before, texts)
+    places, listed = reading.resolve_places(before, layers, site), listed_texts(before, texts)
     pool = AllButFirst() if pool is None else pool
-    read = readings(before, listed, pool)
+    read = reading.readings(before, listed, pool)
     labels = shared_origin(before, after) | {
         "method": "joint diff" if joint else "diff",
         "n_heads": before.n_heads,
-        "pool": stored_pool(pool, read),
+        "pool": reading.stored_pool(pool, read),
         "chat": listed[0].chat,
         "fingerprint": Fingerprint.of(listed).stored(),
     }
     # Both models read the same tokens: those that are not massive in the base.
     for batch in pooled_batches(before, list(read), [witness(before)]):
-        for index, reading in zip(batch.indices, batch.readings, strict=True):
-            read[index] = replace(reading, pool=ALL)
-    found: list[SteeringVector] = []
+        for index, ordinary in zip(batch.indices, batch.readings, strict=True):
+            read[index] = replace(ordinary, pool=ALL)
+    rows, found = torch.arange(2 * len(read)), list[SteeringVector]()
     for some in [[place] for place in places] if joint else [places]:
         added = Intervention(found).fitted_to(before) if found else UNSTEERED
-        found += _differences(after, before, added, read, some, labels)
+        shape, norms = (len(some), before.width(some[0])), list[torch.Tensor]()
+        moments = Moments(rows < len(read), rows % len(read) % 2, shape)
+        for batch in pooled_batches(after, read, some):
+            moments.add(batch.indices, batch.values)
+        for batch in pooled_batches(before, read, some, steering=added, norms=True):
+            moments.add([len(read) + index for index in batch.indices], batch.values)
+            norms += batch.token_norms
+        found += vectors_of(some, moments.difference, moments, reading.block_norms(norms), labels)
     return VectorSet(found, before.n_layers)
-
-
-def _differences(
-    tuned: Adapter,
-    base: Adapter,
-    added: Intervention,
-    read: Sequence[Reading],
-    places: Sequence[Place],
-    labels: dict[str, Any],
-) -> list[SteeringVector]:
-    rows, norms = torch.arange(2 * len(read)), list[torch.Tensor]()
-    moments = Moments(rows < len(read), rows % len(read) % 2, (len(places), base.width(places[0])))
-    for batch in pooled_batches(tuned, read, places):
-        moments.add(batch.indices, batch.values)
-    for batch in pooled_batches(base, read, places, steering=added, norms=True):
-        moments.add([len(read) + index for index in batch.indices], batch.values)
-        norms += batch.token_norms
-    return vectors_of(places, moments.difference, moments, block_norms(norms), labels)
 
 
 def base_and_tuned(base: Model | None, tuned: Model) -> tuple[Adapter, Adapter]:
     """Two models that can be compared. PEFT puts its adapter into the base that it is given."""
     after = adapt(tuned)
-    if base is None or (base is after.inner and base is not tuned):
+    if base is None or base is after.inner:
         base = _without_adapter(tuned)
     before = adapt(base)
     shapes = [(each.n_layers, each.d_model, abilities(each).d_vocab) for each in (before, after)]
@@ -122,8 +102,8 @@ def _without_adapter(tuned: Model) -> Model:
     layers: list[Any] = getattr(tuned, "get_layer_status", list)()
     if not layers or any(layer.merged_adapters for layer in layers):
         raise ModelError(
-            "The base can be None only for a PeftModel whose adapter is not merged. Load the base "
-            "model too, and give that."
+            "There is no base to compare with: only a PeftModel whose adapter is not merged has "
+            "one inside it. Load the base model again, and give that."
         )
     base = Copy(tuned, frozen=True).root
     base.base_model.disable_adapter_layers()

@@ -88,7 +88,8 @@ def test_signs_remember_the_pairs_of_every_vector_that_they_stand_for(tiny_model
     dense = sl.VectorSet(sl.extract(model, parts[n])[n].with_strength(0.3) for n in range(2))
     signs = sl.compress(model, dense, parts[2], 1, steps=0)
     for pairs in parts:
-        assert not sl.evaluate(model, signs, pairs, neutral=False).summary()["held_out"].any()
+        held_out = sl.evaluate(model, signs, pairs, neutral=False).summary()["held_out"]
+        assert list(map(str, held_out[1:])) == ["False", "False"]  # NA, without a fingerprint
 
 
 def test_real_values_and_prompted_pairs(tiny_model):

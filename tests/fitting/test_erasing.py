@@ -137,7 +137,7 @@ def test_evaluate_gives_its_cost_beside_a_control_of_its_rank(
         assert torch.allclose(removed @ removed.T, removed, atol=1e-5)
     with pytest.warns(sl.SteerlensWarning):
         seen = sl.evaluate(model, sl.eraser(model, few_pairs, 1), few_pairs, neutral=False)
-    assert not seen.summary()["held_out"].any()
+    assert list(map(str, seen.summary()["held_out"][1:])) == ["False"]  # NA, without a fingerprint
 
 
 def test_attached_it_acts_in_the_models_own_pass(tiny_model, erasing):

@@ -37,7 +37,7 @@ def train(model, pairs=PAIRS, layer=1, **options):
 def test_a_dozen_pairs_give_a_vector_that_steers_within_its_budget(tiny_model, family, k):
     model = tiny_model(family)
     vec = train(model, max_nll_cost=0.2, k=k)
-    assert (vec.layer, vec.k) == (1, k or tiny.WIDTH)
+    assert (vec.method, vec.layer, vec.k) == ("trained", 1, k or tiny.WIDTH)
     result = sl.sweep(model, vec, samples=6, scorers=COUNT)
     assert result.summary()["effect_low"].item() > 0
     assert result.shifts()["nll_cost"].max() == pytest.approx(0.2, abs=0.05)

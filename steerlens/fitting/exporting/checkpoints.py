@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -54,11 +53,11 @@ def write_lora(plain: Adapter, updates: list[Update], folder: Path) -> Adapter:
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
     save_file(tensors, file := folder / "adapter_model.safetensors", {"format": "pt"})
-    stored, read = load_file(file), []
+    stored = load_file(file)
     for update in updates:
         a, b = (stored[_KEY.format(update.name, side)].to(update.readers.device) for side in "AB")
-        read.append(replace(update, readers=a.clone(), writers=b.T.clone()))
-    return altered(plain, read)
+        update.readers, update.writers = a.clone(), b.T.clone()
+    return altered(plain, updates)
 
 
 def write_merged(plain: Adapter, updates: list[Update], folder: Path) -> Adapter:

@@ -81,17 +81,15 @@ def export(
         merge: Write a whole checkpoint, with its tokenizer, instead.
     """
     adapter, target = adapt(model), Path(folder).expanduser().resolve()
-    steering = ready(adapter, _holdable(as_intervention(steering)))
-    plain = as_shipped(adapter)
-    _check_base(adapter, plain, merge)
+    steering, plain = ready(adapter, as_intervention(steering)), as_shipped(adapter)
+    _check(adapter, plain, steering, merge)
     blocks = _regressions(plain, steering)
     updates = [update for block in blocks for update in block.updates]
     widest = max(update.readers.shape[1] for update in updates)
     settings = replace(_SETTINGS, samples=max(_SETTINGS.samples, widest // _INPUTS_A_SAMPLE))
     if texts is None:
-        prompts = distinct_prompts(adapter, None, None, {}, settings.seed)[: settings.samples]
-    else:
-        prompts = distinct_prompts(adapter, listed_texts(adapter, texts), False, {}, settings.seed)
+        texts = distinct_prompts(adapter, None, None, {}, settings.seed)[: settings.samples]
+    prompts = distinct_prompts(adapter, listed_texts(adapter, texts), False, {}, settings.seed)
     asked = dict(zip(encode(plain, prompts, room=_SAMPLING.max_new_tokens), prompts, strict=True))
 
     def steered(sample: Request) -> Request:
@@ -112,8 +110,8 @@ def export(
         if not result.matched.estimate >= _USELESS:
             raise NoEffectError(
                 f"Weights would reproduce only {result.matched:.0%} of this steering, so nothing "
-                "was written. They cannot pick out tokens as a hook can. Steer all tokens, give "
-                "more texts, or use steerlens.attach."
+                "was written. They cannot pick out tokens as a hook can, and experts take no "
+                "update. Steer all tokens, give more texts, or use steerlens.attach."
             )
         (scratch / "README.md").write_text(_card(result, plain, steering, len(prompts)), "utf-8")
     if result.view().cautions:
@@ -121,19 +119,16 @@ def export(
     return result
 
 
-def _holdable(steering: Intervention) -> Intervention:
+def _check(adapter: Adapter, plain: Adapter, steering: Intervention, merge: bool) -> None:
     if steering.triggers or any(edit.when for edit in steering.edits):
         raise InputError(
             f"Weights cannot wait for a trigger or a when=, as {steering.description!r} does. "
             "Export it without that, or use steerlens.attach."
         )
-    return steering
-
-
-def _check_base(adapter: Adapter, plain: Adapter, merge: bool) -> None:
     if merge and adapter.quantised:
         raise ModelError("Quantised weights cannot take an update. Leave merge=True out.")
-    if not merge and loader_of(adapter.model) and plain.name != adapter.name:
+    assembled = adapter.inner and loader_of(adapter.model) and plain.name != adapter.name
+    if assembled and not merge:
         raise ModelError(
             f"{adapter.name} was put together on loading, from an adapter or a multimodal model, "
             "so a LoRA would have no checkpoint to go on. Use merge=True."

@@ -52,6 +52,7 @@ class Regression:
         for place in self.places:
             new, old = (batch.activations(each, spots).table for each in (place, Unedited(place)))
             if place.site == "z":
+                self.updates[0].inputs = [old]  # Without the hook, the matrix will get this.
                 new, old = map(self.updates[0].matrix, (new, old))
             change = (new.float() - old.float()).to(stream.device)
             added += change
