@@ -1,6 +1,8 @@
 """How much of a steering's KL its LoRA reproduces, when plain peft loads it, on new prompts.
 
-python benchmarks/export.py gpt2 pythia smollm2 gpt1 --cases add ablate
+python benchmarks/export.py gpt2 pythia smollm2 gpt1
+python benchmarks/export.py smollm2 --cases response cap erase stream distil
+python benchmarks/export.py gpt2 --cases planted
 
 The steered model writes twice as many tokens as `export` fits on, and transformers scores them.
 The share is 1 − KL(steered ‖ LoRA) / KL(steered ‖ unsteered). The steerings are for formality.
@@ -21,7 +23,7 @@ from steerlens.stats.intervals import Resampler
 
 PROMPTS, TOKENS = 16, 96
 SYSTEM = "You write in a very formal and official manner."
-CASES = ["add", "ablate", "response", "cap", "erase", "distil"]
+CASES = ["add", "ablate", "response", "cap", "erase", "stream", "distil", "planted"]
 
 
 def steering(model, case):
@@ -34,6 +36,7 @@ def steering(model, case):
     options = {
         "add": {},
         "ablate": {"mode": "ablate", "layers": "all"},
+        "stream": {"mode": "ablate", "layers": "all", "sites": "all"},
         "response": {"positions": "response"},
         "cap": {"mode": "cap", "layers": "all", "limit": pairs.texts, "quantile": 0.5},
     }
@@ -73,15 +76,27 @@ def share(model, name, intervention, folder):
     return resampler.interval(1 - after / before, high=1)
 
 
+def planted(model, name):
+    """What `distil` recovers of a fine-tune that is only a bias. The model must have biases."""
+    (vec,) = steering(model, "add").vectors
+    tuned = AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
+    biases = [own for key, own in tuned.named_parameters() if f".{vec.layer}.mlp." in key]
+    biases[-1].data += vec.values
+    return sl.distil(model, tuned, max_new_tokens=16).matched
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES[:2])
     args = parser.parse_args()
     print(machine(torch.device("cpu")))
     for name in args.models:
         model = sl.load_model(MODELS[name], device="cpu")
         for case in args.cases:
+            if case == "planted":
+                print(f"{name:<8} {case:<8} distil {planted(model, name):.1%}", flush=True)
+                continue
             intervention = steering(model, case)
             with tempfile.TemporaryDirectory() as folder:
                 wall, cpu = time.perf_counter(), time.process_time()

@@ -1,14 +1,17 @@
 """The memory that a model of Llama-3-8B's shape needs in bfloat16, on a card of 24 GB.
 
-python benchmarks/memory.py [sweep compress distil]
+python benchmarks/memory.py [sweep compress distil export]
 
 The weights are counted on the meta device. Sampling cannot run there, so the jobs run on the CPU
 with each block's matrices replaced by thin products. Every other tensor has its real size.
 """
 
 import argparse
+import tempfile
 import weakref
+from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -116,9 +119,19 @@ def peak(job, free):
     return counter.peak
 
 
+def export(model, vec):
+    """On fewer samples and blocks, since more of either take turns in the same memory."""
+    module = import_module("steerlens.fitting.exporting.export")
+    few = {"_SETTINGS": replace(module._SETTINGS, samples=48, steps=1), "_POLISHED_ON": 16}
+    few["_INPUTS_A_SAMPLE"] = 10**6
+    always = {"_NEEDS_NO_POLISH": 2, "_USELESS": -torch.inf}  # It searches, and it writes.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(module, **few, **always):
+        sl.export(model, sl.Intervention(vec, layers=[0, 1]), folder)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["sweep", "compress", "distil"])
+    parser.add_argument("jobs", nargs="*", default=["sweep", "compress", "distil", "export"])
     args = parser.parse_args()
     torch.manual_seed(0)
     (model, weights), pairs = build(), sl.Pairs.builtin()
@@ -128,6 +141,7 @@ def main():
         "sweep": lambda: sl.sweep(model, [vec, vec.top_k(96), vec.one_bit(12)]),
         "compress": lambda: sl.compress(model, vec, pairs, 12, steps=1),
         "distil": lambda: sl.distil(model, SYSTEM, template={"chat_template": template}, steps=1),
+        "export": lambda: export(model, vec),
     }
     print(f"{sl.engine_path(model, vec)}\nweights  {weights / 1e9:5.1f} GB")
     for name in args.jobs:

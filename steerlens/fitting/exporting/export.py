@@ -1,7 +1,5 @@
 """`export`: a steering as weights, which run where steerlens does not."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections import defaultdict

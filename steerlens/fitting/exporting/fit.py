@@ -48,7 +48,7 @@ class Regression:
         """The inputs, all that is added and its early part, beside each token's own norm."""
         spots = batch.spots([range(len(request.ids)) for request in batch.requests])
         stream, tokens, _ = batch.activations(self.output, spots)
-        added, early = torch.zeros(2, *stream.shape, device=stream.device)
+        added, early = stream.new_zeros(2, *stream.shape, dtype=torch.float32)
         for place in self.places:
             new, old = (batch.activations(each, spots).table for each in (place, Unedited(place)))
             if place.site == "z":
@@ -87,7 +87,7 @@ class Regression:
 def regress(student: Adapter, blocks: list[Regression], steered: list[Request], tick: Tick) -> None:
     """Solve them all, with a pass over the texts for as many at a time as memory holds."""
     room = min(map(batching.memory_budget, student.devices))
-    count = max(room // max(block.size for block in blocks), 1)
+    count = max(room // max(block.size for block in blocks) - 1, 1)  # Adding takes one more.
     most = max(_TOKENS // max(len(request.ids) for request in steered), 1)
     for group in (blocks[first : first + count] for first in range(0, len(blocks), count)):
         edited = tuple(place for block in group for place in block.places)

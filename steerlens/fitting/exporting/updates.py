@@ -90,7 +90,7 @@ def blank_updates(plain: Any, layer: int) -> list[Update]:
     last = [module for module in inside if _widths(module)[1] == plain.d_model][-1:]
     updates = []
     for matrix in [heads] * (_widths(heads)[1] == plain.d_model) + last:
-        a, b = (torch.zeros(0, width, device=matrix.weight.device) for width in _widths(matrix))
+        a, b = (matrix.weight.new_zeros(0, n, dtype=torch.float32) for n in _widths(matrix))
         updates.append(Update(plain.modules[matrix], layer, matrix is heads, matrix, a, b))
     if not updates:
         raise ModelError(
