@@ -1,7 +1,5 @@
 """`project`: where a direction fires, token by token."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,8 +11,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from steerlens.data.chat import content_span
 from steerlens.data.texts import Text, as_continuations
-from steerlens.data.tokenizing import spell_each
+from steerlens.data.tokenizing import spell_each, tokens_overlapping
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import projection_figure
 from steerlens.drawing.coloured import ColouredTable, Scale, tokens_html
@@ -24,6 +23,7 @@ from steerlens.engine.generation import as_it_stands
 from steerlens.engine.reading import (
     Layers,
     Pool,
+    Reading,
     as_pool,
     pooled,
     readings,
@@ -65,6 +65,8 @@ class Projection(Shown):
     _vectors: Mapping[int, SteeringVector]
     _reference: Reference | None
     """The texts, if running them again would give these projections."""
+    _turns: Sequence[tuple[int, int, str, range]]
+    """Each one's text, number, role and positions."""
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -104,6 +106,16 @@ class Projection(Shown):
     def by_text(self) -> pd.DataFrame:
         """For each text and block, the `mean` and `max` over the ordinary `tokens` that count."""
         return self._grouped({})
+
+    def by_turn(self) -> pd.DataFrame:
+        """`by_text` for each `turn` of conversations, over its content and not the template."""
+        if not self._turns:
+            raise InputError("These texts have no turns. Give conversations, or use by_text().")
+        turns, roles = np.zeros(len(self._values), int), np.full(len(self._values), None)
+        for line, number, role, positions in self._turns:
+            tokens = self._starts[line] + np.array(positions, int)
+            turns[tokens], roles[tokens] = number, role
+        return self._grouped({"turn": turns, "role": roles})
 
     def mean(self) -> pd.Series:
         """Each block's mean over ordinary tokens, which `mode="ablate"` takes as its `to`."""
@@ -234,7 +246,7 @@ def project(
     steerings, paired = edits.for_each(len(listed)), getattr(texts, "paired", False)
     spellings: dict[str, int] = {}
     pools = for_each(ALL if pool is None else as_pool(pool), len(listed))
-    measured, codes, spaced, lengths, spans = [], [], [], [], list[np.ndarray]()
+    measured, codes, spaced, lengths, spans, turns = [], [], [], list[int](), [], []
     for part in [slice(None)] if paired else corpus_parts(listed):
         read = readings(adapter, listed[part], None, endings and endings[part], paired=paired)
         requests = [text.request(edits) for text, edits in zip(read, steerings[part], strict=True)]
@@ -243,6 +255,8 @@ def project(
         numbered = (spellings.setdefault(token, len(spellings)) for token in spelled)
         codes.append(np.fromiter(numbered, np.int32))
         spaced.append(spaces_after(adapter, [token for text in read for token in text.ids]))
+        for line, text in enumerate(read, len(lengths)):
+            turns += [(line, *turn) for turn in _turns_of(adapter, text)]
         lengths += [len(text.ids) for text in read]
         if pool is not None:
             each = zip(read, pools[part], strict=True)
@@ -263,7 +277,19 @@ def project(
         ordinary,
         {place.layer: vector for place, vector in vectors.items()},
         None if edits.edits or endings else Reference(tuple(listed), spans=choices),
+        turns,
     )
+
+
+def _turns_of(adapter: Adapter, reading: Reading) -> Iterator[tuple[int, str, range]]:
+    text = Text.of(reading.text or "")
+    if text.chat is None:
+        return
+    for number, turn in enumerate(text.messages):
+        if span := content_span(adapter, text, number):
+            yield number, turn["role"], tokens_overlapping(adapter, text, reading.ids, *span)
+    if text.response:
+        yield len(text.messages), "assistant", range(reading.prompt_length, len(reading.ids))
 
 
 def projections_and_norms(

@@ -1,7 +1,5 @@
 """Writing conversations in a chat template, and finding their turns again."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -311,15 +309,18 @@ _headers: WeakKeyDictionary[Adapter, dict[str, tuple[str, str]]] = WeakKeyDictio
 
 def turn_span(adapter: Adapter, text: Text, role: str) -> tuple[int, int] | None:
     """Where in a templated text the content of this role's last turn lies, if it has one."""
-    turns = list(text.messages)
+    turns = text.messages
     numbers = [n for n, turn in enumerate(turns) if turn["role"] == role and turn["content"]]
     if role == "assistant" and len(turns) - 1 not in numbers:
         return len(text.prompt), len(text)
-    if not numbers:
-        return None
-    options = template_options(text)
+    return content_span(adapter, text, numbers[-1]) if numbers else None
+
+
+def content_span(adapter: Adapter, text: Text, number: int) -> tuple[int, int] | None:
+    """The same for one of its `messages`, if the template writes that."""
+    turns, options = list(text.messages), template_options(text)
     plain = templated(adapter, turns, None, options)
-    turns[numbers[-1]] = turns[numbers[-1]] | {"content": _TURN_MARK}
+    turns[number] = turns[number] | {"content": _TURN_MARK}
     # The content itself is not looked for, since a template may trim it or escape it.
     before, found, after = templated(adapter, turns, None, options).partition(_TURN_MARK)
     stop = len(plain) - shared_start(plain[::-1], after[::-1])

@@ -128,3 +128,21 @@ def test_a_pool_decides_the_tokens_of_a_mean_and_of_its_controls(tiny_model):
     control = ready(adapt(model), steering.randomised(SimpleNamespace(vector=lambda _: other)))
     level = sl.activations(model, "it was good", steering=control)[1][0] @ other.unit
     assert level == pytest.approx(float((torch.cat(answers) @ other.unit).mean()), abs=1e-4)
+
+
+def test_by_turn_covers_each_turns_content(tiny_model):
+    model, vec = tiny_model("llama"), tiny.vector()
+    said = ["be kind", "the room", "it was good", "and the food", "it was bad"]
+    roles = ["system", "user", "assistant", "user", "assistant"]
+    chat = [{"role": role, "content": text} for role, text in zip(roles, said, strict=True)]
+    found = sl.project(model, vec, [chat[1:3], chat])
+    table, tokens = found.by_turn().query("number == 1"), found.table.iloc[::-1]
+    assert table["role"].tolist() == roles and table["turn"].tolist() == [0, 1, 2, 3, 4]
+    for row, text in zip(table[::-1].itertuples(), said[::-1], strict=True):
+        while not "".join(tokens["token"][: row.tokens][::-1]).endswith(text):
+            tokens = tokens[1:]
+            assert len(tokens)
+        assert "".join(tokens["token"][: row.tokens][::-1]).strip() == text
+        assert row.mean == pytest.approx(tokens["projection"][: row.tokens].mean(), abs=1e-5)
+    with pytest.raises(sl.InputError, match="no turns"):
+        sl.project(model, vec, "it was").by_turn()
