@@ -47,7 +47,8 @@ def recipes():
     vec = sl.extract(base, train, layers=BLOCK)[BLOCK]
     steerings = {
         "plain": None,
-        "preventative": sl.Intervention(-vec.with_strength(0.3)),
+        "preventative, 0.1": sl.Intervention(-vec.with_strength(0.1)),
+        "preventative, 0.3": sl.Intervention(-vec.with_strength(0.3)),
         "ablation": sl.Intervention(vec, mode="ablate", layers="all", to=train.texts),
     }
     prompts = sl.builtin_prompts()

@@ -14,8 +14,8 @@ from .analysis import rogue_channels as rogue_channels
 from .analysis import similarity as similarity
 from .analysis import trace as trace
 from .analysis import writers as writers
-from .auditing.audit import audit as audit
-from .auditing.report import Audit as Audit
+from .auditing import Audit as Audit
+from .auditing import audit as audit
 from .data import Labelled as Labelled
 from .data import Pairs as Pairs
 from .data import builtin_prompts as builtin_prompts

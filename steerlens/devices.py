@@ -1,5 +1,7 @@
 """Sending data to the model's device, and noticing that it is full."""
 
+import re
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,13 +16,6 @@ def to_device(values: Tensor | np.ndarray, device: torch.device) -> Tensor:
 
 def out_of_memory(error: BaseException) -> bool:
     # The CPU and MPS allocators raise a plain RuntimeError.
-    phrases = (
-        "can't allocate memory",
-        "cannot allocate memory",
-        "out of memory",
-        "enough memory",
-        "alloc_failed",
-    )
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error).lower() for phrase in phrases
-    )
+    phrases = "(can't|cannot) allocate memory|out of memory|enough memory|alloc_failed"
+    said = re.search(phrases, str(error), re.IGNORECASE)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(said)

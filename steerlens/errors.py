@@ -25,6 +25,12 @@ class ModelError(InputError):
     """A model on which the request would fail or give a wrong answer."""
 
 
+class MissingBlockError(InputError, KeyError):
+    """A result holds nothing for the block that was asked for."""
+
+    __str__ = InputError.__str__  # A KeyError would quote the message.
+
+
 class NoEffectError(SteerlensError):
     """A search found nothing that steers."""
 

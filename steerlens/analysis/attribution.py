@@ -5,8 +5,6 @@ parts. So it is rebuilt with a weight of 1 on each part, and a part's contributi
 is the derivative with respect to its weight.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """`rogue_channels`: whether a vector's largest coordinates are the high-variance channels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property

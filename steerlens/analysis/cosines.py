@@ -1,7 +1,5 @@
 """`similarity`: how alike some vectors are, and how alike their noise lets them be."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

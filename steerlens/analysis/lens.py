@@ -1,7 +1,5 @@
 """`logit_lens`: what a vector does to the logits directly, against what it really does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -73,11 +71,7 @@ class LensResult(Shown):
 
 
 def logit_lens(
-    model: Model,
-    vec: SteeringVector,
-    prompts: str | Iterable[str] | None = None,
-    *,
-    top: int = 15,
+    model: Model, vec: SteeringVector, prompts: str | Iterable[str] | None = None, *, top: int = 15
 ) -> LensResult:
     """Send `vec` straight to the logits, and compare that with steering at each token of `prompts`.
 
@@ -141,7 +135,7 @@ def _sums(direction: Direction, centres: bool, batch: Batch, spots: Spots) -> _S
     largest = torch.stack(steered.aminmax()).abs().max()
     change = _centred(steered.sub_(plain))
     sums = [
-        torch.tensor(len(change)),
+        torch.tensor(len(change), device="cpu"),
         scales.reciprocal().sum(),
         len(change) * _mean_slope(batch, spots, scales, direction),
         change.sum(0),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
@@ -17,10 +16,9 @@ from steerlens.drawing import View
 from steerlens.engine.engine import in_order
 from steerlens.engine.likelihoods import holding_slopes
 from steerlens.engine.reading import Layers, Reading, readings, resolve_places, with_progress
-from steerlens.errors import InputError, ModelError, SteerlensWarning, check_count
+from steerlens.errors import InputError, ModelError, check_count, warn
 from steerlens.evaluation import Evaluation
-from steerlens.evaluation.evaluate import evaluate_as_given
-from steerlens.evaluation.evaluate_result import fitted_vectors
+from steerlens.evaluation.evaluate import evaluate_as_given, fitted_vectors
 from steerlens.evaluation.planning import fitted_all
 from steerlens.evaluation.running import Resources
 from steerlens.files import PathLike
@@ -117,7 +115,7 @@ def readers(
     evaluation = evaluate_as_given(adapter, {_STEERED: steered} | named, pairs, where)
     result = _result(evaluation, estimates, list(holds), pairs, steered)
     if SEEN in result.cautions:
-        warnings.warn(SEEN, SteerlensWarning, stacklevel=2)
+        warn(SEEN)
     return result
 
 

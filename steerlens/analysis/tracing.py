@@ -1,7 +1,5 @@
 """`trace`: what becomes of steering on its way through the later blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import steerlens as sl
-from steerlens.auditing.report import explanation, save_page
+from steerlens.auditing import explanation, save_page
 from steerlens.cli import inputs
 from steerlens.cli.inputs import Assignment, picked
 from steerlens.cli.outputs import say, show

@@ -1,7 +1,5 @@
 """`activations`: what a model has at one site of each block."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,7 +29,7 @@ from steerlens.engine.reading import (
     resolve_places,
     token_batches,
 )
-from steerlens.errors import InputError
+from steerlens.errors import MissingBlockError
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import DEFAULT_SITE, Place, Site
 from steerlens.steering import Steering
@@ -53,7 +51,7 @@ class Activations(Mapping[int, Any]):
             within = [number for number in range(self._n_layers)[block] if number in self._by_block]
             return Activations({number: self[number] for number in within}, self._n_layers)
         if (counted := block + self._n_layers if block < 0 else block) not in self._by_block:
-            raise _NotRead(f"Block {block} was not read. Choose from {list(self)}.")
+            raise MissingBlockError(f"Block {block} was not read. Choose from {list(self)}.")
         return self._by_block[counted]
 
     def __iter__(self) -> Iterator[int]:
@@ -64,10 +62,6 @@ class Activations(Mapping[int, Any]):
 
     def __repr__(self) -> str:
         return f"Activations({len(next(iter(self.values()), ())):,} texts, blocks {list(self)})"
-
-
-class _NotRead(InputError, KeyError):
-    __str__ = InputError.__str__
 
 
 def activations(
@@ -97,7 +91,7 @@ def activations(
         by_place = ([text[:, number] for text in by_text] for number in range(len(places)))
     else:
         by_place = table = torch.empty(
-            len(places), len(read), adapter.width(places[0]), dtype=torch.float32
+            len(places), len(read), adapter.width(places[0]), dtype=torch.float32, device="cpu"
         )
         for batch in pooled_batches(adapter, read, places, batch_size, steering=edits):
             table[:, batch.indices] = batch.values.transpose(0, 1)

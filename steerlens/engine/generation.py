@@ -1,9 +1,6 @@
 """`attach`, `generate`, `stream` and `nll`: a model under steering, as users call it."""
 
-from __future__ import annotations
-
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Unpack
@@ -18,7 +15,7 @@ from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import likelihoods
 from steerlens.engine.requests import Request
 from steerlens.engine.sampling import MAX_SAMPLES, Sampling, SamplingOptions, noise_key
-from steerlens.errors import InputError, SteerlensWarning, brief, check_count
+from steerlens.errors import InputError, brief, check_count, warn
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.steering import Attachment, Intervention, Mode, Positions, Steering, as_intervention
@@ -198,10 +195,9 @@ def as_it_stands(
         return attached
     steering = ready(adapter, as_intervention(vec, strength, positions, mode))
     if attached.repeats(steering):
-        warnings.warn(
+        warn(
             "This vector is attached to the model too, so it is applied twice. Call "
             "steerlens.detach(model) first, or leave the vector out here.",
-            SteerlensWarning,
             stacklevel=3,
         )
     return attached + steering

@@ -41,11 +41,8 @@ class PaddedRunner(Runner):
         adapter, read = self.adapter, self.read
         given = max(len(read.given(request)) for request in requests)
         length = given + read.new_tokens
-        cache = (
-            2 * adapter.n_layers * adapter.d_model * adapter.dtype.itemsize
-            if read.new_tokens
-            else 0
-        )
+        kv_bytes = 2 * adapter.n_layers * adapter.d_model * adapter.dtype.itemsize
+        cache = kv_bytes if read.new_tokens else 0
         work = token_bytes(adapter, read, blocks=adapter.n_layers) + 10 * adapter.n_heads * length
         kept = 1 if read.new_tokens else given + 1 - min(len(r.prompt) for r in requests)
         logits = 8 * kept * abilities(adapter).d_vocab if read.logits else 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,10 +31,10 @@ from steerlens.engine.requests import Read, Request, Taken
 from steerlens.errors import (
     InputError,
     ModelError,
-    SteerlensWarning,
     brief,
     check_choice,
     check_count,
+    warn,
 )
 from steerlens.models import Adapter, check_place
 from steerlens.models.massive import is_massive, witness
@@ -244,10 +243,9 @@ def _check_known(
                 f"{brief(texts[index])} differs from a text with another label only in unknown "
                 "tokens: this model cannot read those characters. Use words, or another model."
             )
-    warnings.warn(
+    warn(
         f"{len(unclear):,} of the texts, such as {brief(texts[unclear[0]])}, have characters "
         "that this model reads as unknown tokens.",
-        SteerlensWarning,
         stacklevel=5,
     )
 

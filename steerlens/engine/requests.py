@@ -108,6 +108,6 @@ class Picked(NamedTuple):
     """Whether each token has its own row, in turn."""
 
     def values(self, tokens: slice = slice(None)) -> Float[Tensor, "token width"]:
-        return (
-            self.table[tokens] if self.in_order else self.table.index_select(0, self.rows[tokens])
-        )
+        if self.in_order:
+            return self.table[tokens]
+        return self.table.index_select(0, self.rows[tokens])

@@ -53,8 +53,8 @@ class TextModel:
         def work(batch: Members) -> Outputs:
             width = max(len(rows[i]) for i in batch)
             gaps = [(list(rows[i]), width - len(rows[i])) for i in batch]
-            tokens = torch.tensor([ids + [pad] * gap for ids, gap in gaps]).to(device)
-            mask = torch.tensor([[1] * len(ids) + [0] * gap for ids, gap in gaps]).to(device)
+            tokens = torch.tensor([ids + [pad] * gap for ids, gap in gaps], device=device)
+            mask = torch.tensor([[1] * len(ids) + [0] * gap for ids, gap in gaps], device=device)
             with quick_products(device, self.network.dtype):
                 return read(self.network(input_ids=tokens, attention_mask=mask), mask).float().cpu()
 

@@ -1,7 +1,5 @@
 """Control conditions: what an effect should be read against."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -209,8 +207,10 @@ def _shuffled_difference(features: Features, pairs: Pairs, rng: torch.Generator)
     """Swap the labels of a random half of the texts, so that the concept cancels."""
     plus, minus = features.clone().split([len(pairs.positive), len(pairs.negative)])
     count = round(len(plus) * len(minus) / len(features))
-    ours = torch.randperm(len(plus), generator=rng)[:count]
-    theirs = ours if pairs.paired else torch.randperm(len(minus), generator=rng)[:count]
+    ours = torch.randperm(len(plus), generator=rng, device="cpu")[:count]
+    theirs = (
+        ours if pairs.paired else torch.randperm(len(minus), generator=rng, device="cpu")[:count]
+    )
     plus[ours], minus[theirs] = minus[theirs], plus[ours]
     return plus.mean(0) - minus.mean(0)
 
@@ -250,7 +250,7 @@ class RandomDraw:
             order = torch.randperm(int(used.sum()), generator=rng, device="cpu")
             values[_other_heads(vec, used, rng)] = vec.values[used][order]
         if vec.norm and not values.any():
-            raise InputError("These pairs give no shuffled-label vector. Give more pairs.")
+            raise InputError(f"The pairs give no vector for the {self._kind} control. Give others.")
         return vec.replace(
             values=values * (vec.norm and vec.norm / values.norm()),
             kind=self._kind if used.all() and self._kind != "random_support" else "mixed",

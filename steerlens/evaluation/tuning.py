@@ -24,8 +24,7 @@ from steerlens.engine import Sampling
 from steerlens.engine.levels import all_ready
 from steerlens.engine.sampling import SamplingOptions
 from steerlens.errors import InputError, NoEffectError, check_count, warn
-from steerlens.evaluation.evaluate import evaluate
-from steerlens.evaluation.evaluate_result import Evaluation, fitted_vectors
+from steerlens.evaluation.evaluate import Evaluation, evaluate, fitted_vectors
 from steerlens.evaluation.planning import vectors_of
 from steerlens.evaluation.running import Client
 from steerlens.evaluation.scoring.choosing import Scorers, scorers_for

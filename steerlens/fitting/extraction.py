@@ -1,7 +1,5 @@
 """Steering vectors from contrasting texts, and the norms that give them a strength."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
@@ -132,11 +130,8 @@ def extract(
     positive, half = torch.arange(len(read)) < len(pairs.positive), halves(pairs)
     shape = (len(blocks), adapter.width(blocks[0]))
     moments, gradients = Moments(positive, half, shape), Moments(positive, half, shape)
-    kept = (
-        None
-        if method in ("mean_diff", "gradient")
-        else torch.empty(len(read), *shape, dtype=torch.float32)
-    )
+    streams = method in ("mean_diff", "gradient")
+    kept = None if streams else torch.empty(len(read), *shape, dtype=torch.float32)
     token_norms: list[torch.Tensor] = []
     as_read = dict(enumerate(read))
     for batch in pooled_batches(adapter, read, blocks, batch_size, norms=True):

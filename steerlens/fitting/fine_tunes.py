@@ -1,7 +1,5 @@
 """`diff`: what a fine-tune moved."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`knock_out`: silence heads and MLPs, or hold them at their mean."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from steerlens.data.texts import as_list

@@ -1,7 +1,5 @@
 """`persona_pairs`: pairs that a chat model writes itself, from two descriptions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from itertools import compress
 from typing import Any

@@ -141,7 +141,7 @@ def text_part(whole: Any, source: str, where: Placement) -> Any:
     settings["tie_word_embeddings"] = head.weight is whole.get_input_embeddings().weight
     config = CONFIG_MAPPING[family](**settings)
     weights = whole.get_decoder().state_dict(prefix="model.") | head.state_dict(prefix="lm_head.")
-    tokens = torch.arange(5, 21)[None]
+    tokens = torch.arange(5, 21, device="cpu")[None]
     expected = whole(input_ids=tokens.to(whole.device)).logits
     text = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         None, config=config, state_dict=weights, **where._replace(dtype=whole.dtype).options

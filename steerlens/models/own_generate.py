@@ -116,11 +116,7 @@ def _refuse_cached(_inner: nn.Module, _args: Any, kwargs: dict[str, Any]) -> Non
 
 
 def _refuse_padded(
-    bridge_errs: bool,
-    longest: int | None,
-    _inner: nn.Module,
-    _args: Any,
-    kwargs: dict[str, Any],
+    bridge_errs: bool, longest: int | None, _inner: nn.Module, _args: Any, kwargs: dict[str, Any]
 ) -> None:
     """`longest` is the widest padded batch that the transformers model itself gets right."""
     mask = kwargs.get("attention_mask")

@@ -25,11 +25,8 @@ _tokenizers: WeakKeyDictionary[Model, Any] = WeakKeyDictionary()
 class PlainAdapter(Adapter):
     def __init__(self, model: Model, inner: Any) -> None:
         super().__init__(model, next(unwrapped(inner.get_input_embeddings()).parameters()))
-        self.inner, self.layout, config = (
-            inner,
-            Layout(inner),
-            inner.config.get_text_config(decoder=True),
-        )
+        self.inner, self.layout = inner, Layout(inner)
+        config = inner.config.get_text_config(decoder=True)
         self.n_layers, self.d_model = len(self.layout.blocks), config.hidden_size
         self.n_heads = _setting(config, "num_attention_heads") or 1
         limit = _setting(config, "max_position_embeddings") or _setting(config, "max_seq_len")

@@ -1,7 +1,5 @@
 """`replicate`: both stages and every analysis, into a folder in which no result is replaced."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,6 @@
 """`Alarm`: a score for every token, and the level past which a text is flagged."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -13,7 +12,7 @@ from jaxtyping import Float, Int
 from scipy.signal import lfilter
 from torch import Tensor
 
-from steerlens.errors import ModelError, SteerlensWarning
+from steerlens.errors import ModelError, warn
 from steerlens.steering.positions import tokens_from_dict
 from steerlens.steering.tokens import Answer, Chosen, Tokenized, Tokens
 from steerlens.vectors import SteeringVector
@@ -72,11 +71,10 @@ class Alarm:
         """The moving average of each text's tokens, which starts at 0."""
         skipped = np.isnan(scores)
         if (~skipped).sum(1).max() > 2 * self.length:
-            warnings.warn(
+            warn(
                 f"The monitor's threshold was set on texts of up to about {self.length:.0f} "
                 "tokens, and some of these are over twice as long. A longer text has more chances "
                 "of a false alarm. Give negatives as long as the texts that you watch.",
-                SteerlensWarning,
                 stacklevel=1,
             )
         order = skipped.argsort(axis=1, kind="stable")  # The tokens that count come first.

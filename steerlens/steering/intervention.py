@@ -17,12 +17,7 @@ from steerlens.sites import Place, Site
 from steerlens.steering.alarms import NEVER, Alarm
 from steerlens.steering.edit import Edit, PromptTest
 from steerlens.steering.operation import Draw, Operation
-from steerlens.steering.operations import (
-    Ablate,
-    Add,
-    Function,
-    Mode,
-)
+from steerlens.steering.operations import Ablate, Add, Function, Mode
 from steerlens.steering.options import EditOptions, Levels
 from steerlens.steering.positions import Positions, as_tokens, for_each, tied_to
 from steerlens.steering.tokens import (

@@ -59,9 +59,13 @@ class Projections:
     def __init__(self, operations: Sequence[Any], device: torch.device) -> None:
         distinct = list(dict.fromkeys(filter(None, operations)))
         terms = [operation.terms for operation in distinct]
-        owners = torch.cat([torch.full((len(t.levels),), n) for n, t in enumerate(terms)])
+        owners = torch.cat(
+            [torch.full((len(t.levels),), n, device="cpu") for n, t in enumerate(terms)]
+        )
         numbers = {operation: number for number, operation in enumerate(distinct)}
-        wanted = torch.tensor([numbers.get(operation, -1) for operation in operations])
+        wanted = torch.tensor(
+            [numbers.get(operation, -1) for operation in operations], device="cpu"
+        )
         self._applies = to_device(wanted[:, None] == owners, device)
         self._terms = Terms(
             *(to_device(torch.cat(part), device) for part in zip(*terms, strict=True))

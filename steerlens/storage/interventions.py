@@ -1,7 +1,5 @@
 """Interventions from their stored records."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations

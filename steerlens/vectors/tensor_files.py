@@ -188,7 +188,7 @@ def _indexed(data: Any, row: StackRow) -> Any:
 def _from_list(items: Sequence[Any]) -> Any:
     try:
         if hasattr(items[0], "shape"):
-            return torch.stack([torch.as_tensor(item) for item in items])
+            return torch.stack([torch.as_tensor(item, device="cpu") for item in items])
         return np.array(items, float)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(

@@ -1,7 +1,5 @@
 """SteeringVector: exactly what gets added to one block's output, and where it came from."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -10,9 +10,7 @@ import torch
 from numpy.typing import DTypeLike
 
 from steerlens.drawing import Axes, Canvas, Figure
-from steerlens.drawing.analyses import (
-    contrast_figure,
-)
+from steerlens.drawing.analyses import contrast_figure
 from steerlens.errors import InputError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats, signs

@@ -2,7 +2,7 @@ from io import BytesIO
 
 import pandas as pd
 
-from steerlens.drawing import Canvas, analyses, probes
+from steerlens.drawing import Canvas, analyses
 
 
 def bounded(name, values):
@@ -14,10 +14,10 @@ def test_probe_shows_accuracy_control_and_contrast():
     table = pd.DataFrame(
         {"layer": [3, 4], "control_accuracy": [0.4, 0.6], "words_accuracy": 0.7} | columns
     )
-    top, bottom = probes.probe_figure(table, "accuracy", Canvas()).axes
+    top, bottom = analyses.probe_figure(table, "accuracy", Canvas()).axes
     assert [list(line.get_ydata()) for line in top.lines] == [[0.9, 1.0], [0.4, 0.6], [0.7, 0.7]]
     assert (list(bottom.lines[0].get_ydata()), bottom.get_yscale()) == ([0.001, 0.3], "log")
-    assert probes.probe_figure(table[1:], "accuracy", Canvas()).axes[1].get_yscale() == "linear"
+    assert analyses.probe_figure(table[1:], "accuracy", Canvas()).axes[1].get_yscale() == "linear"
 
 
 def test_channels_are_drawn_against_each_deviation():

@@ -84,11 +84,8 @@ class Attention:
             self._paths[nodes.lanes[0]], np.arange(self._length)
         )
         """Whether it is one text or its last token, with its keys in order at the cache's start."""
-        short = (
-            self._count * self._length <= _CPU_APART
-            if device.type == "cpu"
-            else self._length <= _DEVICE_APART
-        )
+        few_keys = self._count * self._length <= _CPU_APART
+        short = few_keys if device.type == "cpu" else self._length <= _DEVICE_APART
         self._apart = short and not (np.diff(nodes.lanes) == 0).any()
         """Whether each token gathers its own keys, which needs no planning and fewer operations."""
         self._masks: dict[tuple[object, ...], Tensor] = {}
@@ -142,11 +139,8 @@ class Attention:
         queries = members.view(groups, size, kv_heads, sharing, -1).permute(0, 2, 3, 1, 4)
         mask = self._group_mask(rule.window, sharing, q.dtype)
         parts = [(queries.flatten(2, 3), self._groups.slots, mask)]
-        step = (
-            max(_CPU_GATHERED // (self._groups.slots.shape[1] * keys[0].nbytes), 1)
-            if q.is_cpu
-            else groups
-        )
+        group_bytes = self._groups.slots.shape[1] * keys[0].nbytes
+        step = max(_CPU_GATHERED // group_bytes, 1) if q.is_cpu else groups
         if step < groups:
             parts = list(zip(*(whole.split(step) for whole in parts[0]), strict=True))
         reads = [

@@ -3,9 +3,6 @@
 Both are done once, and again only when the model has changed.
 """
 
-from __future__ import annotations
-
-import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,7 +21,7 @@ from steerlens.engine.packed.network import Network, Unfit, Wave
 from steerlens.engine.packed.plain_network import PlainNetwork
 from steerlens.engine.packed.tree import Nodes
 from steerlens.engine.requests import Read
-from steerlens.errors import SteerlensError, SteerlensWarning
+from steerlens.errors import SteerlensError, warn
 from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.models.adapter import Resid
 from steerlens.models.first_use import agree, nudged, trial_tokens
@@ -104,7 +101,7 @@ def _tried(adapter: Adapter, network: Network, place: Place) -> str | None:
         fault = f"its layers raise {type(error).__name__} on a flat list of tokens ({error})"
     if fault:
         message = f"This model takes the slower general path, because {fault}."
-        warnings.warn(message, SteerlensWarning, stacklevel=2)
+        warn(message)
     return fault
 
 
@@ -154,10 +151,8 @@ def _both_ways(
     taps = {each: partial(watch, each) for each in {place, *inputs}}
     rows = tokens.view(2, _TRIAL)
     logits = adapter.logits(rows, torch.ones_like(rows), keep=_TRIAL, taps=taps).flatten(0, 1)
-    sizes, own = (
-        (float(logits.float().std().nan_to_num(1)), float(shown[place].float().std())),
-        dict(shown),
-    )
+    sizes = float(logits.float().std().nan_to_num(1)), float(shown[place].float().std())
+    own = dict(shown)
     expected, found = with_place(logits), []
     for blocks in first_blocks:
         joins = {Place(b - 1): partial(_joined, own[Place(b - 1)]) for b in blocks if b}

@@ -108,11 +108,9 @@ def _first(count: int, total: int, given: Any) -> Any:
         return given[:, :count] if given.shape[:2] == (1, total) else given
     if type(given) is dict and given:
         return {name: _first(count, total, value) for name, value in given.items()}
-    return (
-        type(given)(_first(count, total, v) for v in given)
-        if type(given) in (list, tuple)
-        else given
-    )
+    if type(given) in (list, tuple):
+        return type(given)(_first(count, total, value) for value in given)
+    return given
 
 
 def _attention(

@@ -1,7 +1,5 @@
 """A chat model as a scorer: local or hosted, for yes or no or for a grade."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

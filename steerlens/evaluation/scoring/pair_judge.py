@@ -74,8 +74,8 @@ def _embed(reader: TextModel, pool: Pooler, texts: list[str]) -> Embeddings:
     )
     rows = [ids or [0] for ids in pieces["input_ids"]]
     pooled = reader.run(rows, lambda output, mask: pool(output.last_hidden_state.float(), mask))
-    sums = pooled.double() * torch.tensor([len(ids) for ids in rows])[:, None]
-    owners = torch.tensor(pieces["overflow_to_sample_mapping"])
+    sums = pooled.double() * torch.tensor([len(ids) for ids in rows], device="cpu")[:, None]
+    owners = torch.tensor(pieces["overflow_to_sample_mapping"], device="cpu")
     whole = sums.new_zeros(len(texts), sums.shape[1]).index_add_(0, owners, sums)
     return torch.nn.functional.normalize(whole).numpy()
 
@@ -124,7 +124,7 @@ _POOLS: dict[str, Pooler] = {
     "mean": _mean,
     "mean_sqrt_len": lambda states, mask: _mean(states, mask) * mask.sum(1, keepdim=True).sqrt(),
     "weightedmean": lambda states, mask: _mean(states, mask.cumsum(1) * mask),
-    "lasttoken": lambda states, mask: states[torch.arange(len(mask)), mask.sum(1) - 1],
+    "lasttoken": lambda states, mask: states[range(len(mask)), mask.sum(1) - 1],
 }
 
 

@@ -1,9 +1,6 @@
 """`probe` and `probe_transfer`: how well a linear model reads the labels at each place."""
 
-from __future__ import annotations
-
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,7 +20,7 @@ from steerlens.data.relations import Codes, Flags, Relations
 from steerlens.engine.gates import Readout
 from steerlens.engine.levels import ready
 from steerlens.engine.reading import Layers, Pool, Reading, resolve_places
-from steerlens.errors import InputError, SteerlensWarning, check_count
+from steerlens.errors import InputError, check_count, warn
 from steerlens.fitting.directions import with_norm_of
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
 from steerlens.fitting.probing.fitted import Probe
@@ -244,7 +241,7 @@ def probe_activations(
         stop.add_note("The finished blocks are in its .result: see sys.last_value.result.")
         raise
     for caution in (result := so_far()).cautions:
-        warnings.warn(caution, SteerlensWarning, stacklevel=3)
+        warn(caution, stacklevel=3)
     return result
 
 

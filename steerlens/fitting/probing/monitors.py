@@ -1,9 +1,6 @@
 """`monitor`: a probe on single tokens, with a threshold that keeps a false-alarm rate."""
 
-from __future__ import annotations
-
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -24,7 +21,7 @@ from steerlens.engine.batch import Batch
 from steerlens.engine.engine import in_order
 from steerlens.engine.reading import Pool, Reading, as_pool, block_norms, origin, with_progress
 from steerlens.engine.requests import Read
-from steerlens.errors import InputError, SteerlensWarning, check_choice
+from steerlens.errors import InputError, check_choice, warn
 from steerlens.fitting.directions import with_norm_of
 from steerlens.fitting.probing.detection import Monitor, heard, positives, watched_readings
 from steerlens.fitting.probing.validation import USUAL_PENALTIES, Recipe, split
@@ -130,7 +127,7 @@ def _unseen(
         )
     if len(kept) < len(given):
         left_out = f"{len(given) - len(kept):,} negatives are left out: repeats, or in the data."
-        warnings.warn(left_out, SteerlensWarning, stacklevel=3)
+        warn(left_out, stacklevel=3)
     return kept
 
 
@@ -168,7 +165,7 @@ def _fit(
     by_token = [fold for fold in by_token if fold.test.any()]
     (linear,) = Recipe(2, USUAL_PENALTIES).fit(x, targets, by_token)
     difference = x[targets == 1].mean(0) - x[targets == 0].mean(0)
-    values = with_norm_of(torch.tensor(linear.unscaled_weights[1]), torch.tensor(difference))
+    values = with_norm_of(*map(torch.from_numpy, (linear.unscaled_weights[1], difference)))
     facts = origin(adapter, data, read, "response" if tokens == Answer() else tokens)
     facts |= {"method": "probe", "read_at": f"each token of {tokens!r}", "resid_norm": norms}
     facts["fingerprint"] = (Fingerprint.parse(data.fingerprint) | Fingerprint.of(ordinary)).stored()

@@ -10,9 +10,11 @@ from steerlens.data.labels import Label
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import (
     matrix_figure,
+    probe_figure,
+    probe_heads_figure,
+    probe_sizes_figure,
 )
-from steerlens.drawing.probes import probe_figure, probe_heads_figure, probe_sizes_figure
-from steerlens.errors import InputError, NoEffectError, check_choice, listing
+from steerlens.errors import InputError, MissingBlockError, NoEffectError, check_choice, listing
 from steerlens.fitting.probing.fitted import SIDES, Probe, has_sides
 from steerlens.stats.intervals import Interval
 from steerlens.vectors import VectorSet
@@ -148,10 +150,8 @@ class ProbeResult(Shown):
         check_choice("view", view, get_args(ProbeView))
         canvas, score = Canvas(ax, caption, self.note), self._headline
         if view == "confusion":
-            shares, label = (
-                self.confusion(key)["share"],
-                f"share, at {self.describe(self._found(key))}",
-            )
+            shares = self.confusion(key)["share"]
+            label = f"share, at {self.describe(self._found(key))}"
             return matrix_figure(shares, shares.map("{:.2f}".format), label, canvas)
         if "head" in self._key_names:
             chance = 0 if self.classes is None else 1 / len(self.classes)
@@ -186,12 +186,8 @@ class ProbeResult(Shown):
         if block in range(-self._n_layers, 0):
             block += self._n_layers
         if (found := (block, *rest) if rest else block) not in self.probes:
-            raise _NotProbed(
+            raise MissingBlockError(
                 f"There is no probe for {key!r}. Use {self._key_form}, with one of "
                 f"{listing(self.probes, 12)}."
             )
         return found
-
-
-class _NotProbed(InputError, KeyError):
-    __str__ = InputError.__str__

@@ -1,7 +1,5 @@
 """`compress`: the k signs that do most of what a vector does, for the same KL."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from functools import reduce

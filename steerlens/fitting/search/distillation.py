@@ -1,7 +1,5 @@
 """`distil`: vectors that act as a system prompt does, or as a fine-tuned model does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

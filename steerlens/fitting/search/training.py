@@ -1,7 +1,5 @@
 """`train`: the vectors with the most effect within a budget, dense or as k signs."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from collections.abc import Iterable

@@ -1,1 +1,0 @@
-"""From pairs to a verdict and one page, through the public functions alone."""
