@@ -77,12 +77,12 @@ def share(model, name, intervention, folder):
 
 
 def planted(model, name):
-    """What `distil` recovers of a fine-tune that is only a bias. The model must have biases."""
+    """What `distil` recovers of a fine-tune that is only a bias, in the block that it is told."""
     (vec,) = steering(model, "add").vectors
     tuned = AutoModelForCausalLM.from_pretrained(MODELS[name], dtype=torch.float32)
     biases = [own for key, own in tuned.named_parameters() if f".{vec.layer}.mlp." in key]
     biases[-1].data += vec.values
-    return sl.distil(model, tuned, max_new_tokens=16).matched
+    return sl.distil(model, tuned, layers=vec.layer, max_new_tokens=16).matched
 
 
 def main():

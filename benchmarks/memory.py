@@ -120,13 +120,22 @@ def peak(job, free):
 
 
 def export(model, vec):
-    """On fewer samples and blocks, since more of either take turns in the same memory."""
+    """On few, long prompts with short answers, which fill the regression's batches sooner.
+
+    Further samples and blocks take turns in the same memory. Longer answers cost as in `distil`.
+    """
     module = import_module("steerlens.fitting.exporting.export")
-    few = {"_SETTINGS": replace(module._SETTINGS, samples=48, steps=1), "_POLISHED_ON": 16}
-    few["_INPUTS_A_SAMPLE"] = 10**6
-    always = {"_NEEDS_NO_POLISH": 2, "_USELESS": -torch.inf}  # It searches, and it writes.
-    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(module, **few, **always):
-        sl.export(model, sl.Intervention(vec, layers=[0, 1]), folder)
+    changes = {
+        "_SETTINGS": replace(module._SETTINGS, samples=20, steps=1),
+        "_SAMPLING": replace(module._SAMPLING, max_new_tokens=4),
+        "_INPUTS_A_SAMPLE": 10**6,
+        "_POLISHED_ON": 12,
+        "_NEEDS_NO_POLISH": torch.inf,  # It always searches,
+        "_USELESS": -torch.inf,  # and always writes.
+    }
+    texts = [f"{number} {SYSTEM * 11}" for number in range(20)]
+    with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(module, **changes):
+        sl.export(model, vec, folder, texts)
 
 
 def main():

@@ -225,14 +225,14 @@ def test_a_model_that_no_checkpoint_holds_is_refused(tiny_model, tmp_path):
         export(processed, VEC, tmp_path / "out")
 
 
-def saved(family, folder, tokenizer):
-    tiny.reference(family).save_pretrained(folder)
+def saved(plain, folder, tokenizer):
+    plain.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
 def test_load_model_opens_an_export_and_only_merges_on_top_of_it(tmp_path):
-    model = sl.load_model(saved("gpt2", tmp_path / "base", tiny.tokenizer()))
+    model = sl.load_model(saved(tiny.reference("gpt2"), tmp_path / "base", tiny.tokenizer()))
     loaded = sl.load_model(export(model, VEC, tmp_path / "lora").folder)
     nll = partial(sl.nll, prompts=PROMPTS, continuations=[" was good"] * len(PROMPTS))
     plain, found = torch.tensor(nll(model)), torch.tensor(nll(loaded))
@@ -245,7 +245,7 @@ def test_load_model_opens_an_export_and_only_merges_on_top_of_it(tmp_path):
 
 
 def test_gpt1_is_exported_from_its_checkpoint_unless_it_was_edited(drawn, tmp_path):
-    model = sl.load_model(saved("gpt1", tmp_path / "base", tiny.gpt1_tokenizer()))
+    model = sl.load_model(saved(tiny.reference("gpt1"), tmp_path / "base", tiny.gpt1_tokenizer()))
     prompts = [prompt[:12] for prompt in PROMPTS]
     result = sl.export(model, VEC, tmp_path / "lora", prompts)
     found = share(tiny.reference("gpt1"), with_lora("gpt1", result.folder), drawn[0].held_out, VEC)
@@ -253,3 +253,14 @@ def test_gpt1_is_exported_from_its_checkpoint_unless_it_was_edited(drawn, tmp_pa
     model.blocks[0].mlp.b_out.data[0] += 1
     with pytest.raises(sl.ModelError, match="unedited"):
         sl.export(model, VEC, tmp_path / "other", prompts)
+
+
+def test_a_quantised_model_takes_a_lora_but_no_merge(tmp_path):
+    wider = {"hidden_size": 64, "intermediate_size": 128}  # as its kernels need
+    torch.manual_seed(0)
+    plain = hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**tiny.CONFIGS["neox"].to_dict() | wider))
+    model = sl.load_model(saved(plain, tmp_path / "base", tiny.tokenizer()), bits=4)
+    vec = sl.SteeringVector(torch.randn(64) / 2, 1)
+    with pytest.raises(sl.ModelError, match="Quantised"):
+        export(model, vec, tmp_path / "lora", merge=True)
+    assert export(model, vec, tmp_path / "lora").matched.low > 0.95
