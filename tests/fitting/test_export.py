@@ -259,7 +259,10 @@ def test_a_quantised_model_takes_a_lora_but_no_merge(tmp_path):
     wider = {"hidden_size": 64, "intermediate_size": 128}  # as its kernels need
     torch.manual_seed(0)
     plain = hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**tiny.CONFIGS["neox"].to_dict() | wider))
-    model = sl.load_model(saved(plain, tmp_path / "base", tiny.tokenizer()), bits=4)
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        saved(plain, tmp_path / "base", tiny.tokenizer()),
+        quantization_config=hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+    )
     vec = sl.SteeringVector(torch.randn(64) / 2, 1)
     with pytest.raises(sl.ModelError, match="Quantised"):
         export(model, vec, tmp_path / "lora", merge=True)
