@@ -18,8 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 import steerlens as sl
 from steerlens.engine.requests import Picked
-from steerlens.engine.sampling import Sampling, sample
-from steerlens.engine.vocabulary import surprise_and_kl
+from steerlens.engine.sampling import Sampling, sample, surprise_and_kl
 
 STEPS = 48
 

@@ -14,7 +14,7 @@ from lm_eval.models.huggingface import HFLM
 from steerlens.devices import to_device
 from steerlens.engine import Batch, Read, Request, in_order
 from steerlens.engine.generation import as_it_stands, attach
-from steerlens.engine.reading import with_progress
+from steerlens.engine.pooling import with_progress
 from steerlens.errors import InputError, ModelError
 from steerlens.models import Model, adapt
 from steerlens.steering import Steering

@@ -3,8 +3,11 @@
 That device is a GPU if there is one, or the stand-in under `pytest -p tests.stand_in`.
 """
 
+import re
 from collections import Counter
 from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -167,6 +170,34 @@ def test_a_model_spread_over_two_devices(tiny_model):
         same_table(job(spread), job(whole))
 
 
+def test_with_the_device_as_torchs_default(tiny_model):
+    def work(model):
+        vec, prompts = sl.extract(model, PAIRS)[1], sl.builtin_prompts()[:10]
+        watcher = sl.monitor(model, PAIRS, 1, negatives=prompts, fpr=0.5)
+        erased = sl.evaluate(model, sl.eraser(model, PAIRS, 1), PAIRS[:3], controls=True)
+        return [
+            pd.DataFrame(sl.compress(model, vec, PAIRS, 4, steps=1).values),
+            pd.DataFrame([sl.distil(model, "be glad", prompts, max_new_tokens=4, steps=0).matched]),
+            sl.logit_lens(model, vec).table,
+            sl.probe(model, PAIRS, layers=1).table,
+            sl.readers(model, vec, PAIRS[:3], exact=2).table,
+            sl.sweep(model, sl.Intervention(vec, when=watcher), prompts[:2], scorers=len).table,
+            erased.table,
+        ]
+
+    fresh = tiny.build("llama", device=DEVICE)
+    with torch.device(DEVICE):
+        found = work(fresh)
+    for gpu, cpu in zip(found, work(tiny_model("llama")), strict=True):
+        same_table(gpu, cpu, atol=0.02)
+
+
+def test_the_report_of_make_gpu(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    import_module("gpu").report(DEVICE, ["small"], prompts=2)
+    assert re.search(r"small, 14 rows: steerlens \S+ s, transformers", capsys.readouterr().out)
+
+
 class Tally(TorchDispatchMode):
     """Counts the operations on the device, the uploads to it, and the waits for it."""
 
@@ -184,7 +215,8 @@ class Tally(TorchDispatchMode):
             sized_by_values = torch.Tag.dynamic_output_shape in func.tags and "index" not in str(
                 func
             )
-            waits = "cpu" in targets or torch.Tag.data_dependent_output in func.tags
+            # CUDA's attention also returns a seed that it made on the CPU.
+            waits = targets == {"cpu"} or torch.Tag.data_dependent_output in func.tags
             self.counts["waits" if waits or sized_by_values else "operations"] += 1
         elif DEVICE.type in targets:
             self.counts["uploads" if sources else "operations"] += 1

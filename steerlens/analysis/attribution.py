@@ -16,7 +16,7 @@ from torch import Tensor
 from steerlens.analysis.components import ComponentsResult, component_table, doubts_about
 from steerlens.data import Pairs
 from steerlens.drawing import View
-from steerlens.engine import Batch, Read, in_order, reading
+from steerlens.engine import Batch, Read, in_order, pooling, reading
 from steerlens.engine.batch import Spots
 from steerlens.engine.generation import as_it_stands
 from steerlens.engine.reading import Pool, Reading
@@ -88,7 +88,7 @@ def writers(
     readings = reading.pair_readings(adapter, pairs, pool)
     requests = reading.requests_for(readings, edits)
     reader = _Reader(adapter, vec, edits.places, readings)
-    found = in_order(reading.with_progress(adapter, requests, reader.read, batch_size))
+    found = in_order(pooling.with_progress(adapter, requests, reader.read, batch_size))
     components, by_text = _adding_up(adapter, reader.components, np.stack(found))
     resampler = Resampler.of(pairs.with_template_groups().relations())
     is_positive = np.arange(len(by_text)) < len(pairs.positive)
@@ -155,15 +155,15 @@ class _Reader:
         parts = [p for block in self._blocks for p in block.places if not target.precedes(p)]
         places = tuple(dict.fromkeys([_EMBEDDING, *parts, *before, target]))
         self._wanted: list[Place | Unedited] = [*places, *map(Unedited, before)]
-        self.read = Read(self._take, reading.with_witness(adapter, places, texts), unedited=before)
+        self.read = Read(self._take, pooling.with_witness(adapter, places, texts), unedited=before)
         self.components: list[Component] = []
 
     def _take(self, batch: Batch) -> list[Float[np.ndarray, " column"]]:
-        read = reading.ordinary_readings(batch, self._readings, [self._target])[self._target]
+        read = pooling.ordinary_readings(batch, self._readings, [self._target])[self._target]
         rows, positions = batch.spots(spans := [each.span for each in read])
         tiles = (slice(n, n + _TOKENS_AT_ONCE) for n in range(0, len(rows), _TOKENS_AT_ONCE))
         by_token = torch.cat([self._by_token(batch, (rows[t], positions[t])) for t in tiles])
-        return [text.mean(0).numpy() for text in reading.finite(by_token).split([*map(len, spans)])]
+        return [text.mean(0).numpy() for text in pooling.finite(by_token).split([*map(len, spans)])]
 
     def _by_token(self, batch: Batch, spots: Spots) -> Float[Tensor, "token column"]:
         seen = {key: batch.activations(key, spots).values().to(self._unit) for key in self._wanted}

@@ -14,7 +14,8 @@ from steerlens.data import Pairs, check_pairs
 from steerlens.data.relations import Flags
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import channels_figure, energy_figure
-from steerlens.engine.reading import Layers, Pool
+from steerlens.engine.pooling import Layers
+from steerlens.engine.reading import Pool
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.fitting.extraction import LabelledActivations, labelled_activations
 from steerlens.fitting.probing.validation import relations_of

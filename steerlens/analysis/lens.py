@@ -18,7 +18,7 @@ from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import tokens_figure
 from steerlens.engine import Batch, Read, Request, run
 from steerlens.engine.batch import Spots
-from steerlens.engine.vocabulary import HELD, tiles
+from steerlens.engine.sampling import HELD, tiles
 from steerlens.errors import InputError, ModelError, check_count
 from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.models.layers import Norm

@@ -15,7 +15,8 @@ from steerlens.data import Pairs, check_pairs
 from steerlens.drawing import View
 from steerlens.engine.engine import in_order
 from steerlens.engine.likelihoods import holding_slopes
-from steerlens.engine.reading import Layers, Reading, readings, resolve_places, with_progress
+from steerlens.engine.pooling import Layers, resolve_places, with_progress
+from steerlens.engine.reading import Reading, readings
 from steerlens.errors import InputError, ModelError, check_count, warn
 from steerlens.evaluation import Evaluation
 from steerlens.evaluation.evaluate import evaluate_as_given, fitted_vectors

@@ -1,5 +1,7 @@
 """`project`: where a direction fires, token by token."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,28 +18,19 @@ from steerlens.data.texts import Text, as_continuations
 from steerlens.data.tokenizing import spell_each, tokens_overlapping
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import projection_figure
-from steerlens.drawing.coloured import ColouredTable, Scale, tokens_html
+from steerlens.drawing.views import ColouredTable, Scale, tokens_html
 from steerlens.engine import Request, in_order
 from steerlens.engine.activations import Texts, corpus_parts, listed_texts, spaces_after
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.reading import (
-    Layers,
-    Pool,
-    Reading,
-    as_pool,
-    pooled,
-    readings,
-    resolve_places,
-    token_batches,
-)
+from steerlens.engine.pooling import Layers, resolve_places, token_batches
+from steerlens.engine.reading import Pool, Reading, as_pool, pooled, readings
 from steerlens.errors import InputError, check_count, listing
 from steerlens.models import Adapter, Model, adapt
 from steerlens.models.massive import MASSIVE
 from steerlens.sites import Place
 from steerlens.steering import Steering
 from steerlens.steering.operation import MeasuredLevels, Reference
-from steerlens.steering.positions import for_each
-from steerlens.steering.tokens import ALL
+from steerlens.steering.tokens import ALL, for_each
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.fitting import Vectors, as_vectors, check_same_space, fitted
 

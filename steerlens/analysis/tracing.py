@@ -1,5 +1,7 @@
 """`trace`: what becomes of steering on its way through the later blocks."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +14,7 @@ from jaxtyping import Float
 from steerlens.data import Labelled, Pairs
 from steerlens.drawing import Axes, Canvas, Figure, Shown, View
 from steerlens.drawing.analyses import trace_figure
-from steerlens.engine import Batch, Read, reading
+from steerlens.engine import Batch, Read, pooling, reading
 from steerlens.engine.activations import Texts, text_readings
 from steerlens.engine.levels import ready
 from steerlens.engine.reading import Pool, Reading
@@ -77,7 +79,7 @@ def trace(
     requests = reading.requests_for(readings, edits)
     first = min(place.layer for place in edits.places)
     places = tuple(map(Place, range(first, adapter.n_layers)))
-    witnessed = reading.with_witness(adapter, places, readings)
+    witnessed = pooling.with_witness(adapter, places, readings)
     read = Read(partial(_changes, readings, places), witnessed, unsteered=True)
 
     resampler = Resampler.independent(len(readings))
@@ -86,7 +88,7 @@ def trace(
     weights = resampler.weights / resampler.weights.sum(1, keepdims=True)
     means = np.zeros((len(weights), len(places), adapter.d_model))
     sizes = np.zeros((len(readings), len(places)))
-    for indices, (changes, norms) in reading.with_progress(adapter, requests, read, batch_size):
+    for indices, (changes, norms) in pooling.with_progress(adapter, requests, read, batch_size):
         means += np.tensordot(weights[:, indices], changes, 1)
         sizes[indices] = norms
 
@@ -107,9 +109,9 @@ def _changes(
     readings: Sequence[Reading], places: Sequence[Place], batch: Batch
 ) -> tuple[Float[np.ndarray, "text place d_model"], Float[np.ndarray, "text place"]]:
     """Each text's change, and the norm of what it has unsteered."""
-    read = reading.ordinary_readings(batch, readings, places)
-    steered, plain = (reading.span_means(batch, read, unsteered=side) for side in (False, True))
-    return reading.finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
+    read = pooling.ordinary_readings(batch, readings, places)
+    steered, plain = (pooling.span_means(batch, read, unsteered=side) for side in (False, True))
+    return pooling.finite(steered - plain).numpy(), torch.linalg.vector_norm(plain, dim=-1).numpy()
 
 
 def _row(resampler: Resampler, means: Means, direction: Direction | None, usual: float) -> dict:

@@ -131,6 +131,8 @@ def _column(
     """
     unprompted = alone and given.prompt is None
     prompt = None if unprompted else entries.prompt_column(table, given.prompt, [column])
+    if prompt is None and not alone:
+        entries.check_whole_question(table, column, (), "text")
     role = "user" if asks and prompt is None else "assistant"
     return entries.read_entries(table, prompt, given.group, table.values(column), role)
 

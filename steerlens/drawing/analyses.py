@@ -6,17 +6,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
-from steerlens.drawing import Axes, Canvas, Figure
-from steerlens.drawing.canvas import (
-    MUTED,
-    NEGATIVE,
-    POSITIVE,
-    Entries,
-    banded,
-    series,
-    whiskers,
-    zero_line,
-)
+from steerlens.drawing import Axes, Canvas, Entries, Figure
+from steerlens.drawing.canvas import MUTED, NEGATIVE, POSITIVE, banded, series, whiskers, zero_line
 
 _MARKED, _MAX_TOKENS, _MAX_DRAWN = 12, 40, 80
 _BESIDE = {"attention": "attention", "mlp": "MLP", "other": "other", "steering": "steering"}

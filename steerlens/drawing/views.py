@@ -11,12 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 import pandas as pd
 
+from steerlens.drawing.canvas import NEGATIVE, POSITIVE
 from steerlens.errors import inert
 
 TEMPLATES = jinja2.Environment(
@@ -25,6 +26,7 @@ TEMPLATES = jinja2.Environment(
 _COLUMNS = tomllib.loads((files(__package__) / "columns.toml").read_text("utf-8"))
 _HEADINGS = {"layer": "block", "nll_cost": "NLL cost", "kl": "KL", "r2": "R²", "auroc": "AUROC"}
 _WIDTH = 100
+_STRONGEST = 0.62  # opacity, at which a theme's own text colour still reads well
 
 
 @dataclass(frozen=True)
@@ -149,3 +151,49 @@ def _cell(value: Any) -> str:
         # A column of counts turns to floats once it has a gap; 12345 must not become 1.23e+04.
         return f"{value:.0f}" if 1000 <= abs(float(value)) < 1e12 else f"{value:z.3g}"
     return "\n".join(map(inert, str(value).split("\n")))
+
+
+class Scale(NamedTuple):
+    """The value that has no colour, and how far from it the colours are strongest."""
+
+    centre: float
+    reach: float
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Scale":
+        """Their median, and how far from it 98 % of them stay."""
+        centre = float(np.quantile(values, 0.5))
+        return cls(centre, float(np.quantile(np.abs(values - centre), 0.98)) or 1.0)
+
+    @property
+    def marks(self) -> np.ndarray:
+        return self.centre + self.reach * np.linspace(-1, 1, 5)
+
+    def colour(self, value: float) -> str:
+        scaled = (value - self.centre) / self.reach
+        opacity = round(255 * _STRONGEST * min(abs(scaled), 1))
+        return f"{POSITIVE if scaled > 0 else NEGATIVE}{opacity:02x}"
+
+
+class ColouredTable(pd.DataFrame):
+    """A table that a notebook shows with its tokens in their context."""
+
+    _metadata = ["_html"]  # noqa: RUF012 (pandas' name for a subclass's attributes)
+
+    @classmethod
+    def of(cls, data: Any, html: str) -> "ColouredTable":
+        table = cls(data)
+        table._html = html
+        return table
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def tokens_html(view: View, lines: Sequence[pd.DataFrame], scales: dict[int, Scale]) -> str:
+    """Below `view`, a paragraph for each run of one block's tokens. Some may be `chosen`."""
+    return render("tokens.html", view=view, lines=lines, scales=scales)
+
+
+def render(template: str, **values: Any) -> str:
+    return TEMPLATES.get_template(template).render(inert=inert, **values)

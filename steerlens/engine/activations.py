@@ -1,5 +1,7 @@
 """`activations`: what a model has at one site of each block."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,26 +11,13 @@ import torch
 from jaxtyping import Bool
 
 from steerlens.data import Labelled, Pairs
-from steerlens.data.chat import (
-    Conversation,
-    conversation_text,
-    template_options,
-    texts_or_conversations,
-)
+from steerlens.data import chat as chats
+from steerlens.data.chat import Conversation
 from steerlens.data.texts import Text, as_continuations
 from steerlens.engine.engine import in_order
 from steerlens.engine.generation import as_it_stands
-from steerlens.engine.reading import (
-    Layers,
-    Pool,
-    Reading,
-    labelled_readings,
-    pooled_batches,
-    readings,
-    requests_for,
-    resolve_places,
-    token_batches,
-)
+from steerlens.engine.pooling import Layers, pooled_batches, resolve_places, token_batches
+from steerlens.engine.reading import Pool, Reading, labelled_readings, readings, requests_for
 from steerlens.errors import MissingBlockError
 from steerlens.models import Adapter, Model, adapt
 from steerlens.sites import DEFAULT_SITE, Place, Site
@@ -136,10 +125,10 @@ def listed_texts(
     """Conversations are put in the model's template, with the options that `chat` records."""
     if isinstance(texts, Pairs | Labelled):
         return list(texts.texts)
-    options = template_options(Text("", chat=chat))
+    options = chats.template_options(Text("", chat=chat))
     return [
-        Text.of(text) if isinstance(text, str) else conversation_text(adapter, text, options)
-        for text in texts_or_conversations(texts, "text")
+        Text.of(text) if isinstance(text, str) else chats.conversation_text(adapter, text, options)
+        for text in chats.texts_or_conversations(texts, "text")
     ]
 
 

@@ -120,11 +120,8 @@ class Batch:
         """How the unsteered logits change along a direction in what the final norm gives."""
         return self._running.slopes(self._in_lanes(spots, unsteered=True), direction)
 
-    def gradients(self, total: Tensor, spots: Spots) -> Float[Tensor, "token place width"]:
-        """The gradient of `total` with respect to the activations at these tokens."""
-        return torch.stack(self.gradients_by_place(total, spots), 1)
-
-    def gradients_by_place(self, total: Tensor, spots: Spots) -> list[Float[Tensor, "token width"]]:
+    def gradients(self, total: Tensor, spots: Spots) -> list[Float[Tensor, "token width"]]:
+        """The gradient of `total` with respect to these tokens' activations, at each place."""
         places = self.read.places
         probes = [self._running.probes[place] for place in places]
         tables = torch.autograd.grad(total, probes, retain_graph=True)

@@ -11,11 +11,11 @@ import torch
 
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
+from steerlens.engine import sampling
 from steerlens.engine.batch import Batch
 from steerlens.engine.engine import in_order, run
 from steerlens.engine.requests import Indices, Read, Request, Tick
-from steerlens.engine.sampling import NOT_FINITE, Sampling, noise_key, sample
-from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
+from steerlens.engine.sampling import Sampling, noise_key
 from steerlens.engine.watch import Watch, admitted, watches, watching
 from steerlens.errors import InputError
 from steerlens.models import Adapter, abilities
@@ -156,10 +156,13 @@ class _Drawing:
         live = self.live
         self._append(live)
         width = self._d_vocab * (1 + self._batch.read.unsteered)
-        parts = [self._draw(live[tile]) for tile in tiles(len(live), width, self._device, HELD)]
+        parts = [
+            self._draw(live[tile])
+            for tile in sampling.tiles(len(live), width, self._device, sampling.HELD)
+        ]
         tokens = torch.cat(parts).cpu().numpy()
-        if (tokens == NOT_FINITE).any():
-            raise not_finite()
+        if (tokens == sampling.NOT_FINITE).any():
+            raise sampling.not_finite()
         self._drawn[live, self._steps] = tokens
         self.lengths[live] = self._steps = self._steps + 1
         steering = self._watches[: -1 if self._shown else None]
@@ -186,8 +189,8 @@ class _Drawing:
         seen = [batch.requests[row].prompt + self.tokens(row) for row in rows if how.penalises]
         facts = np.stack([rows, self._keys[rows], self._drawn[rows, self._steps]])
         on_device, keys, begun = to_device(facts, self._device)
-        tokens = sample(steered, keys, self._steps, how, seen).where(begun == _OPEN, begun)
+        tokens = sampling.sample(steered, keys, self._steps, how, seen).where(begun == _OPEN, begun)
         if plain:
-            costs = surprise_and_kl(tokens.clamp(min=0), plain[0], steered)
+            costs = sampling.surprise_and_kl(tokens.clamp(min=0), plain[0], steered)
             self._costs.index_add_(0, on_device, costs)
         return tokens

@@ -9,7 +9,8 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from steerlens.data.tokenizing import Ids
-from steerlens.engine.reading import Reading, as_pool, pooled, pooled_batches
+from steerlens.engine.pooling import pooled_batches
+from steerlens.engine.reading import Reading, as_pool, pooled
 from steerlens.errors import InputError
 from steerlens.models import Adapter
 from steerlens.steering import UNSTEERED, Intervention, Tokens

@@ -1,5 +1,7 @@
 """`attach`, `generate`, `stream` and `nll`: a model under steering, as users call it."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence

@@ -13,15 +13,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.engine.batch import Batch
-from steerlens.engine.reading import (
-    Reading,
-    ordinary_readings,
-    pooled,
-    readings,
-    requests_for,
-    with_progress,
-    with_witness,
-)
+from steerlens.engine.pooling import ordinary_readings, with_progress, with_witness
+from steerlens.engine.reading import Reading, pooled, readings, requests_for
 from steerlens.engine.requests import Read
 from steerlens.errors import InputError
 from steerlens.models import Adapter

@@ -17,9 +17,9 @@ from steerlens.devices import to_device
 from steerlens.engine.batch import Batch, Spots
 from steerlens.engine.completions import Completion
 from steerlens.engine.engine import in_order, run
-from steerlens.engine.reading import Features
+from steerlens.engine.pooling import Features
 from steerlens.engine.requests import Read, Request, Unedited, Workspace
-from steerlens.engine.vocabulary import HELD, not_finite, surprise_and_kl, tiles
+from steerlens.engine.sampling import HELD, not_finite, surprise_and_kl, tiles
 from steerlens.models import Adapter, abilities
 from steerlens.sites import Place
 
@@ -132,7 +132,7 @@ def _gradients(batch: Batch) -> tuple[Spots, list[Float[Tensor, "token width"]]]
     logits = batch.logits(batch.spots(drawing), unsteered=False)[0].values()
     wanted = to_device(np.array(targets), logits.device)
     loss = F.cross_entropy(logits.float(), wanted, reduction="sum")
-    return (spots := batch.spots(runs)), batch.gradients_by_place(-loss, spots)
+    return (spots := batch.spots(runs)), batch.gradients(-loss, spots)
 
 
 def _by_request(spots: Spots, by_token: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""Exact sampling, with noise that is a pure function of a row's key, step and token.
+"""Work on whole rows of logits: their NLL and KL, and exact sampling.
 
+The noise is a pure function of a row's key, step and token.
 Every token in the nucleus draws an exponential waiting time, divided by its probability, and the
 shortest wins. That picks each token with its renormalised probability. Two conditions with the
 same key see the same times, so they pick the same token unless steering gives them cause not to.
@@ -7,7 +8,7 @@ same key see the same times, so they pick the same token unless steering gives t
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self, TypedDict
@@ -20,9 +21,12 @@ from torch import Tensor
 from steerlens.data.tokenizing import Ids
 from steerlens.devices import to_device
 from steerlens.engine.requests import Picked
-from steerlens.engine.vocabulary import SAMPLED, tiles
-from steerlens.errors import InputError, check_count
+from steerlens.errors import InputError, ModelError, check_count
 
+HELD = 7 * 2**20  # logits at once on a CPU: few enough that their memory is reused,
+SAMPLED = 2**21  # that they fit in its last cache,
+_SCORED = 2**19  # or that several copies do.
+_ON_A_DEVICE = 2**27
 MAX_SAMPLES = 2_000_000  # in one call, and tokens in one of them
 NOT_FINITE = -1
 """What is drawn from logits that are NaN or infinite."""
@@ -33,6 +37,39 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 Probabilities = Float[Tensor, "row d_vocab"]
 Step = int | Int[Tensor, " row"]
+
+
+def tiles(count: int, d_vocab: int, device: torch.device, on_a_cpu: int) -> Iterator[slice]:
+    """Even runs of `count` rows, each with about as many logits as to work on at once."""
+    most = on_a_cpu if device.type == "cpu" else _ON_A_DEVICE
+    parts = math.ceil(count / max(most // d_vocab, 64 if on_a_cpu == HELD else 8))
+    return (slice(count * part // parts, count * (part + 1) // parts) for part in range(parts))
+
+
+def surprise_and_kl(
+    tokens: Int[Tensor, " token"], scorer: Picked, other: Picked | None
+) -> Float[Tensor, "token 2"]:
+    """Each token's NLL under `scorer` and, given another model's logits, KL(`other` ‖ `scorer`)."""
+    found = []
+    for tile in tiles(len(tokens), scorer.table.shape[1], tokens.device, _SCORED):
+        log_p = _log_probs(scorer, tile)
+        surprise = -log_p.gather(1, tokens[tile, None])[:, 0]
+        if other is None:
+            found.append(torch.stack([surprise, torch.zeros_like(surprise)], 1))
+            continue
+        log_q = _log_probs(other, tile)
+        # A token that both rule out gives NaN here, and adds nothing.
+        terms = log_p.sub_(log_q).mul_(log_q.exp_())
+        found.append(torch.stack([surprise, terms.nansum(-1).neg_().clamp_(min=0)], 1))
+    return torch.cat(found)
+
+
+def not_finite() -> ModelError:
+    return ModelError("The model's logits are NaN or infinite. Lower the strength, or use float32.")
+
+
+def _log_probs(logits: Picked, tile: slice) -> Float[Tensor, "token d_vocab"]:
+    return logits.values(tile).log_softmax(-1, dtype=torch.float32)
 
 
 class SamplingOptions(TypedDict, total=False):

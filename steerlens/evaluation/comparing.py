@@ -22,7 +22,7 @@ from steerlens.models import Adapter
 from steerlens.stats.intervals import sampled_factors
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
-from steerlens.storage.manifest import Manifest, RunKind, migrated_facts
+from steerlens.storage.folder import Manifest, RunKind, migrated_facts
 
 COLUMNS = KEY | {"margin": "float64", "kl": "float64"}
 

@@ -16,7 +16,7 @@ from steerlens.evaluation.methods import SPLITS
 from steerlens.stats.intervals import NUDGE, UNKNOWN, Interval, Resampler, discoveries
 from steerlens.steering.intervention import rounded
 from steerlens.storage.conditions import BASELINE, Condition, Setting
-from steerlens.storage.manifest import Manifest
+from steerlens.storage.folder import Manifest
 
 Selector = str | Setting | tuple[str, float | None, int]
 Contrast = list[tuple[Condition, float]]

@@ -18,7 +18,8 @@ from steerlens.data.texts import Text, as_texts, is_templated
 from steerlens.engine import Request, in_order, noise_key, run
 from steerlens.engine.levels import all_ready
 from steerlens.engine.likelihoods import costs, scale_for
-from steerlens.engine.reading import Pool, pair_readings, pooled_batches
+from steerlens.engine.pooling import pooled_batches
+from steerlens.engine.reading import Pool, pair_readings
 from steerlens.errors import InputError, check_choice, check_count
 from steerlens.evaluation.scoring.choosing import shared_concept
 from steerlens.models import Adapter, has_place

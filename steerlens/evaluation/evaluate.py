@@ -1,5 +1,7 @@
 """`evaluate`: each pair's exact log-probability margin under many conditions, with no sampling."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -25,7 +27,7 @@ from steerlens.models import Adapter, Model, adapt
 from steerlens.stats.intervals import UNKNOWN, Interval
 from steerlens.steering import Intervention, Mode, Positions
 from steerlens.storage.conditions import BASELINE, KEY, PREFIX, Condition, Grid, Named, Setting
-from steerlens.storage.manifest import REVERSE_KL
+from steerlens.storage.folder import REVERSE_KL
 from steerlens.vectors import SteeringVector, held_out
 
 EvaluationView = Literal["dose", "slopes"]

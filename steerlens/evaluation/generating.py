@@ -21,8 +21,8 @@ from steerlens.evaluation.scoring.scorer import Scores, gives_again
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, conditions_in
+from steerlens.storage.folder import Manifest, RunKind, extended
 from steerlens.storage.identity import ModelRecord
-from steerlens.storage.manifest import Manifest, RunKind, extended
 
 COLUMNS = KEY | {
     "text": "str",

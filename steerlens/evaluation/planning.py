@@ -16,8 +16,8 @@ from steerlens.evaluation.scoring.choosing import shared_concept
 from steerlens.models import Adapter
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import Grid, check_size, check_strengths, conditions_for
+from steerlens.storage.folder import Manifest
 from steerlens.storage.identity import ModelRecord
-from steerlens.storage.manifest import Manifest
 from steerlens.vectors import SteeringVector
 
 Task = Generating | Comparing

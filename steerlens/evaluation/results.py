@@ -13,8 +13,7 @@ from steerlens.files import PathLike
 from steerlens.stats.intervals import Interval
 from steerlens.steering import Intervention
 from steerlens.storage.conditions import KEY, PREFIX, Setting
-from steerlens.storage.folder import Folder
-from steerlens.storage.manifest import Manifest
+from steerlens.storage.folder import Folder, Manifest
 from steerlens.vectors import SteeringVector
 
 _DESCRIPTION = {"vector": "str", "layer": "Int64", "kind": "str", "k": "Int64", "strength": float}

@@ -24,9 +24,8 @@ from steerlens.models import Adapter
 from steerlens.progress import progress
 from steerlens.steering.tokens import Where
 from steerlens.storage.conditions import BASELINE_NAME, KEY, PREFIX
-from steerlens.storage.folder import Folder, Parts
+from steerlens.storage.folder import Folder, Manifest, Parts
 from steerlens.storage.identity import ModelRecord, function_record, with_stored_numbers
-from steerlens.storage.manifest import Manifest
 
 Client = Any
 """Dask's, which need not be installed."""

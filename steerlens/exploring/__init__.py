@@ -1,4 +1,3 @@
 """A notebook widget in which to try vectors. Only `widget` needs ipywidgets."""
 
-from steerlens.exploring.explore import explore
-from steerlens.exploring.selection import explorers
+from steerlens.exploring.explore import explorers  # The line of code that it shows names this.

@@ -16,13 +16,13 @@ from IPython.display import display
 from steerlens.analysis.projection import ordinary_tokens, projections_and_norms
 from steerlens.data.chat import chat_prompts
 from steerlens.data.tokenizing import Ids, encode
-from steerlens.drawing.coloured import Scale, render
+from steerlens.drawing.views import Scale, render
 from steerlens.engine import Request, Sampling, in_order, run
 from steerlens.engine.generation import streamed
 from steerlens.engine.levels import ready
 from steerlens.engine.likelihoods import costs
 from steerlens.errors import InputError, SteerlensError
-from steerlens.exploring.selection import Selection, blocks_of, choices, explorers, own_strength
+from steerlens.exploring.explore import Selection, blocks_of, choices, explorers, own_strength
 from steerlens.models import Model, adapt
 from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.attachments import standing

@@ -1,4 +1,4 @@
-"""`eraser`: least-squares concept erasure (LEACE; Belrose et al., 2023), from running moments."""
+"""Taking something out: all that predicts a label (LEACE; Belrose et al., 2023), or whole parts."""
 
 from collections.abc import Iterable
 from typing import Literal, cast
@@ -9,19 +9,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.data import Labelled, Pairs
-from steerlens.engine.reading import (
-    Layers,
-    Pool,
-    labelled_readings,
-    origin,
-    pooled_batches,
-    resolve_places,
-)
-from steerlens.errors import InputError
+from steerlens.data.texts import as_list
+from steerlens.engine.activations import Texts, listed_texts
+from steerlens.engine.levels import ready
+from steerlens.engine.pooling import Layers, pooled_batches, resolve_places
+from steerlens.engine.reading import Pool, labelled_readings, origin
+from steerlens.errors import InputError, check_count
 from steerlens.models import Model, adapt
-from steerlens.sites import DEFAULT_SITE, Site
+from steerlens.sites import DEFAULT_SITE, Component, Site
 from steerlens.steering import UNSTEERED, Erase, Intervention, Positions
 from steerlens.steering.edit import Edit
+from steerlens.steering.operation import Reference
+from steerlens.steering.operations import KnockOut
 from steerlens.vectors import SteeringVector
 
 Square = Float[Tensor, "width width"]
@@ -93,9 +92,9 @@ class JointMoments:
 
     def __init__(self, width: int, columns: int) -> None:
         self.count = 0
-        self._shift, self._sum = torch.zeros(2, width, dtype=torch.float64)
-        self._squares = torch.zeros(width, width, dtype=torch.float64)
-        self._products = torch.zeros(columns, width, dtype=torch.float64)
+        self._shift, self._sum = torch.zeros(2, width, dtype=torch.float64, device="cpu")
+        self._squares = torch.zeros(width, width, dtype=torch.float64, device="cpu")
+        self._products = torch.zeros(columns, width, dtype=torch.float64, device="cpu")
 
     def add(self, rows: Float[Tensor, "text width"], labels: Float[Tensor, "text column"]) -> None:
         if not self.count:
@@ -150,3 +149,32 @@ def _shrunk(covariance: Square, count: int) -> Square:
     shrunk = (1 - weight) * covariance
     shrunk.diagonal().add_(weight * trace / width)
     return shrunk
+
+
+def knock_out(
+    model: Model,
+    parts: str | Iterable[str],
+    texts: Texts | None = None,
+    *,
+    positions: Positions | None = None,
+) -> Intervention:
+    """Return an intervention that sets these parts to zero, or to their mean on `texts`.
+
+    Its random control is as many other parts of the same kinds.
+
+    Args:
+        parts: Names such as "head 9.6", "attention 9" or "mlp 10", which are the index of the
+            tables of `writers` and `readers`.
+        positions: As in `Intervention`. By default, every token but the massive ones.
+    """
+    adapter = adapt(model)
+    names = [parts] if isinstance(parts, str) else as_list(parts, "The parts")
+    if not names:
+        raise InputError("There are no parts to knock out. Give a name such as 'head 9.6'.")
+    reference = None if texts is None else Reference(tuple(listed_texts(adapter, texts)))
+    edits = []
+    for part in dict.fromkeys(map(Component.named, names)):
+        check_count(f"In {part}, the head", part.head or 0, 0, adapter.n_heads - 1)
+        operation = KnockOut(str(part), adapter.n_heads, reference=reference)
+        edits.append(Edit.of(operation, (part.place.layer,), (part.place.site,), positions))
+    return ready(adapter, Intervention.of(edits))

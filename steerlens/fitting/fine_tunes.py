@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from steerlens.data.fingerprints import Fingerprint
-from steerlens.engine import reading
+from steerlens.engine import pooling, reading
 from steerlens.engine.activations import Texts, listed_texts
-from steerlens.engine.reading import Layers, Pool, pooled_batches
+from steerlens.engine.pooling import Layers, pooled_batches
+from steerlens.engine.reading import Pool
 from steerlens.errors import ModelError
-from steerlens.fitting.directions import Moments
-from steerlens.fitting.extraction import vectors_of
+from steerlens.fitting.extraction import Moments, vectors_of
 from steerlens.models import Adapter, Model, abilities, adapt
 from steerlens.models.copies import Copy
 from steerlens.models.massive import witness
@@ -41,7 +41,7 @@ def diff(
             pass for each. The set is then one steering, which gives `base` the means of `tuned`.
     """
     before, after = base_and_tuned(base, tuned)
-    places, listed = reading.resolve_places(before, layers, site), listed_texts(before, texts)
+    places, listed = pooling.resolve_places(before, layers, site), listed_texts(before, texts)
     pool = AllButFirst() if pool is None else pool
     read = reading.readings(before, listed, pool)
     labels = shared_origin(before, after) | {
@@ -55,7 +55,7 @@ def diff(
     for batch in pooled_batches(before, list(read), [witness(before)]):
         for index, ordinary in zip(batch.indices, batch.readings, strict=True):
             read[index] = replace(ordinary, pool=ALL)
-    rows, found = torch.arange(2 * len(read)), list[SteeringVector]()
+    rows, found = torch.arange(2 * len(read), device="cpu"), list[SteeringVector]()
     for some in [[place] for place in places] if joint else [places]:
         added = Intervention(found).fitted_to(before) if found else UNSTEERED
         shape, norms = (len(some), before.width(some[0])), list[torch.Tensor]()
@@ -65,7 +65,7 @@ def diff(
         for batch in pooled_batches(before, read, some, steering=added, norms=True):
             moments.add([len(read) + index for index in batch.indices], batch.values)
             norms += batch.token_norms
-        found += vectors_of(some, moments.difference, moments, reading.block_norms(norms), labels)
+        found += vectors_of(some, moments.difference, moments, pooling.block_norms(norms), labels)
     return VectorSet(found, before.n_layers)
 
 

@@ -1,3 +1,1 @@
 """The study of sparse and one-bit steering vectors, from extraction to verdicts."""
-
-from steerlens.replication.run import Replication, replicate

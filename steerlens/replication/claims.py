@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from steerlens.analysis.channels import ChannelsResult
-from steerlens.analysis.cosine_law import RetentionResult, among
+from steerlens.analysis.cosines import RetentionResult, among
 from steerlens.analysis.lens import LensResult
 from steerlens.evaluation import SweepResult
-from steerlens.fitting.probing import ProbeResult
+from steerlens.fitting.probing.fitted import ProbeResult
 from steerlens.replication.stages import CLAIMED_KS, Choice, Design, scaled_k, support_number
 from steerlens.stats.intervals import UNKNOWN, Interval, greatest, least
 from steerlens.vectors import VectorSet

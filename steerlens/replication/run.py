@@ -15,7 +15,7 @@ import pandas as pd
 
 from steerlens import files
 from steerlens.analysis.channels import ChannelsView, rank_channels
-from steerlens.analysis.cosine_law import SPARSE_KINDS, retention
+from steerlens.analysis.cosines import SPARSE_KINDS, retention
 from steerlens.analysis.lens import logit_lens
 from steerlens.data import CONCEPTS, Pairs, builtin_prompts
 from steerlens.data.texts import as_texts, is_templated

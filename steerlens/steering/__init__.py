@@ -3,5 +3,4 @@
 from steerlens.steering.attachments import Attachment, attached, detach
 from steerlens.steering.intervention import UNSTEERED, Intervention, Steering, as_intervention
 from steerlens.steering.operations import Erase, Mode
-from steerlens.steering.positions import Positions
-from steerlens.steering.tokens import Tokens
+from steerlens.steering.tokens import Positions, Tokens

@@ -13,8 +13,7 @@ from scipy.signal import lfilter
 from torch import Tensor
 
 from steerlens.errors import ModelError, warn
-from steerlens.steering.positions import tokens_from_dict
-from steerlens.steering.tokens import Answer, Chosen, Tokenized, Tokens
+from steerlens.steering.tokens import Answer, Chosen, Tokenized, Tokens, tokens_from_dict
 from steerlens.vectors import SteeringVector
 
 TokenScores = Float[np.ndarray, "text position"]

@@ -13,8 +13,7 @@ from steerlens.models.massive import norm_ceiling
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.steering.alarms import Alarm
 from steerlens.steering.operation import Draw, Operation, Reference
-from steerlens.steering.positions import Positions, as_tokens
-from steerlens.steering.tokens import ALL, AllButFirst, Tokens
+from steerlens.steering.tokens import ALL, AllButFirst, Positions, Tokens, as_tokens
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.fitting import check_belongs, fitted
 from steerlens.vectors.vector import describe_blocks

@@ -14,26 +14,13 @@ from steerlens.errors import InputError
 from steerlens.files import PathLike
 from steerlens.models import Adapter
 from steerlens.sites import Place, Site
+from steerlens.steering import tokens as choice
 from steerlens.steering.alarms import NEVER, Alarm
 from steerlens.steering.edit import Edit, PromptTest
 from steerlens.steering.operation import Draw, Operation
 from steerlens.steering.operations import Ablate, Add, Function, Mode
 from steerlens.steering.options import EditOptions, Levels
-from steerlens.steering.positions import Positions, as_tokens, for_each, tied_to
-from steerlens.steering.tokens import (
-    ALL,
-    RESPONSE,
-    After,
-    Answer,
-    Before,
-    New,
-    Part,
-    PerText,
-    Tokenized,
-    Tokens,
-    Where,
-    function_name,
-)
+from steerlens.steering.tokens import ALL, After, PerText, Positions, Tokenized, Tokens
 from steerlens.vectors import SteeringVector, VectorSet
 from steerlens.vectors.checks import check_number, is_number
 from steerlens.vectors.fitting import Vectors, as_items, as_vectors
@@ -141,7 +128,9 @@ class Intervention:
             choices = edit.tokens.choices if isinstance(edit.tokens, PerText) else [edit.tokens]
             parts += [edit.operation, *choices]
         return [
-            function_name(part.function) for part in parts if isinstance(part, Function | Where)
+            choice.function_name(part.function)
+            for part in parts
+            if isinstance(part, Function | choice.Where)
         ]
 
     @cached_property
@@ -158,7 +147,10 @@ class Intervention:
     def needs_prompt(self) -> bool:
         """Whether it sets a prompt apart from its response."""
         choices = [*(edit.tokens for edit in self.edits), self.alarm and self.alarm.tokens]
-        return any(isinstance(c, Part | New | Before | Answer) and c != ALL for c in choices)
+        return any(
+            isinstance(c, choice.Part | choice.New | choice.Before | choice.Answer) and c != ALL
+            for c in choices
+        )
 
     @property
     def scales(self) -> bool:
@@ -224,20 +216,20 @@ class Intervention:
 
     def tied_to(self, texts: Sequence[str]) -> Self:
         """With a note of the texts that any choice of tokens for each text is meant for."""
-        return self._with_tokens(lambda tokens: tied_to(tokens, texts))
+        return self._with_tokens(lambda tokens: choice.tied_to(tokens, texts))
 
     def for_each(self, count: int) -> list[Self]:
         """What is done to each of `count` texts, which differs if each has its own tokens."""
         if not any(isinstance(edit.tokens, PerText) for edit in self.edits):
             return [self] * count
         return [
-            self._with_tokens(lambda tokens, n=n: for_each(tokens, count)[n])  # type: ignore[misc]
+            self._with_tokens(lambda tokens, n=n: choice.for_each(tokens, count)[n])  # type: ignore[misc]
             for n in range(count)
         ]
 
     def on_any_text(self) -> Self:
         """For neutral text, where the response stands in for tokens that are found by content."""
-        return self._with_tokens(lambda tokens: tokens if tokens.counts_only else RESPONSE)
+        return self._with_tokens(lambda tokens: tokens if tokens.counts_only else choice.RESPONSE)
 
     def check_reached(self, text: Tokenized, length: int) -> None:
         """Raise if a position that was asked for lies past a text's first `length`."""
@@ -390,4 +382,4 @@ def _agrees(steering: Intervention, positions: Positions | None) -> bool:
     """Whether `positions`, given beside an intervention, asks for nothing that it does not do."""
     if positions is None:
         return True
-    return as_tokens(positions) == ALL and all(edit.tokens for edit in steering.edits)
+    return choice.as_tokens(positions) == ALL and all(edit.tokens for edit in steering.edits)

@@ -15,7 +15,7 @@ from steerlens.sites import Site
 from steerlens.steering.edit import Edit, Everywhere
 from steerlens.steering.operation import MeasuredLevels, Operation, Reference
 from steerlens.steering.operations import Ablate, Add, Cap, Clamp, Function, Level, Mode
-from steerlens.steering.positions import Positions
+from steerlens.steering.tokens import Positions
 from steerlens.vectors import SteeringVector
 from steerlens.vectors.checks import check_layer, check_number, is_number
 from steerlens.vectors.fitting import check_same_space

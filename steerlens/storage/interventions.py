@@ -14,7 +14,7 @@ from steerlens.steering.edit import Edit
 from steerlens.steering.intervention import VERSION
 from steerlens.steering.operation import Operation
 from steerlens.steering.operations import Ablate, Clamp
-from steerlens.steering.positions import as_tokens, tokens_from_dict
+from steerlens.steering.tokens import as_tokens, tokens_from_dict
 
 _RENAMED = {"to": "level", "limit": "level"}
 

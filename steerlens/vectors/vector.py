@@ -1,5 +1,7 @@
 """SteeringVector: exactly what gets added to one block's output, and where it came from."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -21,7 +23,7 @@ from steerlens.errors import InputError, check_choice, check_count, check_type, 
 from steerlens.files import PathLike
 from steerlens.sites import DEFAULT_SITE, SITES, Place, Site
 from steerlens.vectors import checks, formats, signs
-from steerlens.vectors.combining import check_comparable, orthogonal_fields, sum_fields
+from steerlens.vectors.checks import check_comparable, orthogonal_fields, sum_fields
 
 _ORIGIN = ("method", "concept", "read_at", "pool", "chat", "fingerprint")
 _PLACE = ("layer", "site", "model")

@@ -11,28 +11,14 @@ from numpy.typing import DTypeLike
 
 from steerlens.drawing import Axes, Canvas, Figure
 from steerlens.drawing.analyses import contrast_figure
-from steerlens.errors import InputError, check_count
+from steerlens.errors import InputError, MissingBlockError, check_count
 from steerlens.files import PathLike
 from steerlens.vectors import checks, formats, signs
-from steerlens.vectors.combining import check_shared
-from steerlens.vectors.vector import (
-    SteeringVector,
-    describe_blocks,
-    factor_for,
-    summarise,
-    vectors_table,
-    vectors_view,
-)
+from steerlens.vectors import vector as single
+from steerlens.vectors.checks import check_shared
+from steerlens.vectors.vector import SteeringVector, describe_blocks, factor_for
 
 _JOINT_KINDS, _JOINT_METHODS = ("compressed", "trained"), ("trained", "distilled", "joint diff")
-
-
-class MissingBlockError(InputError, KeyError):
-    """A set holds no vector for the block that was asked for."""
-
-    def __str__(self) -> str:
-        # KeyError would put the message in quotes.
-        return str(self.args[0])
 
 
 class VectorSet(Mapping[int, SteeringVector]):
@@ -74,7 +60,7 @@ class VectorSet(Mapping[int, SteeringVector]):
     @property
     def table(self) -> pd.DataFrame:
         """A row per block. What is unknown is NaN."""
-        return vectors_table(self.values())
+        return single.vectors_table(self.values())
 
     @property
     def bits(self) -> int:
@@ -106,7 +92,9 @@ class VectorSet(Mapping[int, SteeringVector]):
 
     def plot(self, *, ax: Axes | None = None, caption: bool = True) -> Figure:
         """Draw each block's contrast (its vector's strength) and split-half cosine."""
-        return contrast_figure(self.table, Canvas(ax, caption, summarise(list(self.values()))))
+        return contrast_figure(
+            self.table, Canvas(ax, caption, single.summarise(list(self.values())))
+        )
 
     @overload
     def __getitem__(self, block: int) -> SteeringVector: ...
@@ -186,10 +174,10 @@ class VectorSet(Mapping[int, SteeringVector]):
     def __repr__(self) -> str:
         members = list(self.values())
         # repr escapes any control characters that a file's labels hold.
-        return f"VectorSet({repr(summarise(members))[1:-1]}, d_model={members[0].d_model})"
+        return f"VectorSet({repr(single.summarise(members))[1:-1]}, d_model={members[0].d_model})"
 
     def _repr_html_(self) -> str:
-        return vectors_view(list(self.values())).html()
+        return single.vectors_view(list(self.values())).html()
 
 
 def _check_members(vectors: Iterable[SteeringVector]) -> list[SteeringVector]:

@@ -33,6 +33,13 @@ def test_a_premise_is_asked_for_and_then_used(tmp_path):
         sl.Pairs.read(file, prompt="{passage}")
 
 
+def test_a_passage_beside_labelled_texts_is_asked_for():
+    rows = [{"passage": f"Part {n}.", "text": f"Claim {n}.", "label": n % 2} for n in range(4)]
+    with pytest.raises(sl.FileError, match=r'text="{passage} {text}"'):
+        sl.Labelled.from_table(rows)
+    assert sl.Labelled.from_table(rows, text="{passage} {text}").texts[0] == "Part 0. Claim 0."
+
+
 def test_a_system_column_is_the_system_prompt(tmp_path):
     file = written(tmp_path, "a.jsonl", TASK | {"chosen": "5.", "rejected": "6."})
     for read in (sl.Pairs.read, sl.read_prompts):

@@ -146,7 +146,7 @@ def everything(model, pairs):
 @pytest.mark.parametrize("family", ["gpt1", "bloom"])
 def test_torchs_default_dtype_changes_nothing(tiny_model, few_pairs, family, monkeypatch):
     few_samples = partial(Settings, samples=12)
-    monkeypatch.setattr("steerlens.fitting.search.compression.Settings", few_samples)
+    monkeypatch.setattr("steerlens.fitting.search.distillation.Settings", few_samples)
     expected = everything(tiny_model(family), few_pairs)
     for dtype in (torch.float64, torch.bfloat16):
         model = tiny.build(family)
@@ -225,7 +225,7 @@ def test_gradients_and_the_unsteered_model_can_be_read_together(tiny_model, fami
 
     def take(batch):
         steered, *_ = batch.logits(batch.spots([[2]]))
-        return batch.gradients(steered.values()[0, 7], batch.spots([[1, 2]]))
+        return torch.stack(batch.gradients(steered.values()[0, 7], batch.spots([[1, 2]])), 1)
 
     requests = [Request((5, 9, 2), sl.Intervention(tiny.vector(0), positions=[1]))]
     reads = [Read(take, (place,), True, unsteered, gradients=True) for unsteered in (False, True)]

@@ -12,7 +12,7 @@ import torch
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.drawing.coloured import Scale, render
+from steerlens.drawing.views import Scale, render
 from steerlens.exploring.widget import Side
 from steerlens.models import adapt
 from tests import naive, tiny

@@ -4,7 +4,7 @@ from itertools import count
 import pytest
 
 import steerlens as sl
-from steerlens.fitting.search import compression, training
+from steerlens.fitting.search import distillation, training
 from steerlens.fitting.search.samples import Settings
 from steerlens.fitting.search.search import Objective
 from tests import tiny
@@ -20,7 +20,7 @@ SEARCHES = {
 @pytest.fixture
 def press(monkeypatch):
     """`press(n)` interrupts update n + 1 in the middle."""
-    for module in (compression, training):
+    for module in (distillation, training):
         monkeypatch.setattr(module, "Settings", partial(Settings, samples=30, rehearsals=32))
 
     def after(updates):

@@ -1,6 +1,5 @@
 import json
 from functools import partial
-from importlib import import_module
 
 import pytest
 import torch
@@ -10,10 +9,10 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 import steerlens as sl
-from steerlens.fitting.exporting import checkpoints, fit
+from steerlens.fitting.exporting import export as exporting
+from steerlens.fitting.exporting import updates
 from tests import naive, tiny
 
-exporting = import_module("steerlens.fitting.exporting.export")
 pytestmark = pytest.mark.filterwarnings("ignore:.*only roughly the steering")
 VEC = tiny.vector(1, norm=1.5)
 PROMPTS = [" ".join(prompt.split()[:4]) for prompt in sl.builtin_prompts()[:40]]
@@ -143,7 +142,7 @@ def test_blocks_that_take_turns_for_memory_give_the_same(tiny_model, tmp_path, m
     model = tiny_model("plain-gpt2")
     steering = sl.Intervention(VEC, mode="ablate", layers="all", sites="all")
     together = export(model, steering, tmp_path / "a").matched
-    monkeypatch.setattr(fit.Regression, "size", 2**50)
+    monkeypatch.setattr(exporting.Regression, "size", 2**50)
     assert export(model, steering, tmp_path / "b").matched == pytest.approx(together, abs=1e-3)
     assert together.estimate > 0.8
 
@@ -152,11 +151,11 @@ def test_blocks_that_take_turns_for_memory_give_the_same(tiny_model, tmp_path, m
 def test_it_is_the_files_that_are_measured(tiny_model, tmp_path, monkeypatch, merge):
     model, save, save_whole = (
         tiny_model("plain-gpt2"),
-        checkpoints.save_file,
+        updates.save_file,
         hf.PreTrainedModel.save_pretrained,
     )
     monkeypatch.setattr(
-        checkpoints, "save_file", lambda t, *a: save({n: 0 * w for n, w in t.items()}, *a)
+        updates, "save_file", lambda t, *a: save({n: 0 * w for n, w in t.items()}, *a)
     )
     monkeypatch.setattr(hf.PreTrainedModel, "save_pretrained", lambda m, f, **_: save_whole(m, f))
     with pytest.raises(sl.NoEffectError, match=r"only -?0%"):

@@ -9,8 +9,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import steerlens as sl
 from steerlens.data.tokenizing import encode
-from steerlens.fitting.directions import fit
-from steerlens.fitting.extraction import labelled_activations
+from steerlens.fitting.extraction import fit, labelled_activations
 from steerlens.models import adapt
 from steerlens.sites import SITES
 from tests import naive, tiny

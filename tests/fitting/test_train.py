@@ -7,9 +7,9 @@ import torch
 
 import steerlens as sl
 from steerlens.fitting.search import training
-from steerlens.fitting.search.rehearsal import Rehearsal, affordable_scale
 from steerlens.fitting.search.samples import Settings
 from steerlens.fitting.search.search import Search
+from steerlens.fitting.search.training import Rehearsal, affordable_scale
 from tests import tiny
 
 WORDS = ["the", "was", "and", "we", "it", "a", "to", "of", "she", "they", "my", "her"]

@@ -11,7 +11,7 @@ import steerlens as sl
 from steerlens.data.tokenizing import decode, encode
 from steerlens.engine import Request
 from steerlens.engine.levels import ready
-from steerlens.engine.reading import token_batches
+from steerlens.engine.pooling import token_batches
 from steerlens.sites import Place
 from steerlens.steering import UNSTEERED
 from tests import naive, tiny

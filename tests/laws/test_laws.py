@@ -156,10 +156,8 @@ SEARCHES = {
 
 @pytest.fixture
 def quick_searches(monkeypatch):
-    for module in ("compression", "distillation"):
-        monkeypatch.setattr(
-            f"steerlens.fitting.search.{module}.Settings", partial(Settings, samples=12)
-        )
+    quick = partial(Settings, samples=12)
+    monkeypatch.setattr("steerlens.fitting.search.distillation.Settings", quick)
 
 
 @pytest.mark.usefixtures("quick_searches")

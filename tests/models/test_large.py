@@ -146,11 +146,11 @@ def test_an_old_torch_on_an_apple_gpu_is_refused(tiny_model, monkeypatch):
 
 
 def test_the_host_holds_a_bounded_part_of_the_activations(tiny_model, monkeypatch):
-    model, real, sizes = tiny_model("llama"), sl.engine.reading.span_means, []
+    model, real, sizes = tiny_model("llama"), sl.engine.pooling.span_means, []
     expected = sl.extract(model, PAIRS)[1]
-    monkeypatch.setattr("steerlens.engine.reading._POOLED_AT_ONCE", 5 * tiny.LAYERS * tiny.WIDTH)
+    monkeypatch.setattr("steerlens.engine.pooling._POOLED_AT_ONCE", 5 * tiny.LAYERS * tiny.WIDTH)
     monkeypatch.setattr(
-        "steerlens.engine.reading.span_means",
+        "steerlens.engine.pooling.span_means",
         lambda batch, read: sizes.append(len(batch.requests)) or real(batch, read),
     )
     assert sl.extract(model, PAIRS)[1].cosine(expected) > 0.9999

@@ -12,7 +12,8 @@ import pytest
 from scipy import special, stats
 
 import steerlens as sl
-from steerlens.analysis import channels, cosine_law
+from steerlens.analysis import channels
+from steerlens.analysis import cosines as cosine_law
 from steerlens.analysis.components import component_table
 from steerlens.data.relations import Relations
 from steerlens.evaluation.contrasts import Measurement, SamplingPlan

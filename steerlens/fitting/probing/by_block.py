@@ -1,5 +1,7 @@
 """`probe` and `probe_transfer`: how well a linear model reads the labels at each place."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,29 +21,15 @@ from steerlens.data import Labelled, Pairs
 from steerlens.data.relations import Codes, Flags, Relations
 from steerlens.engine.gates import Readout
 from steerlens.engine.levels import ready
-from steerlens.engine.reading import Layers, Pool, Reading, resolve_places
+from steerlens.engine.pooling import Layers, resolve_places
+from steerlens.engine.reading import Pool, Reading
 from steerlens.errors import InputError, check_count, warn
-from steerlens.fitting.directions import with_norm_of
-from steerlens.fitting.extraction import LabelledActivations, labelled_activations
-from steerlens.fitting.probing.fitted import Probe
-from steerlens.fitting.probing.metrics import (
-    FOLDS,
-    FOLDS_THAT_SELECT,
-    ClassMetrics,
-    NumberMetrics,
-    contrast,
-)
-from steerlens.fitting.probing.result import ProbeKey, ProbeResult
-from steerlens.fitting.probing.validation import (
-    USUAL_PENALTIES,
-    Inputs,
-    Linear,
-    Mapper,
-    Recipe,
-    Validated,
-    Validation,
-    side_by_side,
-)
+from steerlens.fitting.extraction import LabelledActivations, labelled_activations, with_norm_of
+from steerlens.fitting.probing import metrics
+from steerlens.fitting.probing import validation as fits
+from steerlens.fitting.probing.fitted import Probe, ProbeKey, ProbeResult
+from steerlens.fitting.probing.metrics import ClassMetrics, NumberMetrics
+from steerlens.fitting.probing.validation import Linear, Recipe, Validated, Validation
 from steerlens.models import Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Site
@@ -64,10 +52,10 @@ class Scoring:
         self._classes, self._targets = data.classes, validation.targets
         self._choosing = len(recipe.penalties) > 1
         kind: Any = NumberMetrics if data.classes is None else ClassMetrics
-        ties = FOLDS_THAT_SELECT if any(recipe.sizes) else FOLDS
+        ties = metrics.FOLDS_THAT_SELECT if any(recipe.sizes) else metrics.FOLDS
         self._real = kind(validation.related, validation.targets, ties)
         self._control = kind(validation.related, validation.control_targets)
-        on_words = Recipe(recipe.class_count, USUAL_PENALTIES if self._choosing else (1,))
+        on_words = Recipe(recipe.class_count, fits.USUAL_PENALTIES if self._choosing else (1,))
         (scores,) = validation.held_out_scores(on_words, _words(readings))
         self.words = kind(validation.related, validation.targets).intervals(scores)
 
@@ -96,7 +84,9 @@ class Scoring:
         """More columns, if there are two classes."""
         if len(self._classes or ()) != 2:
             return {}
-        return contrast(features, self._targets == 1, self._real.resampler).columns("contrast")
+        return metrics.contrast(features, self._targets == 1, self._real.resampler).columns(
+            "contrast"
+        )
 
     def confusion(self, validated: Validated) -> Callable[[], pd.DataFrame]:
         """Few of a call's matrices are looked at, so each is worked out when it is asked for."""
@@ -111,7 +101,7 @@ class Scoring:
         return pd.concat({name: pd.DataFrame(m, *axes) for name, m in matrices.items()}, axis=1)
 
 
-def _words(readings: Sequence[Reading]) -> Inputs:
+def _words(readings: Sequence[Reading]) -> fits.Inputs:
     """Which tokens each text has, up to the last one read.
 
     A token that no training text has gets no weight, so the vocabulary leaks nothing.
@@ -200,7 +190,7 @@ def probe_activations(
     finished: dict[ProbeKey, tuple[dict[str, float], Probe]] = {}
     confusions = {}
 
-    def add(part: _Part, mapper: Mapper) -> None:
+    def add(part: _Part, mapper: fits.Mapper) -> None:
         features = read.values[:, part.index_of_place, part.columns].double().numpy()
         differences = np.stack([features[s].mean(0) - features[~s].mean(0) for s in sides])
         contrast = scoring.contrast(features)
@@ -230,7 +220,7 @@ def probe_activations(
             scoring.limits(validation.folds),
         )
 
-    sharing = side_by_side(validation.fit_count, len(data) * width // (heads or 1))
+    sharing = fits.side_by_side(validation.fit_count, len(data) * width // (heads or 1))
     try:
         with sharing as mapper, progress(len(parts), "Probing") as bar:
             for part in parts:
@@ -251,7 +241,7 @@ def _listed(given: Any) -> list[Any]:
 
 def _penalties(penalty: Penalty) -> tuple[float, ...]:
     if isinstance(penalty, str) and penalty == "auto":
-        return USUAL_PENALTIES
+        return fits.USUAL_PENALTIES
     listed = _listed(penalty)
     if not (listed and all(isinstance(p, Real) and 0 < float(p) < math.inf for p in listed)):
         raise InputError(

@@ -21,7 +21,9 @@ def values_of(vectors: VectorSet) -> Values:
 
 
 def norms_of(vectors: VectorSet) -> Float[Tensor, " place"]:
-    return torch.tensor([vec.resid_norm for vec in vectors.values()], dtype=torch.float32)
+    return torch.tensor(
+        [vec.resid_norm for vec in vectors.values()], dtype=torch.float32, device="cpu"
+    )
 
 
 def filled(like: VectorSet, values: Values, **fields: Any) -> VectorSet:

@@ -2,7 +2,6 @@
 
 import math
 import random
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,17 +14,11 @@ from torch import Tensor
 
 from steerlens.data.tokenizing import Ids
 from steerlens.engine import Batch, Request, Tick, Workspace
-from steerlens.errors import NoEffectError, SteerlensWarning
+from steerlens.errors import NoEffectError, warn
+from steerlens.fitting.search import trials as tried
 from steerlens.fitting.search.samples import Pole, Samples, Settings
 from steerlens.fitting.search.signs import Fisher, fitted_values, greedy_signs, swap_signs
-from steerlens.fitting.search.trials import (
-    BOTH_SIGNS,
-    PerToken,
-    Trials,
-    Values,
-    difference,
-    divergence,
-)
+from steerlens.fitting.search.trials import BOTH_SIGNS, PerToken, Trials, Values
 from steerlens.stats.intervals import Interval, Resampler
 
 PREPARATION = 2
@@ -88,7 +81,7 @@ class Teacher:
         """What +v should add to each sample's log-probabilities."""
         first, *other = (self.trials.log_probs_of_each(list(map(p, samples))) for p in self.poles)
         each = zip(first, other[0] if other else plain, strict=True)
-        return [difference(more, less) / len(self.poles) for more, less in each]
+        return [tried.difference(more, less) / len(self.poles) for more, less in each]
 
 
 class Outcome(NamedTuple):
@@ -127,12 +120,16 @@ class Objective:
             for sign in self.signs:
                 target = self._target(batch.requests, sign)
                 steered = self.trials.log_probs(batch, sign * live)
-                change, usual = difference(steered, plain), plain.exp()
+                change, usual = tried.difference(steered, plain), plain.exp()
                 gain = ((target.exp() - usual) * change).sum()
                 if pull is not None:
                     gradient -= torch.autograd.grad((usual * change).sum() + pull * gain, live)[0]
                 steered = steered.detach()
-                sums += [divergence(target, steered), gain.detach(), divergence(steered, plain)]
+                sums += [
+                    tried.divergence(target, steered),
+                    gain.detach(),
+                    tried.divergence(steered, plain),
+                ]
             return torch.cat([torch.stack(sums).cpu(), gradient.flatten() / len(self.signs)])
 
         means = self.trials.mean(samples, measure, gradients=pull is not None)
@@ -154,7 +151,7 @@ class Objective:
             if values is not None:
                 found = (other or self.trials).log_probs_of_each(samples, sign * values)
             for number, sample in enumerate(samples):
-                loss = divergence(self._target([sample], sign), found[number])
+                loss = tried.divergence(self._target([sample], sign), found[number])
                 totals[number] += float(loss) / len(self.signs)
         return totals
 
@@ -166,7 +163,7 @@ class Objective:
             steered = self.trials.log_probs(batch, zeros)
             # At zero both signs have the same pass, and the unsteered part has no gradient.
             wanted = sum(sign * self._target(batch.requests, sign).exp() for sign in self.signs)
-            gain = (wanted * difference(steered, steered.detach())).sum() / len(self.signs)
+            gain = (wanted * tried.difference(steered, steered.detach())).sum() / len(self.signs)
             return torch.autograd.grad(gain, zeros)[0]
 
         return self.trials.mean(samples, measure, gradients=True)
@@ -271,7 +268,7 @@ class Search:
                 f"{self._settings.steps * self._per_step} updates. The best so far is being "
                 "measured, and will be returned. Press Ctrl-C again to drop it."
             )
-            warnings.warn(message, SteerlensWarning, stacklevel=2)
+            warn(message)
 
     def _first_step(self, unit: Float[Tensor, "place 1"]) -> Values:
         """Adam's first direction, at the length at which the loss is least."""
@@ -318,7 +315,7 @@ class Search:
             -each.loss if self._budget is None else each.gain / math.sqrt(max(each.kl, 1e-30))
             for each in found
         ]
-        best = int(torch.tensor(merits).nan_to_num(-math.inf).argmax())
+        best = int(torch.tensor(merits, device="cpu").nan_to_num(-math.inf).argmax())
         if not found[best].gain > 0:
             raise NoEffectError(
                 "No vector that was found steers on held-out text. Try other blocks, or more "

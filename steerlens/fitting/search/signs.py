@@ -34,20 +34,22 @@ class Fisher:
         """
         rng, shape = torch.Generator().manual_seed(settings.seed), trials.zeros().shape
         by_sample: list[Float[Tensor, "sample coordinate"]] = []
-        folded = torch.zeros(settings.sketch, shape.numel(), dtype=torch.float32)
+        folded = torch.zeros(settings.sketch, shape.numel(), dtype=torch.float32, device="cpu")
 
         def measure(batch: Batch) -> Tensor:
             found = trials.log_probs(batch)
             lengths = [len(batch.read.given(request)) for request in batch.requests]
             every_token = batch.spots([range(length) for length in lengths])
-            luck = torch.rand(len(found), settings.draws, generator=rng, dtype=found.dtype)
+            luck = torch.rand(
+                len(found), settings.draws, generator=rng, dtype=found.dtype, device="cpu"
+            )
             steps = found.detach().exp().cumsum(-1)[:, :-1].contiguous()
             for drawn in found.gather(1, torch.searchsorted(steps, luck.to(found.device))).sum(0):
-                by_token = batch.gradients(drawn, every_token).flatten(1).float().cpu()
+                by_token = torch.cat(batch.gradients(drawn, every_token), 1).float().cpu()
                 by_sample.append(torch.stack([text.sum(0) for text in by_token.split(lengths)]))
                 # Random signs keep the tokens that fall in one row from reinforcing each other.
-                signs = torch.randint(2, (len(by_token), 1), generator=rng) * 2 - 1
-                rows = torch.randint(settings.sketch, (len(by_token),), generator=rng)
+                signs = torch.randint(2, (len(by_token), 1), generator=rng, device="cpu") * 2 - 1
+                rows = torch.randint(settings.sketch, (len(by_token),), generator=rng, device="cpu")
                 folded.index_add_(0, rows, signs * by_token)
             return folded.new_zeros(())
 

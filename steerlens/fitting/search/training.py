@@ -1,39 +1,170 @@
-"""`train`: the vectors with the most effect within a budget, dense or as k signs."""
+"""`train`: the vectors with the most effect within a budget, rehearsed on real generations."""
 
 import math
-import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
 from steerlens.data import Pairs, check_pairs
-from steerlens.engine import in_order, run
+from steerlens.data.tokenizing import Ids, decode
+from steerlens.engine import Request, Sampling, Tick, completions, in_order, noise_key, run
 from steerlens.engine.likelihoods import likelihood_slopes
-from steerlens.errors import InputError, NoEffectError, SteerlensWarning, check_count, check_nats
+from steerlens.errors import InputError, NoEffectError, check_count, check_nats, warn
+from steerlens.evaluation.generating import repetition
 from steerlens.evaluation.scoring import Scorer, as_scorers, pair_judge
 from steerlens.evaluation.scoring.choosing import Spec
 from steerlens.evaluation.tuning import DEFAULT_KL
 from steerlens.fitting.extraction import extract
 from steerlens.fitting.search import blocks
-from steerlens.fitting.search.rehearsal import Budget, Stage
 from steerlens.fitting.search.samples import Examples, Settings, examples, impartial, own_samples
 from steerlens.fitting.search.search import PREPARATION, Search, Teacher
 from steerlens.fitting.search.signs import largest
-from steerlens.fitting.search.trials import Trials, Values
+from steerlens.fitting.search.trials import BOTH_SIGNS, Trials, Values
 from steerlens.models import Adapter, Model, adapt
 from steerlens.progress import progress
 from steerlens.sites import DEFAULT_SITE, Place, Site
+from steerlens.steering import UNSTEERED, Intervention
 from steerlens.vectors import VectorSet
 
+_MOST_ROUNDS = 7
+_NEAR = 1.2  # Rounds within this factor of a scale say what it costs.
+_REACH = 1.3  # how far past a scale that has been tried the next may go
+_REPETITION = 0.05  # the most that it may rise
 _TRAINED, _MEAN = "trained", "mean_diff"
 _FIRST_TRY = 0.15  # a strength for the mean difference, shared out among the blocks
 MOST_LUCK = 0.02  # the chance that pairs of noise may have of passing for a concept
 FEWEST_PAIRS = 7  # Fewer cannot agree better than that by any test.
 _SHUFFLES = 4000
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What each sign may cost. A limit that was not given is infinite."""
+
+    nll_cost: float
+    kl: float
+
+    @property
+    def likely_kl(self) -> float:
+        """A first guess at the KL on fixed samples that will use it up."""
+        return min(1.1 * self.kl, 0.5 * self.nll_cost)
+
+    @property
+    def rounds(self) -> int:
+        """How many it takes to know what is spent. An NLL is far noisier than a KL."""
+        return 1 if math.isinf(self.nll_cost) else 3
+
+
+class Rehearsal(NamedTuple):
+    effect: float
+    """The score that +v adds and −v takes away, with each sign brought to a KL of 1."""
+    spent: Sequence[float]
+    """The share of the budget that +v takes, and that −v does."""
+    loops: bool
+
+
+class Stage:
+    """Tries vectors in rounds. Each round has its own noise, which all the vectors in it share."""
+
+    def __init__(
+        self,
+        trials: Trials,
+        prompts: Sequence[Ids],
+        judge: Scorer | None,
+        budget: Budget,
+        settings: Settings,
+        tick: Tick,
+    ) -> None:
+        self._trials, self._prompts, self._judge = trials, prompts, judge
+        self._budget, self._settings, self._tick = budget, settings, tick
+        self._unsteered: dict[int, Float[np.ndarray, "1 measure"]] = {}
+
+    def decide(self, finalists: Mapping[str, Values]) -> tuple[str, Values]:
+        """The finalist that steers most at equal KL without looping, at the scale it can afford."""
+        first = {name: self.rehearse(values, 0) for name, values in finalists.items()}
+        winner = max(first, key=lambda name: (not first[name].loops, first[name].effect))
+
+        def trial(scale: float, number: int) -> Rehearsal:
+            return self.rehearse(scale * finalists[winner], number) if number else first[winner]
+
+        return winner, affordable_scale(trial, self._budget.rounds) * finalists[winner]
+
+    def rehearse(self, values: Values, number: int) -> Rehearsal:
+        """Round `number` under both signs. Without a judge, the effect is NaN."""
+        if number not in self._unsteered:
+            self._unsteered[number] = self._means([UNSTEERED], number)
+        signed = [self._trials.steering(sign * values) for sign in BOTH_SIGNS]
+        self._tick(2 * (number < self._budget.rounds))
+        scores, nll_costs, kls, repeats = (self._means(signed, number) - self._unsteered[number]).T
+        plus, minus = scores / np.sqrt(kls.clip(1e-12))
+        spent = np.maximum(nll_costs / self._budget.nll_cost, kls / self._budget.kl)
+        return Rehearsal(float(plus - minus), spent.tolist(), bool(repeats.max() > _REPETITION))
+
+    def _means(
+        self, steerings: Sequence[Intervention], number: int
+    ) -> Float[np.ndarray, "steering measure"]:
+        adapter, count = self._trials.adapter, self._settings.rehearsals
+        prompts = islice(enumerate(cycle(self._prompts)), number * count, (number + 1) * count)
+        requests = [
+            Request(ids, steering, noise_key(self._settings.seed, "rehearsal", place))
+            for place, ids in prompts
+            for steering in steerings
+        ]
+        found = in_order(run(adapter, requests, completions(Sampling(), costs=True)))
+        scores = np.full(len(found), math.nan)
+        if self._judge is not None:
+            asked = [adapter.tokenizer.decode(r.prompt, skip_special_tokens=True) for r in requests]
+            scores = self._judge([decode(adapter, each.tokens) for each in found], asked)
+        measures = [
+            (score, each.nll, each.kl, repetition(each.tokens))
+            for score, each in zip(scores, found, strict=True)
+        ]
+        return np.array(measures).reshape(count, len(steerings), -1).mean(0)
+
+
+def affordable_scale(trial: Callable[[float, int], Rehearsal], rounds: int) -> float:
+    """The scale at which real generations cost the worse sign its budget, and do not loop.
+
+    `trial(scale, number)` is a round, and it takes `rounds` of them near a scale to know its cost.
+    """
+    scale, ceiling, fluent = 1.0, math.inf, []
+    for number in range(_MOST_ROUNDS):
+        found = trial(scale, number)
+        if found.loops:
+            scale = ceiling = scale / _REACH
+            continue
+        fluent.append((scale, found))
+        near = [(tried, each) for tried, each in fluent if 1 / _NEAR < tried / scale < _NEAR]
+        wanted = min(_within(near), ceiling)
+        if len(near) >= rounds and 1 / _NEAR < wanted / scale < _NEAR:
+            scales = [tried for tried, _ in near]
+            # Never go above what was tried, and below it count only on a linear fall in cost.
+            scale = min(wanted, max(scales), wanted**2 / min(scales))
+            break
+        scale = min(wanted, scale * _REACH)
+    else:  # The rounds did not settle, so take only what has been seen to be affordable.
+        affordable = [tried for tried, each in fluent if max(each.spent) <= 1]
+        scale = max(affordable, default=scale / _REACH)
+    if sum(found.effect for _, found in fluent) <= 0:
+        raise NoEffectError(
+            "The best vector does not steer real generations without making them loop. Try "
+            "other blocks, more coordinates, or another budget."
+        )
+    return scale
+
+
+def _within(rounds: Sequence[tuple[float, Rehearsal]]) -> float:
+    """Fit cost = a × scale² to each sign. Over a short range, the true power hardly matters."""
+    squares = np.array([scale**2 for scale, _ in rounds])
+    worse = (squares @ np.array([found.spent for _, found in rounds])).max() / (squares @ squares)
+    return math.sqrt(1 / worse) if worse > 0 else math.inf
 
 
 @torch.inference_mode(False)
@@ -146,7 +277,7 @@ def _judge(adapter: Adapter, pairs: Pairs, scorer: Spec | None) -> Scorer | None
                 "train has no judge for these pairs, so it cannot check its result against the "
                 f"mean difference. Give scorer=, or compare the two with evaluate. Cause: {error}"
             )
-            warnings.warn(message, SteerlensWarning, stacklevel=4)
+            warn(message, stacklevel=4)
             return None
     if judge.follow is not None:
         judge.follow(adapter.device)
@@ -175,7 +306,7 @@ def chance_of_difference(
     standard = (rows - rows.mean(0)) / rows.std(0).clamp(min=1e-30)
     products = (standard @ standard.T).double()
     weights = products.new_tensor([1 / count] * count + [-1 / others] * others)
-    luck = torch.rand(_SHUFFLES, len(rows), generator=rng, dtype=products.dtype)
+    luck = torch.rand(_SHUFFLES, len(rows), generator=rng, dtype=products.dtype, device="cpu")
     if paired:
         shuffled = weights * (luck[:, :count] < 0.5).repeat(1, 2).mul(2).sub(1)
     else:
