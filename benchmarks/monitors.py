@@ -6,8 +6,11 @@ The ordinary prose is Python's own reference manual, which every installation ha
 """
 
 import argparse
+import math
 import random
 import re
+from dataclasses import replace
+from functools import partial
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -110,13 +113,16 @@ def gated():
 
 
 def overhead():
-    """Against no steering, so that `when=` also pays for the texts in which it fires."""
+    """Against no steering. A batch in which it fires runs those texts once more."""
     model, prompts = sl.load_model(MODELS["gpt2"]), sl.builtin_prompts()[:32]
     watcher = _food_monitor(model)
-    guard = sl.Intervention(-watcher.vector, when=watcher)
+    silent = replace(watcher, alarm=replace(watcher.alarm, threshold=math.inf))
+    guard, idle = (sl.Intervention(-watcher.vector, when=each) for each in (watcher, silent))
+    stream = partial(sl.stream, model, prompts[0], max_new_tokens=32)
     cases = {
-        "stream": lambda on: list(sl.stream(model, prompts[0], monitor=watcher if on else None)),
-        "generate, with when=": lambda on: sl.generate(model, prompts, guard if on else None),
+        "stream": lambda on: list(stream(monitor=watcher if on else None)),
+        "when=, never firing": lambda on: sl.generate(model, prompts, idle if on else None),
+        "when=, firing in some": lambda on: sl.generate(model, prompts, guard if on else None),
     }
     for name, work in cases.items():
         off, on = np.min([[seconds(work, False), seconds(work, True)] for _ in range(7)], axis=0)

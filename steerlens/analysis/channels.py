@@ -152,8 +152,7 @@ def rank_channels(read: LabelledActivations, pairs: Pairs) -> ChannelsResult:
             table[name] = found[0]
             table[f"{name}_rank"] = table[name].abs().rank(method="first", ascending=False)
         tables.append(table.astype(dict.fromkeys(table.filter(like="_rank"), int)))
-        rho[layer] = _spearman(np.abs(value), std)
-        rho_within[layer] = _spearman(np.abs(value), within)
+        rho[layer], rho_within[layer] = _spearman(np.abs(value), np.stack([std, within]))
     table = pd.concat(tables, ignore_index=True)
     return ChannelsResult(table, resampler, {"rho": rho, "rho_within": rho_within})
 
@@ -172,8 +171,8 @@ def _moments(
     return difference, np.sqrt(total * count / (count - 1)), np.sqrt(within * count / (count - 2))
 
 
-def _spearman(a: PerChannel, b: PerChannel) -> Replicates:
-    """Row by row. NaN where a row is constant."""
-    x, y = (stats.rankdata(side, axis=1) - (side.shape[1] + 1) / 2 for side in (a, b))
+def _spearman(a: PerChannel, b: Float[np.ndarray, "table replicate d_model"]) -> Replicates:
+    """Row by row, with each of `b`'s tables. NaN where a row is constant."""
+    x, y = (stats.rankdata(side, axis=-1) - (side.shape[-1] + 1) / 2 for side in (a, b))
     with np.errstate(invalid="ignore"):
-        return (x * y).sum(1) / np.sqrt((x**2).sum(1) * (y**2).sum(1))
+        return (x * y).sum(-1) / np.sqrt((x**2).sum(-1) * (y**2).sum(-1))

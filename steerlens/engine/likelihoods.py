@@ -129,9 +129,11 @@ def _gradients(batch: Batch) -> tuple[Spots, list[Float[Tensor, "token width"]]]
         targets = [columns.get(token, _IGNORED) for token in targets]
     runs = [range(len(batch.read.given(request))) for request in requests]
     drawing = [run[len(r.prompt) - 1 :] for run, r in zip(runs, requests, strict=True)]
-    logits = batch.logits(batch.spots(drawing), unsteered=False)[0].values()
+    ((logits, rows, _),) = batch.logits(batch.spots(drawing), unsteered=False)
     wanted = to_device(np.array(targets), logits.device)
-    loss = F.cross_entropy(logits.float(), wanted, reduction="sum")
+    # With gradients no texts share a row, so the targets can go to the rows.
+    by_row = wanted.new_full((len(logits),), _IGNORED).index_copy(0, rows, wanted)
+    loss = F.cross_entropy(logits.float(), by_row, reduction="sum")
     return (spots := batch.spots(runs)), batch.gradients(-loss, spots)
 
 

@@ -14,8 +14,8 @@ import torch
 from scipy import stats
 
 import steerlens as sl
+from steerlens.data import tokenizing
 from steerlens.data.tokenizing import encode
-from steerlens.engine import reading
 from steerlens.engine.packed import tree
 from steerlens.fitting.search.samples import Settings
 from steerlens.models import adapt, first_use
@@ -170,8 +170,8 @@ def test_what_a_search_returns_is_measured_as_it_was_returned(search):
 
 
 def pairs_have_no_prompt(patch):
-    real = reading.prompt_lengths
-    patch.setattr(reading, "prompt_lengths", lambda *given, paired: real(*given))
+    real = tokenizing.prompt_lengths
+    patch.setattr(tokenizing, "prompt_lengths", lambda *given, paired: real(*given))
     edits_alike_everywhere(Case("bridge", "add", "resid_post", "response", PLAIN, 0))
 
 
