@@ -56,5 +56,5 @@ def test_without_a_judge_the_margins_are_measured(tiny_model):
 @pytest.mark.weights
 @pytest.mark.slow
 def test_the_command_finds_that_sentiment_steers_gpt1(tmp_path, capsys):
-    assert main(["audit", "--max-new-tokens", "10", "-o", str(tmp_path / "page.html")]) == 0
+    assert main(["audit", "-o", str(tmp_path / "page.html")]) == 0
     assert capsys.readouterr().out.startswith("It steers.")

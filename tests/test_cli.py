@@ -305,7 +305,7 @@ def test_the_quick_replication(tmp_path, capsys):
 @pytest.mark.examples
 def test_your_own_pairs_are_judged_by_themselves(shared, tmp_path, capsys):
     assert main(["sweep", "--pairs", str(shared / "faults/dogs.csv"), "--out", str(tmp_path)]) == 0
-    assert "Effect under pairs" in capsys.readouterr().out
+    assert "clear effect under pairs" in capsys.readouterr().out
     result = sl.SweepResult.load(tmp_path)
     assert result.summary().nlargest(1, "effect_low")["vector"].item() == "dense"
     assert all(result.compare("dense", f"random {k}").low > 0 for k in (96, 12))

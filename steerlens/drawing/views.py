@@ -53,7 +53,8 @@ class View:
         said = [self.finding, *(f"Caution: {caution}" for caution in self.cautions)]
         blocks, cells = [_wrapped(said)], self.cells.map(inert).rename(columns=inert)
         if self.prose:
-            blocks += [_wrapped(map("{}: {}".format, cells, row)) for row in cells.to_numpy()]
+            rows = (row[row != _cell(None)].items() for _, row in cells.iterrows())
+            blocks += [_wrapped(f"{name}: {cell}" for name, cell in row) for row in rows]
         elif not cells.empty:
             blocks.append(cells.to_string(index=False))
         blocks.append(_wrapped([*map(": ".join, self.meanings.items()), self.small_print]))

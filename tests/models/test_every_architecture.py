@@ -11,7 +11,6 @@ import steerlens as sl
 from steerlens.data.tokenizing import decode, encode
 from steerlens.engine import Request, Sampling, completions, in_order, likelihoods, run
 from steerlens.models import abilities, adapt
-from steerlens.models.first_use import WRONG_CACHE
 from steerlens.steering import UNSTEERED
 from tests import naive, shrinking, tiny
 
@@ -141,8 +140,8 @@ def check_half_precision(model, oracle):
     half = sl.load_model(oracle.plain.name_or_path, device="cpu", dtype="bfloat16")
     found, expected = abilities(adapt(half)), abilities(adapt(model))
     assert found.pads_left == expected.pads_left
-    # A cache that raises in this dtype alone, as CodeGen's may, is rightly left unused.
-    if found.no_cache in (None, WRONG_CACHE):
+    # Version 3's cache for CodeGen raises in this dtype alone, and is rightly left unused.
+    if not (tiny.TL3 and adapt(half).architecture == "codegen"):
         assert found.no_cache == expected.no_cache
         if isinstance(model, tiny.TransformerBridge):
             assert half.adapter.supports_kv_cache == model.adapter.supports_kv_cache
