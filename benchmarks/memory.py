@@ -122,16 +122,16 @@ def peak(job, free):
 def export(model, vec):
     """On few, long prompts with short answers, which fill the regression's batches sooner.
 
-    Further samples and blocks take turns in the same memory. Longer answers cost as in `distil`.
+    Further samples and blocks take turns in the same memory. Longer answers, and the search that
+    polishes a poor match, cost as in `distil`.
     """
     module = import_module("steerlens.fitting.exporting.export")
     changes = {
-        "_SETTINGS": replace(module._SETTINGS, samples=20, steps=1),
+        "_SETTINGS": replace(module._SETTINGS, samples=20),
         "_SAMPLING": replace(module._SAMPLING, max_new_tokens=4),
         "_INPUTS_A_SAMPLE": 10**6,
-        "_POLISHED_ON": 12,
-        "_NEEDS_NO_POLISH": torch.inf,  # It always searches,
-        "_USELESS": -torch.inf,  # and always writes.
+        "_NEEDS_NO_POLISH": -torch.inf,
+        "_USELESS": -torch.inf,
     }
     texts = [f"{number} {SYSTEM * 11}" for number in range(20)]
     with tempfile.TemporaryDirectory() as folder, mock.patch.multiple(module, **changes):
