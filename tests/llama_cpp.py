@@ -15,11 +15,8 @@ import transformers as hf
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_model(path):
-    model, tokenizer = (
-        hf.AutoModelForCausalLM.from_pretrained(NAME),
-        hf.AutoTokenizer.from_pretrained(NAME),
-    )
+def write_model(model, tokenizer, path, splitting):
+    """Save a Llama as llama.cpp stores one. `splitting` is its name for the pre-tokenizer."""
     config, file = model.config, gguf.GGUFWriter(path, "llama")
     file.add_context_length(1024)
     file.add_embedding_length(config.hidden_size)
@@ -32,7 +29,7 @@ def write_model(path):
     tokens = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     file.add_tokenizer_model("gpt2")
-    file.add_tokenizer_pre("smollm")
+    file.add_tokenizer_pre(splitting)
     file.add_token_list(tokens)
     file.add_token_types([3 if token in tokenizer.get_added_vocab() else 1 for token in tokens])
     file.add_token_merges([" ".join(merge) for merge in merges])
@@ -55,7 +52,8 @@ def server(folder, *options):
     """Yield the address of a new server on this machine."""
     if not (program := shutil.which("llama-server")):
         pytest.skip("llama-server is not on PATH")
-    write_model(folder / "model.gguf")
+    model = hf.AutoModelForCausalLM.from_pretrained(NAME)
+    write_model(model, hf.AutoTokenizer.from_pretrained(NAME), folder / "model.gguf", "smollm")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [

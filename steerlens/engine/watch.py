@@ -43,9 +43,10 @@ class Watch:
 
 def watching(read: Read[Taken], alarms: Iterable[Alarm]) -> Read[Taken]:
     """The same read, of whose batches these alarms can be asked too."""
-    places = [alarm.vector.place for alarm in alarms]
-    both = (tuple(dict.fromkeys([*own, *places])) for own in (read.places, read.unedited))
-    return replace(read, places=next(both), unedited=next(both))
+    watched = [alarm.vector.place for alarm in alarms]
+    places = tuple(dict.fromkeys([*read.places, *watched]))
+    unedited = tuple(dict.fromkeys([*read.unedited, *watched]))
+    return replace(read, places=places, unedited=unedited)
 
 
 def watches(batch: Batch) -> list[Watch]:

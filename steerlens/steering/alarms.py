@@ -52,7 +52,7 @@ class Alarm:
 
     @property
     def numbers(self) -> list[Any]:
-        return [self.vector.unit.numpy(), self.centre / self.spread, self.threshold]
+        return [self._unit.numpy(), self.centre / self.spread, self.threshold]
 
     @cached_property
     def _unit(self) -> Float[Tensor, " width"]:

@@ -45,7 +45,7 @@ from steerlens.steering import UNSTEERED, Intervention
 from steerlens.steering.alarms import NEVER, Alarm, Pooling, TokenScores, chosen
 from steerlens.steering.attachments import standing
 from steerlens.steering.tokens import ALL, Answer, Last, PerText, Tokens, Where
-from steerlens.vectors import SteeringVector
+from steerlens.vectors import SteeringVector, held_out
 from steerlens.vectors.checks import check_number
 from steerlens.vectors.fitting import fitted
 
@@ -119,8 +119,8 @@ class Monitor(Shown):
     def test(self, model: Model, data: Pairs | Labelled) -> MonitorReport:
         """Measure its recall, false alarms and AUROC on new data, with 95 % intervals."""
         adapter, data = adapt(model), Labelled.of(data)
-        positive, seen = positives(data, self.label), Fingerprint.parse(self.vector.fingerprint)
-        if seen.lacks(digests_to_look_up(data.texts)) is False:
+        positive = positives(data, self.label)
+        if False in held_out(data, [self.vector]):
             raise InputError(
                 "The monitor was fitted on some of these texts. Hold them out with data.split()."
             )
